@@ -1,0 +1,58 @@
+"""Augmentation and normalisation of whole batches of N×C×H×W images, channels-last."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+class Crop:
+    """Pad with black, then cut each image back to its size at a random place."""
+
+    def __init__(self, padding: int = 4) -> None:
+        if padding < 0:
+            raise ValueError(f"padding cannot be negative, but is {padding}")
+        self.padding = padding
+
+    def __call__(self, images: Tensor, rng: np.random.Generator) -> Tensor:
+        count, channels, height, width = images.shape
+        pad = self.padding
+        # With a row's pixels and channels as one axis, a crop copies whole runs of bytes.
+        rows = images.permute(0, 2, 3, 1).reshape(count, height, width * channels)
+        padded = functional.pad(rows, (pad * channels, pad * channels, pad, pad))
+        windows = padded.unfold(1, height, 1).unfold(2, width * channels, channels)
+        offsets = torch.from_numpy(rng.integers(2 * pad + 1, size=(2, count)))
+        top, left = offsets.to(images.device, non_blocking=True)
+        cut = windows[torch.arange(count, device=images.device), top, left]
+        return cut.reshape(count, height, width, channels).permute(0, 3, 1, 2)
+
+
+class CropFlip(Crop):
+    """`Crop`, then mirror each image with probability one half."""
+
+    def __call__(self, images: Tensor, rng: np.random.Generator) -> Tensor:
+        pixels = super().__call__(images, rng).permute(0, 2, 3, 1)
+        chosen = torch.from_numpy(np.flatnonzero(rng.random(len(images)) < 0.5))
+        chosen = chosen.to(images.device, non_blocking=True)
+        pixels.index_copy_(0, chosen, pixels.index_select(0, chosen).flip(2))
+        return pixels.permute(0, 3, 1, 2)
+
+
+class Normalise:
+    """Bytes to floats: (x/255 − mean)/std, per channel."""
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        self._scale = torch.tensor([1 / (255 * s) for s in std])
+        self._shift = torch.tensor([-m / s for m, s in zip(mean, std, strict=True)])
+
+    def __call__(self, images: Tensor) -> Tensor:
+        count, channels, height, width = images.shape
+        if self._scale.device != images.device:
+            self._scale, self._shift = self._scale.to(images.device), self._shift.to(images.device)
+        # Broadcasting along a whole row vectorises; along three channels it does not.
+        rows = images.permute(0, 2, 3, 1).reshape(count, height, width * channels)
+        rows = rows.to(self._scale.dtype, copy=True)
+        rows.mul_(self._scale.repeat(width)).add_(self._shift.repeat(width))
+        return rows.view(count, height, width, channels).permute(0, 3, 1, 2)

@@ -1,0 +1,201 @@
+"""The client of FedAvg, and the base of all others."""
+
+import json
+import zlib
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from flwr.client import NumPyClient
+from flwr.common import NDArrays, Scalar
+from torch import Tensor, nn
+
+from clients import protocol
+from clients.context import Context
+from clients.examples import Batch, Examples
+from clients.losses import cross_entropy
+from clients.optimiser import LocalOptimiser
+from clients.protocol import Instruction, Layout, Tensors, Update
+from clients.scoring import Tally, predict
+from clients.settings import LocalTraining
+from clients.state import StateStore
+from clients.step import take_step
+
+
+class Client(NumPyClient):
+    """Trains `model` on `train` when told to. A method overrides the hooks, or all of `train`.
+
+    The object keeps nothing between rounds, and many clients may take turns with one model.
+    What must last goes into `ctx.state`; under Flower's own runtimes that needs a `store`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        data: Examples,
+        holdout: Examples | None = None,
+        *,
+        client_id: int,
+        settings: LocalTraining | None = None,
+        seed: int = 0,
+        layout: Layout | None = None,
+        store: StateStore | None = None,
+        evaluation_batch: int = 250,
+    ) -> None:
+        self.model = model
+        self.data = data
+        self.holdout = holdout
+        self.client_id = client_id
+        self.settings = settings or LocalTraining()
+        self.seed = seed
+        self.layout = layout or Layout.of(model)
+        self.store = store
+        self.evaluation_batch = evaluation_batch
+
+    # Hooks
+
+    def before_training(self, ctx: Context) -> None:
+        """The model holds the global weights."""
+
+    def loss(self, ctx: Context, batch: Batch) -> Tensor:
+        """The mean loss of a batch."""
+        return cross_entropy(ctx.model(batch.inputs), batch, ctx.constants.get("class_counts"))
+
+    def adjust_gradients(self, ctx: Context) -> None:
+        """Change `ctx.gradients()` in place, after clipping and before the optimiser's step."""
+
+    def after_training(self, ctx: Context) -> None:
+        """The model holds the weights that will be sent."""
+
+    def train(self, ctx: Context) -> None:
+        """All local steps of a round."""
+        optimiser = LocalOptimiser(self.settings, ctx.lr)
+        losses, sizes = [], []
+        for batch in ctx.data.shuffled(self.settings, ctx.stream("batches")):
+            losses.append(take_step(self, ctx, batch, optimiser))
+            sizes.append(len(batch.labels))
+        # Read once, after the last step, so that a GPU never waits for the host.
+        each = zip(torch.stack(losses).tolist(), sizes, strict=True)
+        ctx.log("train_loss", sum(loss * size for loss, size in each) / sum(sizes))
+
+    def personalise(self, ctx: Context) -> None:
+        """Fit the final global model to this client: one ordinary local update."""
+        ordinary = Client(
+            self.model, self.data, client_id=self.client_id, settings=self.settings, seed=self.seed
+        )
+        ordinary.train(ctx)
+
+    # A round, on tensors
+
+    def run_round(self, instruction: Instruction, state: Tensors) -> tuple[Update, Tensors]:
+        """Train from `state`; returns the update and the state to store."""
+        ctx = self._begin(instruction, state)
+        self.before_training(ctx)
+        self.train(ctx)
+        return self._finish(ctx)
+
+    def assess(self, instruction: Instruction, state: Tensors) -> dict[str, Tally]:
+        """Score the model on the hold-out; if the instruction asks, again after personalising."""
+        if not self.holdout:
+            return {}
+        ctx = self._begin(replace(instruction, config={}), state)
+        tallies = {"holdout": self._score(self.holdout)}
+        if instruction.config.get("personalise"):
+            self.model.train()
+            self.personalise(ctx)
+            tallies["personalised"] = self._score(self.holdout)
+        return tallies
+
+    def _begin(self, instruction: Instruction, state: Tensors) -> Context:
+        parameters = dict(self.model.named_parameters())
+        device = next(iter(parameters.values())).device
+        ctx = Context(
+            round=instruction.round,
+            client_id=self.client_id,
+            seed=self.seed,
+            lr=self.settings.rate(instruction.round),
+            model=self.model,
+            parameters={name: p for name, p in parameters.items() if p.requires_grad},
+            data=self.data,
+            received=protocol.to_device(instruction.tensors, device),
+            extras=protocol.to_device(instruction.extras, device),
+            config=instruction.config,
+            state={name: tensor.to(device, copy=True) for name, tensor in state.items()},
+        )
+        protocol.write_tensors(self.model, ctx.received)
+        self.model.train()
+        # The client before this one may have failed in the middle of a step.
+        for parameter in parameters.values():
+            parameter.grad = None
+        protocol.seed_globals(ctx.stream("globals"), device)
+        if self.settings.wsm:
+            ctx.constants["class_counts"] = self.data.own_labels.cpu().bincount().to(device)
+        return ctx
+
+    def _finish(self, ctx: Context) -> tuple[Update, Tensors]:
+        with torch.no_grad():
+            self.after_training(ctx)
+        update = Update(
+            self.client_id,
+            protocol.read_tensors(self.model, self.layout.shared),
+            len(self.data),
+            _detached(ctx.reply),
+            ctx.logged(),
+            has_state=bool(ctx.state),
+        )
+        return update, _detached(ctx.state)
+
+    def _score(self, examples: Examples) -> Tally:
+        return Tally.of(predict(self.model, examples, self.evaluation_batch), examples.own_labels)
+
+    # The same, at Flower's boundary
+
+    def get_properties(self, config: dict[str, Scalar]) -> dict[str, Scalar]:
+        return {protocol.CLIENT_ID: self.client_id, protocol.EXAMPLES: len(self.data)}
+
+    def get_parameters(self, config: dict[str, Scalar]) -> NDArrays:
+        return protocol.to_arrays(protocol.read_tensors(self.model, self.layout.shared))
+
+    def fit(
+        self, parameters: NDArrays, config: dict[str, Scalar]
+    ) -> tuple[NDArrays, int, dict[str, Scalar]]:
+        instruction = Instruction.from_flower(parameters, config, self.layout)
+        if protocol.ROUND not in config:
+            instruction = replace(instruction, round=self._stand_in_round(parameters))
+        update, state = self.run_round(instruction, self._stored_state(config))
+        if state:
+            self._require_store().save(self.client_id, instruction.round, state)
+        return update.to_flower()
+
+    def evaluate(
+        self, parameters: NDArrays, config: dict[str, Scalar]
+    ) -> tuple[float, int, dict[str, Scalar]]:
+        instruction = Instruction.from_flower(parameters, config, self.layout)
+        tallies = self.assess(instruction, self._stored_state(config))
+        plain = json.dumps({name: tally.to_plain() for name, tally in tallies.items()})
+        if (own := tallies.get("holdout")) is None:
+            return 0.0, 0, {"tallies": plain}
+        return own.loss, own.count, {"accuracy": own.accuracy, "tallies": plain}
+
+    def _stand_in_round(self, parameters: NDArrays) -> int:
+        """Flower's strategies send no round; the weights then keep batch orders apart."""
+        if self.settings.lr_schedule != "constant":
+            raise ValueError(f"a learning-rate schedule needs {protocol.ROUND!r} in the config")
+        return 1 + sum(zlib.crc32(array.tobytes()) for array in parameters)
+
+    def _stored_state(self, config: Mapping[str, Scalar]) -> Tensors:
+        version = int(config.get(protocol.STATE_VERSION, 0))
+        return self._require_store().load(self.client_id, version) if version else {}
+
+    def _require_store(self) -> StateStore:
+        if self.store is None:
+            raise ValueError(f"{type(self).__name__} keeps state: pass store=StateStore(folder)")
+        return self.store
+
+
+def _detached(tensors: Tensors) -> Tensors:
+    """Copies, since a hook may have stored a parameter that the next client will overwrite."""
+    return {
+        name: tensor.detach().clone(memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }

@@ -1,0 +1,76 @@
+"""What a client's hooks see during one round."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from flwr.common import Scalar
+from torch import Tensor, nn
+
+from clients.examples import Examples
+from clients.protocol import Tensors, generator, write_tensors
+
+# Kept for as long as the model lives, so that no client pays for building one.
+_COPIES: WeakKeyDictionary[nn.Module, dict[str, nn.Module]] = WeakKeyDictionary()
+
+
+@dataclass(kw_only=True)
+class Context:
+    round: int
+    client_id: int
+    seed: int
+    lr: float
+    model: nn.Module
+    parameters: Tensors
+    """The model's trainable parameters, by name."""
+    data: Examples
+    received: Tensors
+    """The global model. Read only."""
+    extras: Tensors
+    """Further tensors from the server. Read only."""
+    config: dict[str, Scalar]
+    """Plain values from the server."""
+    state: Tensors
+    """What this client left here in its last round; whatever is here at the end is stored."""
+    constants: Tensors = field(default_factory=dict)
+    """This client's own tensors for the loss and gradient hooks, set before training."""
+    reply: Tensors = field(default_factory=dict)
+    """Further tensors for the server."""
+    steps: int = 0
+    """Local steps taken so far."""
+    _logs: dict[str, list[Tensor]] = field(default_factory=dict)
+
+    @cached_property
+    def generator(self) -> np.random.Generator:
+        """For a method's own draws; using it changes neither batch order nor augmentation."""
+        return self.stream("hooks")
+
+    def stream(self, purpose: str) -> np.random.Generator:
+        """A new generator that depends on the seed, the purpose, the round and the client."""
+        return generator(self.seed, purpose, self.round, self.client_id)
+
+    def gradients(self) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """Name, value and gradient of each parameter that has a gradient in this step."""
+        for name, parameter in self.parameters.items():
+            if parameter.grad is not None:
+                yield name, parameter, parameter.grad
+
+    def frozen_copy(self, name: str, tensors: Mapping[str, Tensor] | None = None) -> nn.Module:
+        """A copy of the model in evaluation mode. Without `tensors`, as last loaded."""
+        copies = _COPIES.setdefault(self.model, {})
+        if name not in copies:
+            copies[name] = copy.deepcopy(self.model).requires_grad_(False).eval()
+        if tensors is not None:
+            write_tensors(copies[name], {**self.model.state_dict(), **tensors})
+        return copies[name]
+
+    def log(self, name: str, value: float | Tensor) -> None:
+        """Report a number. The client sends the mean of all values logged under the name."""
+        self._logs.setdefault(name, []).append(torch.as_tensor(value).detach())
+
+    def logged(self) -> dict[str, float]:
+        return {name: torch.stack(each).double().mean().item() for name, each in self._logs.items()}

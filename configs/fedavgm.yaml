@@ -1,0 +1,8 @@
+# Published: 83.5 ± 0.7%. With batch norm in place of group norm it was found unstable.
+extends: fedavg.yaml
+client:
+  lr: 0.003
+strategy:
+  name: fedavgm
+  lr: 1.0
+  momentum: 0.9

@@ -1,0 +1,3 @@
+from flwr_baselines.cli import main
+
+main()

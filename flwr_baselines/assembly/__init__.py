@@ -1,0 +1,1 @@
+"""Each section of a config, turned into the object that it describes."""

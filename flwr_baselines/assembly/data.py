@@ -1,0 +1,45 @@
+"""The dataset and the augmentation of a config."""
+
+import inspect
+from collections.abc import Mapping
+from functools import partial
+
+from clients.examples import Augmentation
+from flwr_baselines import plugins, registry
+from flwr_baselines.assembly.method import name_and_keys
+from flwr_baselines.config.schema import DataConfig
+from flwr_baselines.datasets.dataset import Dataset
+from flwr_baselines.datasets.npz import from_arrays
+from flwr_baselines.errors import KeyProblem
+
+
+def load_dataset(config: DataConfig) -> Dataset:
+    reader = plugins.resolve(registry.DATASETS.get(config.name, config.name), "data.name")
+    dataset = plugins.construct(reader, "data", config.further, {"root": config.root})
+    if isinstance(dataset, Mapping):
+        with plugins.blamed_on("data.name"):
+            dataset = from_arrays(dataset)
+    if not isinstance(dataset, Dataset):
+        raise KeyProblem(
+            "data.name", f"{config.name} must return a dict of x_train, y_train, x_test and y_test"
+        )
+    if len(dataset.classes) < 2:
+        raise KeyProblem("data", f"there is only one class, {dataset.classes[0]}, to tell apart")
+    for key, found in (("classes", len(dataset.classes)), ("channels", dataset.channels)):
+        if (stated := getattr(config, key)) not in (None, found):
+            raise KeyProblem(f"data.{key}", f"is {stated}, but {config.name} has {found}")
+    return dataset
+
+
+def build_augmentation(config: DataConfig, channels: int) -> Augmentation | None:
+    spec = config.augment
+    if isinstance(spec, bool):
+        if not spec or channels < 3:
+            return None
+        spec = "crop_flip"
+    name, keys = name_and_keys(spec)
+    target = plugins.resolve(registry.AUGMENTATIONS.get(name, name), "data.augment")
+    if inspect.isclass(target):
+        augmentation: Augmentation = plugins.construct(target, "data.augment", keys)
+        return augmentation
+    return partial(target, **plugins.arguments(target, "data.augment", keys))

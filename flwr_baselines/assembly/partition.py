@@ -1,0 +1,58 @@
+"""The partition of a config, drawn from the seed or read from a file."""
+
+import inspect
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from clients.protocol import generator
+from flwr_baselines import plugins, registry
+from flwr_baselines.config.schema import PartitionConfig
+from flwr_baselines.datasets.dataset import Labels
+from flwr_baselines.errors import KeyProblem
+from partitions import Partition, corrupt_labels, split
+
+
+def server_per_class(config: PartitionConfig, labels: Labels, needs_server_set: bool) -> int:
+    if config.server_per_class != "auto":
+        return config.server_per_class
+    return min(500, int(np.bincount(labels).min()) // 10) if needs_server_set else 0
+
+
+def draw_partition(config: PartitionConfig, labels: Labels, seed: int, per_class: int) -> Partition:
+    target = plugins.resolve(registry.PARTITIONS.get(config.kind, config.kind), "partition.kind")
+    offered = config.model_dump(
+        include={"alpha", "shards_per_client", "quantity_beta", "min_samples"}
+    )
+    keywords = plugins.arguments(target, "partition", config.further, offered)
+    with plugins.blamed_on("partition"):
+        return split(
+            np.asarray(labels),
+            target(**keywords) if inspect.isclass(target) else partial(target, **keywords),
+            config.clients,
+            generator(seed, "partition"),
+            holdout=config.holdout,
+            server_per_class=per_class,
+            keep=config.keep,
+        )
+
+
+def read_partition(path: Path) -> Partition:
+    try:
+        return Partition.from_json(path.read_bytes())
+    except OSError as error:
+        raise KeyProblem("partition.file", f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise KeyProblem("partition.file", f"{path} is not a partition: {error}") from None
+
+
+def noisy_labels(
+    config: PartitionConfig, labels: Labels, partition: Partition, seed: int
+) -> tuple[Labels, list[int]]:
+    """The labels that the clients train on, and the ids of those whose labels are wrong."""
+    rng = generator(seed, "label noise")
+    with plugins.blamed_on("partition.noisy_clients"):
+        return corrupt_labels(
+            labels, partition, rng, share=config.noisy_clients, rate=config.noise_rate
+        )

@@ -1,0 +1,156 @@
+"""The command line. Nothing heavy is imported until the input has been checked."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import click
+import typer
+
+from flwr_baselines import __version__, api, registry
+from flwr_baselines.config import flags
+from flwr_baselines.config.loader import load_config, parse_overrides
+from flwr_baselines.config.recipes import recipes
+from flwr_baselines.errors import InputError, RunError
+from flwr_baselines.interrupts import interruptible
+from flwr_baselines.shadowing import require_own_packages
+from flwr_baselines.storage.folder import RunFolder, require_absent
+from flwr_baselines.terminal import show_own_log_only
+
+app = typer.Typer(
+    help="Federated learning experiments, fast and repeatable bit for bit.\n\n"
+    "`run` is the default command: try `quickstart` as the only argument.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file or a recipe.")]
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a config key. May be repeated."),
+]
+Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write to.")]
+Resume = Annotated[
+    bool, typer.Option("--resume", help="Continue DIR if it holds this run; else start it.")
+]
+AllowChangedCode = Annotated[
+    bool, typer.Option("--allow-changed-code", help="Resume although your modules have changed.")
+]
+
+
+@app.command(context_settings={"ignore_unknown_options": True})
+def run(
+    arguments: Annotated[
+        list[str], typer.Argument(metavar="CONFIG", help="A YAML file or a recipe; or the flags.")
+    ],
+    overrides: Overrides = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The run folder. [default: a new one in runs/]"),
+    ] = None,
+    resume: Resume = False,
+    allow_changed_code: AllowChangedCode = False,
+) -> None:
+    """Train a model.
+
+    In place of CONFIG, the flags of FederatedLearningBaselines work too:
+    --fed_type=fedavgm --epochs=4000 --num_clients=450 and so on.
+    """
+    changes = parse_overrides(overrides or [])
+    if arguments[0].startswith("--"):
+        config = flags.config_from_flags(arguments, changes)
+    elif len(arguments) > 1:
+        name = arguments[1].lstrip("-").partition("=")[0].replace("-", "_")
+        raise InputError(f"{arguments[1]}: not expected after a config; {flags.alternative(name)}")
+    else:
+        config = load_config(arguments[0], changes)
+    api.run(config, out, resume=resume, allow_changed_code=allow_changed_code)
+
+
+@app.command()
+def resume(
+    folder: Folder, overrides: Overrides = None, allow_changed_code: AllowChangedCode = False
+) -> None:
+    """Continue a run from its newest checkpoint.
+
+    --set may change rounds, and the runtime and checkpoint keys.
+    """
+    changes = parse_overrides(overrides or [])
+    api.resume(folder, overrides=changes, allow_changed_code=allow_changed_code)
+
+
+@app.command()
+def evaluate(folder: Folder, overrides: Overrides = None) -> None:
+    """Score a run's last and best models, and print the result as JSON."""
+    print(json.dumps(api.evaluate(folder, overrides=parse_overrides(overrides or [])), indent=2))
+
+
+@app.command()
+def partition(config: ConfigName, out: Out, overrides: Overrides = None) -> None:
+    """Write partition.json and partition.png, without training."""
+    checked, folder = load_config(config, parse_overrides(overrides or [])), RunFolder(out)
+    require_absent(folder.partition_file, folder.partition_figure)
+    require_own_packages()
+    from flwr_baselines.inspection import write_partition
+
+    sizes = [len(share.train) for share in write_partition(checked, folder).clients]
+    print(f"{len(sizes):,} clients, with {min(sizes):,} to {max(sizes):,} training examples each")
+    print(f"Wrote {folder.partition_file} and {folder.partition_figure}")
+
+
+@app.command("list")
+def list_names() -> None:
+    """Show the strategies, models, datasets, partitions and recipes."""
+    print("strategies")
+    for name, method in registry.METHODS.items():
+        print(f"  {name:<13}{method.summary}")
+    tables = {
+        **{f"strategy.{kind}": names for kind, names in registry.PARTS.items()},
+        "models": registry.MODELS,
+        "datasets": registry.DATASETS,
+        "partitions": registry.PARTITIONS,
+        "recipes": recipes(),
+    }
+    for title, names in tables.items():
+        print(f"{title}\n{click.wrap_text(', '.join(names), 78, '  ', '  ')}")
+
+
+def main() -> None:
+    sys.exit(_exit_status(sys.argv[1:]))
+
+
+def _exit_status(arguments: list[str]) -> int:
+    if arguments == ["--version"]:
+        print(f"flwr-baselines {__version__}")
+        return 0
+    command = typer.main.get_command(app)
+    assert isinstance(command, click.Group)
+    arguments = arguments or ["--help"]
+    if arguments[0] not in (*command.commands, "-h", "--help"):
+        arguments = ["run", *arguments]
+    show_own_log_only()
+    try:
+        with interruptible():
+            status = command.main(arguments, standalone_mode=False)
+    except click.ClickException as error:
+        return _fail(f"{error.format_message()} See --help.", 2)
+    except InputError as error:
+        return _fail(str(error), 2)
+    except RunError as error:
+        return _fail(str(error), 1)
+    except (KeyboardInterrupt, click.Abort):
+        status = 130
+    if status == 130:
+        print(
+            "Interrupted. Finished rounds are saved; `resume` goes on from there.", file=sys.stderr
+        )
+    return status or 0
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"error: {message}", file=sys.stderr)
+    return status

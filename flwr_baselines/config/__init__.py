@@ -1,0 +1,1 @@
+"""From YAML, flags and dictionaries to a validated config. Nothing here imports torch."""

@@ -1,0 +1,137 @@
+"""The flag form: the command lines of FederatedLearningBaselines, with that tool's defaults."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from typing import Any
+
+from flwr_baselines import registry
+from flwr_baselines.config import values
+from flwr_baselines.config.loader import Layers
+from flwr_baselines.config.schema import SECTIONS, Config
+from flwr_baselines.config.yaml_reader import parse_scalar
+from flwr_baselines.errors import InputError, suggest
+
+_log = logging.getLogger(__name__)
+
+# Flags that are one config key, with the tool's default where it has one.
+_KEYS: dict[str, tuple[str, Any]] = {
+    "fed_type": ("strategy", "fedavg"),
+    "epochs": ("rounds", 4000),
+    "num_clients": ("partition.clients", 100),
+    "local_ep": ("client.epochs", 3),
+    "local_bs": ("client.batch_size", 64),
+    "client_lr": ("client.lr", 0.1),
+    "local_iters": ("client.max_steps", None),
+    "accu_split": ("client.micro_batches", None),
+    "wsm": ("client.wsm", None),
+    "alpha": ("partition.alpha", 0.1),
+    "quantity_min_samples": ("partition.min_samples", 10),
+    "frac_client_samples": ("partition.keep", None),
+    "dataset": ("data.name", "cifar10"),
+    "model": ("model.name", "resnet18"),
+    "width": ("model.width", 2),
+    "device": ("runtime.device", None),
+    "num_classes": ("data.classes", None),
+    "num_channels": ("data.channels", None),
+}
+_SERVER_KEYS = {
+    "server_lr": "lr",
+    "momentum": "momentum",
+    "beta1": "beta1",
+    "beta2": "beta2",
+    "adam_eps": "eps",
+}
+# Where the tool's server defaults are not ours.
+_SERVER_DEFAULTS = {"fedadam": {"strategy.lr": 1.0, "strategy.weight_decay": 1e-5}}
+_FIXED = {"client.weight_decay": 1e-5, "evaluation.every": 1}
+# Flags that decide a key together, or not at all.
+_OTHERS: dict[str, tuple[values.Check, Any]] = {
+    "frac": (values.number(least=0, most=1), 0.1),
+    "iid": (values.switch, False),
+    "dirichlet": (values.switch, True),
+    "quantity_skew": (values.switch, False),
+    "quantity_beta": (values.number(above=0), 0.5),
+    "norm": (lambda value: str(value).lower().removesuffix("_norm"), "group"),
+    "num_workers": (values.whole(0), 0),
+    "print_every": (values.whole(0), 0),
+}
+FLAGS = [*_KEYS, *_SERVER_KEYS, *_OTHERS]
+
+_INSTEAD = {"lr": "client.lr", "gpu": "runtime.device", "data_dir": "data.root"}
+
+
+def config_from_flags(arguments: Sequence[str], overrides: Mapping[str, Any]) -> Config:
+    given = _parse(arguments)
+
+    def read(flag: str, check: values.Check, default: Any) -> Any:
+        try:
+            return check(given.get(flag, default))
+        except ValueError as error:
+            raise InputError(f"--{flag}: {error}") from None
+
+    other = {flag: read(flag, check, default) for flag, (check, default) in _OTHERS.items()}
+    clients = read("num_clients", values.whole(1), _KEYS["num_clients"][1])
+    method = read("fed_type", values.choice(registry.METHODS, or_import=True), "fedavg")
+    kind = "iid" if other["iid"] else "dirichlet" if other["dirichlet"] else "shards"
+
+    settings = {flag: (key, given.get(flag, default)) for flag, (key, default) in _KEYS.items()}
+    settings |= {
+        "frac": ("clients_per_round", max(int(Fraction(str(other["frac"])) * clients), 1)),
+        "iid": ("partition.kind", kind),
+        "norm": ("model.norm", other["norm"]),
+    }
+    if other["quantity_skew"]:
+        settings["quantity_beta"] = ("partition.quantity_beta", other["quantity_beta"])
+    elif "quantity_beta" in given:
+        _log.warning("--quantity_beta has no effect without --quantity_skew=1.")
+
+    layers = Layers()
+    for flag, (key, value) in settings.items():
+        _add_flag(layers, flag, key, value)
+    layers.add(_FIXED | _SERVER_DEFAULTS.get(method, {}), lambda path: "the flag form")
+    taken = registry.METHODS[method].keys if method in registry.METHODS else None
+    for flag in sorted(_SERVER_KEYS.keys() & given.keys()):
+        if taken is None or _SERVER_KEYS[flag] in taken:
+            _add_flag(layers, flag, f"strategy.{_SERVER_KEYS[flag]}", given[flag])
+        else:
+            # That tool's scripts pass every server flag to every method, so this is no error.
+            _log.warning("--%s has no effect on %s.", flag, method)
+    layers.add(overrides, lambda path: "--set")
+    return layers.validate()
+
+
+def _add_flag(layers: Layers, flag: str, key: str, value: Any) -> None:
+    if value is not None:
+        layers.add({key: value}, lambda path: f"--{flag}")
+
+
+def _parse(arguments: Sequence[str]) -> dict[str, Any]:
+    given = {}
+    rest = list(arguments)
+    while rest:
+        argument = rest.pop(0)
+        if not argument.startswith("--"):
+            raise InputError(f"{argument}: a config and flags cannot be mixed; use --set KEY=VALUE")
+        name, equals, text = argument[2:].partition("=")
+        flag = name.replace("-", "_")
+        if flag not in FLAGS:
+            raise InputError(f"--{name}: unknown flag; {alternative(flag)}")
+        if not equals:
+            text = rest.pop(0) if rest and not rest[0].startswith("--") else ""
+        if not text:
+            raise InputError(f"--{name}: needs a value")
+        given[flag] = parse_scalar(text)
+    return given
+
+
+def alternative(flag: str) -> str:
+    """What to type in place of a flag that is not allowed."""
+    keys = [f"{name}.{flag}" for name, section in SECTIONS.items() if flag in section.model_fields]
+    if flag in Config.model_fields or flag.partition(".")[0] in SECTIONS:
+        keys = [flag]
+    if flag in _KEYS or flag in _INSTEAD:
+        keys = [_INSTEAD.get(flag) or _KEYS[flag][0]]
+    if keys:
+        return "use " + " or ".join(f"--set {key}=VALUE" for key in keys)
+    return suggest(f"--{flag}", (f"--{known}" for known in FLAGS))

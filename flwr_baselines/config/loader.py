@@ -1,0 +1,202 @@
+"""Layers of settings (base files, a file, overrides) merged into one validated config."""
+
+import copy
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from flwr_baselines.config.recipes import find_file
+from flwr_baselines.config.schema import SECTIONS, Config, Origins
+from flwr_baselines.config.values import show
+from flwr_baselines.config.yaml_reader import MAX_DEPTH, KeyPath, parse_value, read_yaml
+from flwr_baselines.errors import InputError, KeyProblem
+
+Source = Config | Mapping[str, Any] | str | os.PathLike[str]
+Place = Callable[[KeyPath], str]
+
+_PATH_KEYS = {("data", "root"), ("partition", "file"), ("model", "weights")}
+
+
+def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> Config:
+    """From a path, a recipe's name, a dictionary or a `Config`. Overrides take dotted keys."""
+    layers = Layers()
+    layers.add_source(source)
+    layers.add(overrides or {}, lambda path: "--set")
+    return layers.validate()
+
+
+def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
+    """The dictionary that `--set KEY=VALUE` options spell."""
+    overrides = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not key.strip():
+            raise InputError(f"--set {assignment}: expected KEY=VALUE, such as client.lr=0.01")
+        overrides[key.strip()] = parse_value(text, f"--set {key}")
+    return overrides
+
+
+def to_yaml(config: Config) -> str:
+    return yaml.dump(config.model_dump(), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def flatten(config: Config) -> dict[str, Any]:
+    """The config's values by dotted key."""
+    flat = {}
+    for name, value in config.model_dump().items():
+        flat |= {f"{name}.{k}": v for k, v in value.items()} if name in SECTIONS else {name: value}
+    return flat
+
+
+class Layers:
+    """Later layers win. Within a layer, whole sections apply before dotted keys."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}
+        self._source = "config"
+        self._places: dict[str, str] = {}
+        self._folders: list[str] = []
+
+    def add_source(self, source: Source) -> None:
+        if isinstance(source, Config):
+            self.values = source.model_dump()
+            self._source, self._places = source._origins.source, dict(source._origins.places)
+            self._folders += source._origins.folders
+        elif isinstance(source, Mapping):
+            self._add_extending(source, lambda path: "config", Path(), ())
+        else:
+            self.add_file(find_file(source))
+
+    def add_file(self, path: Path, chain: tuple[Path, ...] = ()) -> None:
+        settings, lines = read_yaml(path)
+
+        def place(keys: KeyPath) -> str:
+            return f"{path}:{lines[keys]}" if keys in lines else str(path)
+
+        self._add_extending(settings, place, path.parent, (*chain, path.resolve()))
+        self._source = str(path)
+
+    def add(self, layer: Mapping[str, Any], place: Place, beside: Path | None = None) -> None:
+        """`beside` is the folder of the layer's file, where paths and modules are sought too."""
+        if beside is not None:
+            self._folders.append(str(beside.resolve()))
+        seen: dict[KeyPath, KeyPath] = {}
+        for key in sorted(layer, key=lambda key: str(key).count(".")):
+            for path, value, written in _assignments(str(key), layer[key], (), (), place):
+                if path in seen and len(written) + len(seen[path]) > 2:
+                    problem = f"is also given at {place(seen[path])}; keep one"
+                    raise InputError(f"{place(written)}: {'.'.join(path)}: {problem}")
+                if path in seen and written[0].lower() == seen[path][0].lower():
+                    raise InputError(f"{place(written)}: {key}: is given twice; keep one")
+                seen[path] = written
+                if path in _PATH_KEYS and beside is not None:
+                    value = _find_beside(value, beside)
+                self._set(path, value, written, place(written))
+
+    def validate(self) -> Config:
+        origins = Origins(self._source, dict(self._places), tuple(self._folders))
+        try:
+            config = Config.model_validate(self.values)
+        except ValidationError as error:
+            raise origins.locate(_first_problem(error)) from None
+        config._origins = origins
+        return config
+
+    def _add_extending(
+        self, layer: Mapping[str, Any], place: Place, beside: Path, chain: tuple[Path, ...]
+    ) -> None:
+        settings = dict(layer)
+        for key in [key for key in settings if str(key).lower() == "extends"]:
+            name, where = settings.pop(key), f"{place((key,))}: extends"
+            if not isinstance(name, str | os.PathLike):
+                raise InputError(f"{where}: expected a file or a recipe, but found {show(name)}")
+            try:
+                base = find_file(name, beside)
+            except InputError as error:
+                raise InputError(f"{where}: {error}") from None
+            if base.resolve() in chain or len(chain) > MAX_DEPTH:
+                circle = " → ".join(path.name for path in (*chain, base))
+                raise InputError(f"{where}: goes in a circle ({circle}); remove one extends")
+            self.add_file(base, chain)
+        self.add(settings, place, beside)
+
+    def _set(self, path: KeyPath, value: Any, written: KeyPath, place: str) -> None:
+        if path == ("strategy", "name") and "." not in written[0]:
+            # One method's keys would be wrong for another; the bare word always starts afresh.
+            before = self.values.get("strategy", {}).get("name", "fedavg")
+            if len(written) == 1 or str(before).lower() != str(value).lower():
+                self.values["strategy"] = {}
+        holder = self.values
+        for name in path[:-1]:
+            if not isinstance(inner := holder.get(name), dict):
+                holder[name] = {"name": inner} if isinstance(inner, str) else {}
+            holder = holder[name]
+        holder[path[-1]] = copy.deepcopy(value)
+        self._places[".".join(path)] = place
+
+
+def _assignments(
+    key: str, value: Any, parent: KeyPath, written: KeyPath, place: Place
+) -> list[tuple[KeyPath, Any, KeyPath]]:
+    """What a key of a layer sets: the path, the value, and the keys as the file spells them."""
+    path, written = parent, (*written, key)
+    for name in key.split("."):
+        path = (*path, _canonical(name.strip(), path))
+    if len(path) > MAX_DEPTH:
+        raise InputError(f"{place(written)}: {key[:40]}: is nested over {MAX_DEPTH} levels deep")
+    if len(path) > 1 or path[0] not in SECTIONS:
+        return [(path, value, written)]
+    selector = SECTIONS[path[0]].selector
+    if value is None or isinstance(value, Mapping):
+        inner = [
+            a
+            for k, v in (value or {}).items()
+            for a in _assignments(str(k), v, path, written, place)
+        ]
+        return sorted(inner, key=lambda found: (found[0][1] != selector, len(found[0])))
+    if selector is None or not isinstance(value, str):
+        raise InputError(f"{place(written)}: {key}: expected a section, but found {show(value)}")
+    if path == ("partition",) and value.lower().endswith(".json"):
+        selector = "file"
+    return [((*path, selector), value, written)]
+
+
+def _canonical(name: str, parent: KeyPath) -> str:
+    """Our own keys may come in any letter case, and with hyphens."""
+    section = Config if not parent else SECTIONS.get(parent[0]) if len(parent) == 1 else None
+    plain = name.lower().replace("-", "_")
+    if section is not None and plain == "name" and section.selector:
+        return section.selector
+    return plain if section is not None and plain in section.model_fields else name
+
+
+def _find_beside(value: Any, folder: Path) -> Any:
+    """A relative path counts from the working directory, unless it exists only beside the file."""
+    if isinstance(value, str) and not os.path.lexists(value) and os.path.lexists(folder / value):
+        return str(folder / value)
+    return value
+
+
+def _first_problem(error: ValidationError) -> KeyProblem:
+    first = error.errors()[0]
+    keys, cause = [str(part) for part in first["loc"]], first.get("ctx", {}).get("error")
+    if isinstance(cause, KeyProblem):
+        return KeyProblem(".".join([*keys, cause.key]), cause.problem)
+    return KeyProblem(".".join(keys), str(cause or first["msg"]))
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes any text that our reader, unlike PyYAML's, would take for a number."""
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        plain = data[:1].isalpha() and parse_value(data, "") == data
+        return self.represent_scalar(
+            "tag:yaml.org,2002:str", data, None if plain or "/" in data else "'"
+        )
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)

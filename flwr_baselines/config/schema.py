@@ -1,0 +1,360 @@
+"""Every config key, with its default, its check and its description."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, PrivateAttr, model_serializer, model_validator
+from pydantic import BeforeValidator as Checked
+
+from flwr_baselines import registry
+from flwr_baselines.config import values
+from flwr_baselines.config.values import auto_or, choice, number, optional, switch, whole
+from flwr_baselines.errors import InputError, KeyProblem, suggest
+
+_Auto = Literal["auto"]
+_Spec = str | dict[str, Any]
+
+_positive = number(above=0, most=1e30)
+_non_negative = number(least=0, most=1e30)
+_below_one = number(least=0, below=1)
+_share = number(least=0, most=1)
+
+_Count = Annotated[int, Checked(whole(1))]
+_OptionalCount = Annotated[int | None, Checked(optional(whole(1)))]
+_Positive = Annotated[float, Checked(_positive)]
+_OptionalPositive = Annotated[float | None, Checked(optional(_positive))]
+_NonNegative = Annotated[float, Checked(_non_negative)]
+_OptionalNonNegative = Annotated[float | None, Checked(optional(_non_negative))]
+_BelowOne = Annotated[float, Checked(_below_one)]
+_OptionalBelowOne = Annotated[float | None, Checked(optional(_below_one))]
+_OptionalSwitch = Annotated[bool | None, Checked(optional(switch))]
+_AutoSwitch = Annotated[bool | _Auto, Checked(auto_or(switch))]
+_OptionalPath = Annotated[str | None, Checked(optional(values.path))]
+
+# The keys that our own parts and augmentations take.
+_PART_KEYS = {
+    **dict.fromkeys(("lr", "eps"), _positive),
+    **dict.fromkeys(("momentum", "beta1", "beta2", "trim"), _below_one),
+    **dict.fromkeys(("weight_decay", "exploration"), _non_negative),
+    **dict.fromkeys(("nesterov", "bias_correction"), switch),
+    "prior": _share,
+    "exhaustive_up_to": whole(1, 20),
+    "padding": whole(0, 1000),
+}
+
+
+def _spec(names: Any) -> values.Check:
+    """A name, or a section with `name` and that thing's own keys."""
+    check_name = choice(names, or_import=True)
+
+    def check(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return check_name(value)
+        if "name" not in value:
+            raise ValueError(f"needs a name; choose from {', '.join(names)}")
+        spec = {**value, "name": check_name(value["name"])}
+        if not values.is_import_path(spec["name"]):
+            for key in _PART_KEYS.keys() & spec.keys():
+                try:
+                    spec[key] = _PART_KEYS[key](spec[key])
+                except ValueError as error:
+                    raise KeyProblem(key, str(error)) from None
+        return spec
+
+    return check
+
+
+def _part(kind: str) -> Checked:
+    check = _spec(registry.PARTS[kind])
+    return Checked(lambda value: None if value is None else check(value))
+
+
+def _augment(value: Any) -> Any:
+    try:
+        return False if str(value).lower() == "none" else switch(value)
+    except ValueError:
+        return _spec(registry.AUGMENTATIONS)(value)
+
+
+def _device(value: Any) -> str:
+    if isinstance(value, str) and re.fullmatch(r"cuda:[0-9]{1,2}", value.lower()):
+        return f"cuda:{int(value[5:])}"
+    return str(choice(["auto", "cpu", "cuda"])(value))
+
+
+class Section(BaseModel):
+    """Keys beyond the declared ones are arguments for a user's own class, and else refused."""
+
+    model_config = ConfigDict(extra="allow", frozen=True, use_attribute_docstrings=True)
+    selector: ClassVar[str | None] = None
+    """The key that a bare word in place of the section sets."""
+
+    @property
+    def further(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+    @model_validator(mode="after")
+    def _refuse_unknown_keys(self) -> Self:
+        if not (self.selector and values.is_import_path(getattr(self, self.selector))):
+            for key in self.further:
+                raise KeyProblem(key, f"unknown key; {_likely_key(key, type(self))}")
+        return self
+
+
+class DataConfig(Section):
+    selector = "name"
+    name: Annotated[str, Checked(choice(registry.DATASETS, or_import=True))] = "cifar10"
+    """cifar10, cifar100, mnist, fmnist, digits, folder, npz, or module:Name."""
+    root: _OptionalPath = None
+    """Where the data is, or is downloaded to. By default, the user's cache folder."""
+    augment: Annotated[bool | _Spec, Checked(_augment)] = True
+    """true is crop_flip for colour images and none for grey; or false, crop, crop_flip,
+    module:Name."""
+    classes: _OptionalCount = None
+    """If given, the data must have this many classes."""
+    channels: _OptionalCount = None
+    """If given, the images must have this many channels."""
+
+    @model_validator(mode="after")
+    def _own_data_needs_a_root(self) -> Self:
+        if self.name in registry.NEED_A_ROOT and self.root is None:
+            raise KeyProblem("name", f"{self.name} needs data.root, the place of your data")
+        return self
+
+
+class PartitionConfig(Section):
+    selector = "kind"
+    kind: Annotated[str, Checked(choice(registry.PARTITIONS, or_import=True))] = "dirichlet"
+    """iid, dirichlet, dirichlet_per_class, shards, or module:Name."""
+    clients: _Count = 100
+    """The number of clients."""
+    alpha: _Positive = 0.1
+    """The Dirichlet concentration: lower makes clients less alike."""
+    shards_per_client: _Count = 2
+    """For shards."""
+    quantity_beta: _OptionalPositive = None
+    """A number switches quantity skew on: lower makes sizes less alike."""
+    min_samples: _Count = 10
+    """The smallest client, hold-out included, wherever sizes are drawn."""
+    holdout: _BelowOne = 0.1
+    """The share of each client's data that is kept for validation. May be 0."""
+    server_per_class: Annotated[int | _Auto, Checked(auto_or(whole(0)))] = "auto"
+    """Training examples per class set aside for the server. auto is 0, or with a filter the
+    lesser of 500 and a tenth of the smallest class."""
+    keep: Annotated[float, Checked(number(above=0, most=1))] = 1.0
+    """The share of its examples that each client keeps at all."""
+    file: _OptionalPath = None
+    """A saved partition.json, used in place of the keys above."""
+    noisy_clients: Annotated[float, Checked(_share)] = 0.0
+    """The share of clients whose training labels are corrupted."""
+    noise_rate: Annotated[float, Checked(_share)] = 1.0
+    """The share of such a client's training labels that become another class."""
+
+    @model_validator(mode="after")
+    def _one_source_of_sizes(self) -> Self:
+        if self.kind in registry.DRAW_OWN_SIZES and self.quantity_beta is not None:
+            raise KeyProblem(
+                "quantity_beta", f"{self.kind} decides the clients' sizes itself; remove this key"
+            )
+        return self
+
+
+_NORMS = ("group", "batch", "instance", "none")
+
+
+class ModelConfig(Section):
+    selector = "name"
+    name: Annotated[str, Checked(choice(registry.MODELS, or_import=True))] = "resnet18"
+    """lenet, cnn, vgg11, resnet18, 20, 34, 50, 101 or 152, vit, swin, or module:Name."""
+    norm: Annotated[str, Checked(choice(_NORMS))] = "group"
+    """group, batch, instance or none; for VGG and the ResNets."""
+    head: Annotated[str, Checked(choice(["auto", "linear", "etf"]))] = "auto"
+    """linear or etf; auto is the method's choice."""
+    width: Annotated[int, Checked(whole(1, 64))] = 2
+    """ResNets other than resnet20 start with 32·width channels."""
+    etf_dim: _OptionalCount = None
+    """The dimension of the ETF head. By default, the number of classes."""
+    weights: _OptionalPath = None
+    """A safetensors file to start from."""
+
+
+_SCHEDULES = ("constant", "exponential", "step", "cosine")
+
+
+class ClientConfig(Section):
+    selector = "name"
+    name: Annotated[str, Checked(choice(["auto"], or_import=True))] = "auto"
+    """module:Name of a Client subclass; auto is the method's."""
+    optimizer: Annotated[str, Checked(choice(["sgd", "adam", "adamw"]))] = "sgd"
+    """sgd, adam or adamw. It starts afresh each round."""
+    lr: _Positive = 0.03
+    """The learning rate of round 1."""
+    epochs: _Count = 1
+    """Passes over the client's data in a round."""
+    batch_size: _Count = 20
+    """Examples per step. The short last batch is kept."""
+    momentum: _BelowOne = 0.0
+    """For sgd."""
+    weight_decay: _NonNegative = 0.0
+    """L2; decoupled under adamw."""
+    wsm: _AutoSwitch = "auto"
+    """The re-weighted softmax loss; auto is the method's choice."""
+    max_steps: _OptionalCount = None
+    """A cap on a client's steps in a round."""
+    micro_batches: _Count = 1
+    """Split each batch into this many passes, to save memory."""
+    clip_norm: _OptionalPositive = None
+    """Scale each gradient down to at most this length."""
+    lr_schedule: Annotated[str, Checked(choice(_SCHEDULES))] = "constant"
+    """constant, exponential, step or cosine, over rounds."""
+    lr_decay: Annotated[float | None, Checked(optional(number(above=0, most=1)))] = None
+    """The factor per round (exponential, default 0.99) or per lr_step rounds (step, 0.1)."""
+    lr_step: _Count = 100
+    """Rounds between the drops of the step schedule."""
+    lr_min: _NonNegative = 0.0
+    """The rate that no schedule goes below."""
+
+
+class StrategyConfig(Section):
+    selector = "name"
+    name: Annotated[str, Checked(choice(registry.METHODS, or_import=True))] = "fedavg"
+    """A method, or module:Name. A key below that is left out has the method's default."""
+    lr: _OptionalPositive = None
+    """The server's learning rate."""
+    momentum: _OptionalBelowOne = None
+    """The server's momentum."""
+    nesterov: _OptionalSwitch = None
+    """Nesterov's form of that momentum."""
+    beta1: _OptionalBelowOne = None
+    """The decay of the first moment."""
+    beta2: _OptionalBelowOne = None
+    """The decay of the second moment."""
+    eps: _OptionalPositive = None
+    """Added to the root of the second moment."""
+    weight_decay: _OptionalNonNegative = None
+    """L2, on the server."""
+    bias_correction: _OptionalSwitch = None
+    """false gives FedAdam as Reddi et al. write it."""
+    mu: _OptionalNonNegative = None
+    """The weight of the clients' proximal term."""
+    sampler: Annotated[_Spec | None, _part("sampler")] = None
+    """uniform, weighted, ucb, thompson, or module:Name."""
+    filter: Annotated[_Spec | None, _part("filter")] = None
+    """none, loss, accuracy, or module:Name."""
+    weighting: Annotated[_Spec | None, _part("weighting")] = None
+    """samples, equal, stale, pdp, median, trimmed_mean, or module:Name."""
+    optimizer: Annotated[_Spec | None, _part("optimizer")] = None
+    """sgd, momentum, adam, yogi, adagrad, or module:Name, for methods not named after one."""
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keys that were given, as arguments for the strategy."""
+        return {key: value for key, value in self.model_dump().items() if key != "name"}
+
+    @model_serializer(mode="wrap")
+    def _given_keys_only(self, serialise: Any) -> Any:
+        return {k: v for k, v in serialise(self).items() if v is not None or k in self.further}
+
+    @model_validator(mode="after")
+    def _refuse_keys_of_other_methods(self) -> Self:
+        method = registry.METHODS.get(self.name)
+        for key in self.options:
+            if method and method.keys is not None and key not in method.keys:
+                takers = [name for name, m in registry.METHODS.items() if key in (m.keys or ())]
+                raise KeyProblem(
+                    key,
+                    f"{self.name} takes no {key}, only {', '.join(method.keys) or 'a name'}; "
+                    f"remove it, or choose from {', '.join(takers)}",
+                )
+        return self
+
+
+class EvaluationConfig(Section):
+    every: Annotated[int, Checked(whole(0))] = 10
+    """Rounds between evaluations. The last round always has one; 0 means only that."""
+    batch_size: _Count = 250
+    """Examples per forward pass."""
+    personalise: _AutoSwitch = "auto"
+    """After the last round, fit and score each client's own copy; auto is the method's choice."""
+
+
+class CheckpointConfig(Section):
+    every: _OptionalCount = None
+    """Rounds between checkpoints. By default they go by the clock, about twice a minute."""
+
+
+class RuntimeConfig(Section):
+    selector = "engine"
+    engine: Annotated[str, Checked(choice(["ray", "local"]))] = "ray"
+    """ray, or local for one process."""
+    workers: Annotated[int | _Auto, Checked(auto_or(whole(1)))] = "auto"
+    """Ray workers. auto fills the cores, with at most four to a GPU."""
+    threads: Annotated[int, Checked(whole(1, 1024))] = 1
+    """Threads per process. Another number can change the last bits."""
+    device: Annotated[str, Checked(_device)] = "auto"
+    """cpu, cuda (all GPUs) or cuda:N; auto takes the GPUs if there are any."""
+
+
+@dataclass(frozen=True)
+class Origins:
+    """Where a config came from. Equal configs stay equal whatever this holds."""
+
+    source: str = field(default="config", compare=False)
+    places: dict[str, str] = field(default_factory=dict, compare=False)
+    folders: tuple[str, ...] = field(default=(), compare=False)
+
+    def locate(self, problem: KeyProblem) -> InputError:
+        parts = problem.key.split(".")
+        keys = [".".join(parts[:end]) for end in range(len(parts), 0, -1)]
+        place = next((self.places[key] for key in keys if key in self.places), self.source)
+        return InputError(f"{place}: {problem}")
+
+
+class Config(Section):
+    """One experiment. `load_config` makes one from a file, a recipe's name or a dictionary."""
+
+    seed: Annotated[int, Checked(whole(0))] = 0
+    """Every random draw follows from it."""
+    rounds: _Count = 100
+    """Rounds of training."""
+    clients_per_round: _Count = 10
+    """The size of a round's cohort."""
+    data: DataConfig = DataConfig()
+    partition: PartitionConfig = PartitionConfig()
+    model: ModelConfig = ModelConfig()
+    client: ClientConfig = ClientConfig()
+    strategy: StrategyConfig = StrategyConfig()
+    evaluation: EvaluationConfig = EvaluationConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    runtime: RuntimeConfig = RuntimeConfig()
+
+    _origins: Origins = PrivateAttr(default_factory=Origins)
+
+    @model_validator(mode="after")
+    def _cohort_fits(self) -> Self:
+        if self.partition.file is None and self.clients_per_round > self.partition.clients:
+            raise KeyProblem(
+                "clients_per_round",
+                f"{self.clients_per_round} is more than the {self.partition.clients} of "
+                "partition.clients; lower the one or raise the other",
+            )
+        return self
+
+
+SECTIONS: dict[str, type[Section]] = {
+    name: info.annotation
+    for name, info in Config.model_fields.items()
+    if isinstance(info.annotation, type) and issubclass(info.annotation, Section)
+}
+
+
+def _likely_key(key: str, section: type[Section]) -> str:
+    homes = [f"{name}.{key}" for name, other in SECTIONS.items() if key in other.model_fields]
+    if key in Config.model_fields:
+        homes.append(f"{key}, not indented")
+    if homes:
+        return f"did you mean {' or '.join(homes)}?"
+    if ":" in key or "=" in key:
+        return "write `key: value`, with a space after the colon"
+    return suggest(key, section.model_fields)

@@ -1,0 +1,1 @@
+"""Readers that turn files into a `Dataset` of byte images, decoded once and cached."""

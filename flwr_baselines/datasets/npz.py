@@ -1,0 +1,117 @@
+"""A user's arrays: x_train, y_train, x_test and y_test, from an npz file or a dictionary."""
+
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flwr_baselines.datasets.cache import cached
+from flwr_baselines.datasets.dataset import Dataset, Images
+from flwr_baselines.errors import InputError
+
+
+def npz(root: str) -> Dataset:
+    path = Path(root)
+    if path.is_dir() and len(inside := list(path.glob("*.npz"))) == 1:
+        path = inside[0]
+    if not path.is_file():
+        raise InputError(f"data.root: {path} is not an npz file")
+    return cached("npz", str(path), [path], lambda _: _decode(path))
+
+
+def _decode(path: Path) -> Dataset:
+    try:
+        with zipfile.ZipFile(path), np.load(path, allow_pickle=False) as file:
+            arrays = dict(file)
+    except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{path} is not an npz file of plain arrays: {error}") from None
+    try:
+        return from_arrays(arrays)
+    except ValueError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def from_arrays(given: Mapping[str, Any]) -> Dataset:
+    """Classes are the distinct training labels, in order, so they may count from 1 or be text."""
+    named = {name.lower(): np.asarray(array) for name, array in given.items()}
+    if "x_test" not in named and "y_test" not in named and {"x_train", "y_train"} <= set(named):
+        named |= {"x_test": named["x_train"][:0], "y_test": named["y_train"][:0]}
+    if missing := [f"{v}_{s}" for s in ("train", "test") for v in "xy" if f"{v}_{s}" not in named]:
+        raise ValueError(f"it lacks {', '.join(missing)}; it holds {', '.join(given) or 'nothing'}")
+    if not named["x_train"].size:
+        raise ValueError("x_train is empty")
+    classes = np.unique(_labels("y_train", named["y_train"]))
+    scale = _scale("x_train", named["x_train"])
+    arrays: dict[str, NDArray[Any]] = {}
+    for split in ("train", "test"):
+        x, y = f"x_{split}", f"y_{split}"
+        labels = _labels(y, named[y])
+        if named[x].size and _scale(x, named[x]) != scale:
+            raise ValueError(f"one of x_train and {x} runs from 0 to 1, the other to 255")
+        arrays[x] = _images(x, named[x], scale)
+        if arrays[x].shape[1:] != arrays["x_train"].shape[1:]:
+            raise ValueError(f"{x} has shape {named[x].shape}, x_train {named['x_train'].shape}")
+        if len(labels) != len(arrays[x]):
+            raise ValueError(f"{x} has {len(arrays[x]):,} images, but {y} {len(labels):,} labels")
+        if unknown := set(labels.tolist()) - set(classes.tolist()):
+            raise ValueError(f"{y} has the label {min(unknown)!r}, which y_train never has")
+        arrays[y] = np.searchsorted(classes, labels).astype(np.int64)
+    return Dataset.of(arrays, [str(label) for label in classes.tolist()])
+
+
+def _labels(name: str, labels: NDArray[Any]) -> NDArray[Any]:
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all():
+        labels = labels.argmax(axis=1)
+    if labels.ndim != 1:
+        raise ValueError(f"{name} has shape {labels.shape}; expected one label per image")
+    if labels.dtype.kind in "SU":
+        return labels.astype(str)
+    if (
+        labels.dtype.kind not in "biuf"
+        or not (np.isfinite(labels) & (labels == np.rint(labels))).all()
+    ):
+        raise ValueError(f"{name} must hold whole numbers or class names")
+    return labels.astype(np.int64)
+
+
+def _scale(name: str, images: NDArray[Any]) -> int:
+    """The factor that brings the pixels to 0–255."""
+    if images.dtype == np.uint8:
+        return 1
+    if images.dtype.kind not in "biuf":
+        raise ValueError(f"{name} must hold numbers, not {images.dtype}")
+    low, high = float(images.min()), float(images.max())
+    if low >= 0 and high <= 1 + 1e-6 and images.dtype.kind in "bf":
+        return 255
+    # Fractions that end just above 1 are neither scale: rounding them would wipe the images.
+    if low >= 0 and high <= 255 and (high > 32 or (images == np.rint(images)).all()):
+        return 1
+    raise ValueError(
+        f"{name} runs from {low:g} to {high:g}; save pixels from 0 to 255 or from 0 to 1, "
+        "not normalised"
+    )
+
+
+def _images(name: str, images: NDArray[Any], scale: int) -> Images:
+    if images.ndim == 3:
+        images = images[..., None]
+    elif images.ndim != 4:
+        raise ValueError(f"{name} has shape {images.shape}; expected N×H×W, N×H×W×C or N×C×H×W")
+    else:
+        first, last = images.shape[1] <= 4, images.shape[3] <= 4
+        if first == last:
+            raise ValueError(
+                f"{name} has shape {images.shape}, so its channels could be first or last; "
+                "expected 1 to 4 channels, and images over 4 pixels wide and high"
+            )
+        if first:
+            images = images.transpose(0, 2, 3, 1)
+    if images.dtype != np.uint8:
+        images = np.rint(images.astype(np.float32) * scale)
+    return np.ascontiguousarray(images, dtype=np.uint8)

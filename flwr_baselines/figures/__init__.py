@@ -1,0 +1,1 @@
+"""Matplotlib figures, drawn without a display."""

@@ -1,0 +1,68 @@
+"""One look for all figures: plain, and readable by the colour-blind."""
+
+import io
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import NDArray
+
+from flwr_baselines.storage.files import write_whole
+
+# Okabe and Ito's palette, without its yellow, which is faint on white.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+
+_STYLE: Any = {
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "grid.alpha": 0.25,
+    "legend.frameon": False,
+    "pdf.fonttype": 42,
+    # A user's names are text, even with dollar signs in them.
+    "text.parse_math": False,
+    "text.usetex": False,
+}
+_MOST_NAMES = 25
+
+
+@contextmanager
+def figure(size: tuple[float, float], *paths: Path) -> Iterator[Figure]:
+    """A figure that is saved on leaving, once for each path, in the format of its ending."""
+    with mpl.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        drawn = Figure(figsize=size, dpi=150, layout="constrained")
+        yield drawn
+        for path in paths:
+            buffer = io.BytesIO()
+            drawn.savefig(buffer, format=path.suffix[1:])
+            write_whole(path, buffer.getvalue())
+
+
+def whole_ticks(axis: Axis) -> None:
+    axis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+
+
+def class_map(axes: Axes, values: NDArray[Any], classes: Sequence[str], **options: Any) -> Any:
+    """A clients × classes table as an image, with clients across and classes down."""
+    smooth = len(values) > 1000  # more clients than pixels
+    image = axes.imshow(
+        values.T, aspect="auto", interpolation="antialiased" if smooth else "nearest", **options
+    )
+    axes.set(xlabel="client", ylabel="class")
+    whole_ticks(axes.xaxis)
+    if len(classes) <= _MOST_NAMES:
+        axes.set_yticks(range(len(classes)), [shortened(name, 20) for name in classes])
+    return image
+
+
+def shortened(name: str, length: int) -> str:
+    return name if len(name) <= length else f"{name[: length - 1]}…"

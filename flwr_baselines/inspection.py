@@ -1,0 +1,63 @@
+"""The commands that look without training: `partition` and `evaluate`."""
+
+from contextlib import closing
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from clients import StateStore
+from clients.protocol import Tensors
+from flwr_baselines.assembly.experiment import assemble
+from flwr_baselines.config.schema import Config
+from flwr_baselines.errors import InputError
+from flwr_baselines.evaluation import Evaluator
+from flwr_baselines.figures.run import draw_partition
+from flwr_baselines.runtimes.engines import simulate
+from flwr_baselines.session import on_hardware, reopen
+from flwr_baselines.storage.checkpoints import Checkpoints
+from flwr_baselines.storage.files import write_whole
+from flwr_baselines.storage.folder import RunFolder, writable
+from partitions import Partition
+
+
+def write_partition(config: Config, folder: RunFolder) -> Partition:
+    experiment = assemble(config, torch.device("cpu"))
+    with writable(folder.path):
+        folder.path.mkdir(parents=True, exist_ok=True)
+        write_whole(folder.partition_file, experiment.partition_json)
+        draw_partition(experiment.class_counts, experiment.dataset.classes, folder.partition_figure)
+    return experiment.partition
+
+
+def score_stored_run(folder: RunFolder, config: Config) -> dict[str, Any]:
+    with on_hardware(config) as (device, workers):
+        experiment = reopen(folder, config, device, any_code=True)
+        models = _stored_models(folder, device)
+        store = StateStore(folder.client_states)
+        with simulate(config.runtime, experiment.factory, workers, store) as runtime:
+            evaluator = Evaluator(experiment, runtime)
+            return {
+                name: {"round": number, **evaluator.score(number, weights)[0]}
+                for name, (number, weights) in models.items()
+            }
+
+
+def _stored_models(folder: RunFolder, device: torch.device) -> dict[str, tuple[int, Tensors]]:
+    """From the model files of a finished run; from the newest checkpoint of any other."""
+    if folder.summary_file.exists():
+        summary = folder.summary()
+        files = {"last": (summary["rounds"], folder.model_file)}
+        if summary["best"]:
+            files["best"] = summary["best"]["round"], folder.best_file
+        try:
+            return {name: (n, load_file(path, str(device))) for name, (n, path) in files.items()}
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"a model file in {folder.path} cannot be read: {error}") from None
+    with closing(Checkpoints(folder, None)) as checkpoints:
+        progress = checkpoints.load(device)
+    if progress is None:
+        raise InputError(f"{folder.path} has no model yet")
+    best = {"best": (progress.best["round"], progress.best_weights)} if progress.best else {}
+    return {"last": (progress.round, progress.weights), **best}

@@ -1,0 +1,1 @@
+"""The built-in networks. Each takes its classes, channels and image size from the data."""

@@ -1,0 +1,43 @@
+"""Convolutional networks without shortcuts.
+
+Pooling comes before ReLU: the two commute, and ReLU then has a quarter of the work.
+"""
+
+from torch import nn
+
+from flwr_baselines.models.classifier import Classifier, GlobalMean, Resize, Size, norm_layer
+
+
+def lenet(classes: int, channels: int, size: Size) -> Classifier:
+    return _two_convolutions(classes, channels, size, (6, 16), (120, 84))
+
+
+def cnn(classes: int, channels: int, size: Size) -> Classifier:
+    return _two_convolutions(classes, channels, size, (32, 64), (512,))
+
+
+def vgg11(classes: int, channels: int, size: Size, norm: str = "group") -> Classifier:
+    layers: list[nn.Module] = [Resize.at_least(size, 32)]
+    for stage in ((64,), (128,), (256, 256), (512, 512), (512, 512)):
+        for width in stage:
+            layers += [nn.Conv2d(channels, width, 3, padding=1), norm_layer(norm, width), nn.ReLU()]
+            channels = width
+        layers.insert(-1, nn.MaxPool2d(2))
+    return Classifier(nn.Sequential(*layers, GlobalMean()), channels, classes)
+
+
+def _two_convolutions(
+    classes: int, channels: int, size: Size, maps: tuple[int, int], hidden: tuple[int, ...]
+) -> Classifier:
+    resize = Resize.at_least(size, 16)
+    layers: list[nn.Module] = [resize]
+    rows, columns = resize.size
+    for count in maps:
+        layers += [nn.Conv2d(channels, count, 5), nn.MaxPool2d(2), nn.ReLU()]
+        channels, rows, columns = count, (rows - 4) // 2, (columns - 4) // 2
+    layers.append(nn.Flatten())
+    width = channels * rows * columns
+    for count in hidden:
+        layers += [nn.Linear(width, count), nn.ReLU()]
+        width = count
+    return Classifier(nn.Sequential(*layers), width, classes)

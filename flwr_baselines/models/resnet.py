@@ -1,0 +1,77 @@
+"""ResNets (He et al. 2016) for small images: a 3×3 stem and no max-pool."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from torch import Tensor, nn
+
+from flwr_baselines.models.classifier import Classifier, GlobalMean, Resize, Size, norm_layer
+
+
+def _convolution(source: int, target: int, kernel: int, stride: int, norm: str) -> list[nn.Module]:
+    layer = nn.Conv2d(source, target, kernel, stride, padding=kernel // 2, bias=False)
+    return [layer, norm_layer(norm, target)]
+
+
+class Block(nn.Module):
+    def __init__(self, source: int, width: int, stride: int, norm: str, bottleneck: bool) -> None:
+        super().__init__()
+        self.channels = 4 * width if bottleneck else width
+        if bottleneck:
+            shapes = [(source, width, 1, 1), (width, width, 3, stride), (width, 4 * width, 1, 1)]
+        else:
+            shapes = [(source, width, 3, stride), (width, width, 3, 1)]
+        layers = [part for shape in shapes for part in (*_convolution(*shape, norm), nn.ReLU(True))]
+        self.residual = nn.Sequential(*layers[:-1])
+        reshaped = stride != 1 or source != self.channels
+        self.shortcut = nn.Sequential(
+            *(_convolution(source, self.channels, 1, stride, norm) if reshaped else ())
+        )
+
+    def forward(self, maps: Tensor) -> Tensor:
+        summed: Tensor = self.residual(maps) + self.shortcut(maps)
+        return summed.relu_()
+
+
+def _network(
+    classes: int,
+    channels: int,
+    size: Size,
+    norm: str,
+    first: int,
+    depths: Sequence[int],
+    bottleneck: bool,
+) -> Classifier:
+    # At 16 pixels the last stage still has four values per channel to normalise.
+    stem = _convolution(channels, first, 3, 1, norm)
+    layers = [Resize.at_least(size, 16), *stem, nn.ReLU(True)]
+    channels = first
+    for stage, depth in enumerate(depths):
+        for index in range(depth):
+            stride = 2 if stage > 0 and index == 0 else 1
+            layers.append(block := Block(channels, first * 2**stage, stride, norm, bottleneck))
+            channels = block.channels
+    return Classifier(nn.Sequential(*layers, GlobalMean()), channels, classes)
+
+
+def _four_stages(
+    depths: Sequence[int],
+    bottleneck: bool,
+    classes: int,
+    channels: int,
+    size: Size,
+    norm: str = "group",
+    width: int = 2,
+) -> Classifier:
+    return _network(classes, channels, size, norm, 32 * width, depths, bottleneck)
+
+
+def resnet20(classes: int, channels: int, size: Size, norm: str = "group") -> Classifier:
+    return _network(classes, channels, size, norm, 16, (3, 3, 3), bottleneck=False)
+
+
+resnet18 = partial(_four_stages, (2, 2, 2, 2), False)
+resnet34 = partial(_four_stages, (3, 4, 6, 3), False)
+resnet50 = partial(_four_stages, (3, 4, 6, 3), True)
+resnet101 = partial(_four_stages, (3, 4, 23, 3), True)
+resnet152 = partial(_four_stages, (3, 8, 36, 3), True)

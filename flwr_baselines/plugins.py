@@ -1,0 +1,139 @@
+"""Importing what a config names as "module:Thing", and calling it with the config's keys."""
+
+import hashlib
+import importlib
+import inspect
+import sys
+import sysconfig
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from modulefinder import ModuleFinder
+from pathlib import Path
+from typing import Any
+
+from flwr_baselines.errors import InputError, KeyProblem, suggest
+from flwr_baselines.shadowing import OWN_PACKAGES
+
+_OURS = [*OWN_PACKAGES, "flwr_baselines"]
+
+
+def search_also(folders: Iterable[str | Path]) -> None:
+    """Last on the path, so that a user's `strategies.py` cannot shadow our package."""
+    sys.path.extend(dict.fromkeys(str(f) for f in folders if str(f) not in sys.path))
+    importlib.invalidate_caches()
+
+
+def resolve(target: Any, key: str) -> Any:
+    """The object at an import path; anything that is not text is the object already."""
+    if not isinstance(target, str):
+        return target
+    module_name, _, attribute = target.partition(":")
+    try:
+        found = importlib.import_module(module_name)
+    except Exception as error:
+        missing = isinstance(error, ModuleNotFoundError) and error.name in module_name.split(".")
+        hint = "; put it beside the config or in the working directory" if missing else ""
+        raise KeyProblem(key, f"cannot import {module_name}: {_describe(error)}{hint}") from error
+    for name in attribute.split("."):
+        if not hasattr(found, name):
+            hint = suggest(name, (own for own in dir(found) if not own.startswith("_")))
+            if module_name in OWN_PACKAGES:
+                hint = f"that is the package of flwr-baselines, so rename your own {module_name}.py"
+            raise KeyProblem(key, f"{module_name} has no {name}; {hint}")
+        found = getattr(found, name)
+    return found
+
+
+def parameters_of(target: Callable[..., Any]) -> tuple[list[str], bool]:
+    """The names that `target` takes, through its bases' too, and whether it takes any other."""
+    functions = [target]
+    if isinstance(target, type):
+        functions = [vars(c)["__init__"] for c in target.__mro__[:-1] if "__init__" in vars(c)]
+    names: list[str] = []
+    for function in functions:
+        found = list(inspect.signature(function).parameters.values())[isinstance(target, type) :]
+        names += [p.name for p in found if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+        if not any(p.kind is p.VAR_KEYWORD for p in found):
+            return list(dict.fromkeys(names)), False
+    return list(dict.fromkeys(names)), bool(functions)
+
+
+def arguments(
+    target: Any, section: str, given: Mapping[str, Any], offered: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """All the `given` keys of a config section, and those `offered` that `target` names."""
+    if not callable(target):
+        raise KeyProblem(section, f"{target!r} is neither a class nor a function")
+    names, open_ended = parameters_of(target)
+    for key in given:
+        if key not in names and not open_ended:
+            hint = suggest(key, (name for name in names if name not in (offered or {})))
+            raise KeyProblem(f"{section}.{key}", f"{_name(target)} takes no such key; {hint}")
+    return {**{k: v for k, v in (offered or {}).items() if k in names}, **given}
+
+
+def construct(
+    target: Any, section: str, given: Mapping[str, Any], offered: Mapping[str, Any] | None = None
+) -> Any:
+    keywords = arguments(target, section, given, offered)
+    with blamed_on(section):
+        return target(**keywords)
+
+
+@contextmanager
+def blamed_on(key: str) -> Iterator[None]:
+    """What goes wrong while a config's choice is being built is that choice's fault."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise KeyProblem(key, _describe(error)) from error
+
+
+def source_files(import_paths: Iterable[str]) -> dict[str, Path]:
+    """The files of the users' modules among these, and of the neighbours that they import."""
+    libraries = [Path(sysconfig.get_path(kind)) for kind in ("purelib", "platlib", "stdlib")]
+    files = {}
+    for name in sorted({path.partition(":")[0] for path in import_paths}):
+        origin = getattr(sys.modules.get(name), "__file__", None)
+        if origin is None or name.split(".")[0] in _OURS:
+            continue
+        files[name] = path = Path(origin).resolve()
+        if name != "__main__" and not any(path.is_relative_to(folder) for folder in libraries):
+            files.update(_neighbours(name, import_root(name, path)))
+    return files
+
+
+def import_root(module: str, file: Path) -> Path:
+    """The folder that must be on the path for that file to be that module."""
+    return file.parents[module.count(".") + (file.name == "__init__.py")]
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _neighbours(module: str, root: Path) -> dict[str, Path]:
+    finder = ModuleFinder([str(root)], excludes=_OURS)
+    try:
+        finder.import_hook(module)
+    except (ImportError, AttributeError):
+        # ModuleFinder cannot enter a package without __init__.py; take all of that package.
+        package = root / module.split(".")[0]
+        found = {
+            ".".join(p.relative_to(root).with_suffix("").parts): p for p in package.rglob("*.py")
+        }
+    else:
+        found = {}
+    named = {name: getattr(each, "__file__", None) for name, each in finder.modules.items()}
+    return found | {name: Path(file).resolve() for name, file in named.items() if file}
+
+
+def _name(target: Any) -> str:
+    return getattr(target, "__name__", repr(target))
+
+
+def _describe(error: Exception) -> str:
+    return str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"

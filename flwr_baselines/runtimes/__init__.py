@@ -1,0 +1,1 @@
+"""Where clients run. Each runtime takes a whole cohort and yields its updates in id order."""

@@ -1,0 +1,42 @@
+"""What the server loop asks of a runtime."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+
+from flwr.server import ClientManager
+from flwr.server.client_proxy import ClientProxy
+from torch import Tensor
+
+from clients.protocol import Assignment, Failure, Tensors, Update
+from clients.scoring import Tally
+
+
+class Runtime(ABC):
+    manager: ClientManager
+
+    @abstractmethod
+    def meet(self) -> tuple[list[ClientProxy], list[int] | None]:
+        """Wait for every client. Returns their proxies and their sizes, by id."""
+
+    @abstractmethod
+    def train(self, assignments: Sequence[Assignment]) -> Iterator[Update | Failure]:
+        """One reply for each assignment, in their order."""
+
+    @abstractmethod
+    def assess(self, assignments: Sequence[Assignment]) -> dict[int, dict[str, Tally]]:
+        """What `Client.assess` gives for each client that answers."""
+
+    @abstractmethod
+    def score_holdouts(self, server_round: int, weights: Tensors) -> dict[int, Tally]:
+        """One model's tally on the hold-out of each client that answers."""
+
+    @abstractmethod
+    def predict(self, models: Sequence[Tensors], split: str) -> Tensor:
+        """Logits, models × examples × classes, on the `server` or the `test` split."""
+
+    @abstractmethod
+    def keep_states(self, client_id: int, versions: Collection[int]) -> None:
+        """The server will never again ask that client for any other past version."""
+
+    def check_round(self, server_round: int, answered: int) -> None:  # noqa: B027
+        """Raise `RunError` if that many sound answers are too few to go on."""

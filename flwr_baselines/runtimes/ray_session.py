@@ -1,0 +1,87 @@
+"""A private Ray that makes no outside connection and leaves nothing behind."""
+
+import logging
+import os
+import shutil
+import signal
+import site
+import tempfile
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+_QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Without this Ray swaps 127.0.0.1 for the machine's routable address.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # Workers are told their GPU by index, so Ray must not hide any.
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+    # Bookkeeping for a dashboard that is off; it grows with every call.
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_enable_metrics_collection": "0",
+}
+# A Unix socket's path holds 107 bytes, and Ray adds about 70 to this folder's.
+_LONGEST_TEMP_ROOT = 20
+
+
+@contextmanager
+def ray_session(cpus: int) -> Iterator[None]:
+    """A Ray that the caller has already started is used as it is, and left running."""
+    with _environment(_QUIET):
+        import ray
+    if ray.is_initialized():
+        yield
+        return
+    root = tempfile.gettempdir()
+    folder = Path(
+        tempfile.mkdtemp(prefix="flwr-", dir=root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp")
+    )
+    with ExitStack() as cleanup:
+        cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        cleanup.callback(ray.shutdown)
+        # Ray asks cloud metadata hosts who it is, unless this file is in its home.
+        (folder / "ray_bootstrap_config.yaml").write_text("{}")
+        private = {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}
+        with _environment(_QUIET | private), _own_signal_handler(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            # Read at import, which a caller may have done long ago.
+            ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+            ray.init(
+                address="local",
+                num_cpus=cpus,
+                num_gpus=0,
+                include_dashboard=False,
+                log_to_driver=False,
+                logging_level=logging.CRITICAL,
+                _node_ip_address="127.0.0.1",
+                _temp_dir=str(folder),
+            )
+        yield
+
+
+@contextmanager
+def _environment(settings: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in settings}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+@contextmanager
+def _own_signal_handler() -> Iterator[None]:
+    """Ray takes SIGTERM over, and would exit without a checkpoint."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)

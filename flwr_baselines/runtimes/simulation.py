@@ -1,0 +1,105 @@
+"""Virtual clients on a pool of workers, in this process or on Ray."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from flwr.server import SimpleClientManager
+from flwr.server.client_proxy import ClientProxy
+from torch import Tensor
+
+from clients import StateStore
+from clients.protocol import Assignment, Failure, Tensors, Update
+from clients.scoring import Tally
+from flwr_baselines.assembly.clients import ClientFactory
+from flwr_baselines.runtimes.base import Runtime
+from flwr_baselines.runtimes.virtual_proxy import VirtualProxy
+from flwr_baselines.runtimes.worker import Job, Turn, Worker
+from strategies.handshake import meet_clients
+
+# Evaluation is cut this finely, so that no worker waits long for the last piece.
+_PIECES_PER_WORKER = 8
+
+
+class Pool(Protocol):
+    size: int
+
+    def map(self, jobs: Sequence[Job]) -> Iterator[Any]:
+        """The jobs' results, in their order."""
+
+
+class LocalPool:
+    """One worker in this process. Tensors stay on their device, and no bytes are made."""
+
+    size = 1
+
+    def __init__(self, factory: ClientFactory) -> None:
+        self._worker = Worker(factory)
+
+    def map(self, jobs: Sequence[Job]) -> Iterator[Any]:
+        for job in jobs:
+            yield getattr(self._worker, job.method)(job.shared, job.own())
+
+
+class Simulation(Runtime):
+    """Client state travels with each job, so workers need no disk and are interchangeable."""
+
+    def __init__(self, factory: ClientFactory, pool: Pool, store: StateStore) -> None:
+        self.manager = SimpleClientManager()
+        self._factory, self._pool, self._store = factory, pool, store
+        self._shares = factory.recipe.partition.clients
+        self._splits = factory.splits()
+
+    def meet(self) -> tuple[list[ClientProxy], list[int] | None]:
+        make_client = partial(self._factory.client, store=self._store)
+        for client_id in range(len(self._shares)):
+            self.manager.register(VirtualProxy(client_id, make_client))
+        return meet_clients(self.manager, len(self._shares), in_parallel=False)
+
+    def train(self, assignments: Sequence[Assignment]) -> Iterator[Update | Failure]:
+        groups = [[assignment] for assignment in assignments]
+        for group, results in zip(groups, self._visit("train", groups), strict=True):
+            for assignment, (reply, state) in zip(group, results, strict=True):
+                if state:
+                    self._store.save(assignment.client_id, assignment.instruction.round, state)
+                yield reply
+
+    def assess(self, assignments: Sequence[Assignment]) -> dict[int, dict[str, Tally]]:
+        results = self._visit("assess", [[assignment] for assignment in assignments])
+        return {a.client_id: found for a, (found,) in zip(assignments, results, strict=True)}
+
+    def score_holdouts(self, server_round: int, weights: Tensors) -> dict[int, Tally]:
+        """In large batches across clients: a dozen examples at a time would waste the device."""
+        if not self._splits["holdout"]:
+            return {}
+        logits, labels = self.predict([weights], "holdout")[0], self._splits["holdout"].own_labels
+        sizes = [len(share.holdout) for share in self._shares]
+        return dict(enumerate(Tally.per_group(logits, labels, sizes)))
+
+    def predict(self, models: Sequence[Tensors], split: str) -> Tensor:
+        # Pieces are whole batches, so the batches are the same for any number of workers.
+        examples, batch = len(self._splits[split]), self._factory.recipe.evaluation_batch
+        pieces = math.ceil(_PIECES_PER_WORKER * self._pool.size / len(models))
+        step = examples if self._pool.size == 1 else batch * math.ceil(examples / batch / pieces)
+        jobs = [
+            Job("predict", weights, partial(tuple, (split, start, start + step)))
+            for weights in models
+            for start in range(0, examples, step)
+        ]
+        logits = torch.cat(list(self._pool.map(jobs))).to(self._factory.device)
+        return logits.view(len(models), examples, -1)
+
+    def keep_states(self, client_id: int, versions: Collection[int]) -> None:
+        self._store.prune(client_id, versions)
+
+    def _visit(self, method: str, groups: list[list[Assignment]]) -> Iterator[Any]:
+        jobs = []
+        for group in groups:
+            cost = sum(len(self._shares[assignment.client_id].train) for assignment in group)
+            jobs.append(Job(method, group[0].instruction, partial(self._turns, group), cost))
+        return self._pool.map(jobs)
+
+    def _turns(self, group: list[Assignment]) -> list[Turn]:
+        return [(a.client_id, self._store.load(a.client_id, a.state_version)) for a in group]

@@ -1,0 +1,66 @@
+"""A simulation worker: it holds the data and one model, and plays whichever client it is given."""
+
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from clients.protocol import Failure, Instruction, Tensors, Update, write_tensors
+from clients.scoring import Tally, predict
+from flwr_baselines.assembly.clients import ClientFactory
+
+# A client's id and the state that it starts from.
+Turn = tuple[int, Tensors]
+
+
+@dataclass(frozen=True)
+class Job:
+    """A call of a `Worker` method: `method(shared, own())`."""
+
+    method: str
+    shared: Any
+    """The same object in many jobs; it travels to a worker once."""
+    own: Callable[[], Any]
+    """Called when the job is sent, so that waiting jobs hold no client state."""
+    cost: int = 0
+
+
+class Worker:
+    def __init__(self, factory: ClientFactory) -> None:
+        self._factory = factory
+        self._splits = factory.splits()
+
+    def train(
+        self, instruction: Instruction, turns: Sequence[Turn]
+    ) -> list[tuple[Update | Failure, Tensors]]:
+        return [self._train_one(instruction, *turn) for turn in turns]
+
+    def assess(self, instruction: Instruction, turns: Sequence[Turn]) -> list[dict[str, Tally]]:
+        return [self._factory.client(k).assess(instruction, state) for k, state in turns]
+
+    def predict(self, weights: Tensors, span: tuple[str, int, int]) -> Tensor:
+        name, start, stop = span
+        split = self._splits[name]
+        assert split.indices is not None
+        write_tensors(self._factory.model, weights)
+        examples = replace(split, indices=split.indices[start:stop])
+        return predict(self._factory.model, examples, self._factory.recipe.evaluation_batch)
+
+    def _train_one(
+        self, instruction: Instruction, client_id: int, state: Tensors
+    ) -> tuple[Update | Failure, Tensors]:
+        try:
+            return self._factory.client(client_id).run_round(instruction, state)
+        except (MemoryError, torch.OutOfMemoryError):
+            raise  # The machine's fault: leaving the client out would change the result.
+        except Exception as error:
+            return Failure(client_id, describe_error(error)), {}
+
+
+def describe_error(error: BaseException) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {error} ({Path(frame.filename).name}:{frame.lineno})"

@@ -1,0 +1,192 @@
+"""The one server loop of every runtime."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from flwr.server import History, Server
+
+from clients.protocol import Failure, Instruction, Update
+from flwr_baselines.assembly.experiment import Experiment, needs_server_set
+from flwr_baselines.errors import RunError
+from flwr_baselines.evaluation import Evaluator
+from flwr_baselines.runtimes.base import Runtime
+from flwr_baselines.storage.checkpoints import Checkpoints, Progress
+from flwr_baselines.storage.files import to_json, write_whole
+from flwr_baselines.storage.folder import RunFolder
+from flwr_baselines.storage.trees import copy_tree
+from strategies import ComposedStrategy, RoundReport, ServerSet, TensorStrategy
+from strategies.screening import first_not_finite
+
+_log = logging.getLogger(__name__)
+
+_CHECKPOINT_SECONDS = 30
+_RESERVED = ("round", "clients", "seconds", "bytes_", "kept", "failed", "val_", "test_")
+_DIVERGED = "If training has diverged, lower client.lr or strategy.lr, or set client.clip_norm"
+
+
+class RoundServer(Server):
+    """Flower's own loop starts at round 1, sends clients singly and holds every result.
+
+    This one starts from a checkpoint, hands the runtime whole cohorts and averages as a stream.
+    """
+
+    strategy: TensorStrategy
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        runtime: Runtime,
+        folder: RunFolder,
+        checkpoints: Checkpoints,
+        saved: Progress | None,
+        on_round: Callable[[dict[str, Any]], None],
+    ) -> None:
+        super().__init__(client_manager=runtime.manager, strategy=experiment.strategy)
+        self.evaluator = Evaluator(experiment, runtime)
+        self._experiment, self._config = experiment, experiment.settled
+        self._runtime, self._folder, self._checkpoints = runtime, folder, checkpoints
+        self._on_round = on_round
+        self._line: dict[str, Any] = {}
+        self._stored_versions: list[Any] = checkpoints.state_versions()
+
+        self._meet_clients()
+        if saved is None:
+            saved = Progress(0, self.strategy.weights, copy_tree(self.strategy.state_dict()))
+        else:
+            self.strategy.weights = saved.weights
+            self.strategy.load_state_dict(copy_tree(saved.strategy))
+        self.progress = saved
+        """The last round that is complete: what an interrupted run saves."""
+
+    def fit(self, num_rounds: int, timeout: float | None) -> tuple[History, float]:
+        """Run the rounds that remain. Metrics go to the run folder, so the history stays empty."""
+        origin = time.monotonic() - self.progress.seconds
+        try:
+            self._checkpoints.save(self.progress)
+            self._checkpoints.wait()
+            last_saved = time.monotonic()
+            for server_round in range(self.progress.round + 1, num_rounds + 1):
+                self.fit_round(server_round, timeout)
+                scores = self._evaluate_if_due(server_round, num_rounds)
+                self._complete_round(self._line | scores, scores, time.monotonic() - origin)
+                every, waited = self._config.checkpoint.every, time.monotonic() - last_saved
+                if server_round % every == 0 if every else waited >= _CHECKPOINT_SECONDS:
+                    self._checkpoints.save(self.progress)
+                    last_saved = time.monotonic()
+                self._checkpoints.poll()
+                self._release_states(self.strategy.cohort)
+        finally:
+            # Also after an interrupt or a fault: the round under way is dropped, no other.
+            self._folder.rewind(self.progress.round)
+            self._checkpoints.save(self.progress)
+            self._checkpoints.wait()
+            self._release_states([])
+        return History(), self.progress.seconds
+
+    def fit_round(self, server_round: int, timeout: float | None) -> None:
+        started = time.perf_counter()
+        assignments = self.strategy.plan(server_round)
+        sizes_up: list[int] = []
+        replies = _weighed(self._runtime.train(assignments), sizes_up)
+        report = self.strategy.aggregate(server_round, replies)
+        self._judge(server_round, report)
+        self._line = {
+            "round": server_round,
+            "clients": list(self.strategy.cohort),
+            **{f"logged_{n}" if n.startswith(_RESERVED) else n: v for n, v in report.logs.items()},
+            "seconds": time.perf_counter() - started,
+            "bytes_up": sum(sizes_up),
+            "bytes_down": sum(_bytes(assignment.instruction) for assignment in assignments),
+        }
+        if report.kept is not None:
+            self._line["kept"] = report.kept
+        if report.failed:
+            self._line["failed"] = [failure.client_id for failure in report.failed]
+
+    def _meet_clients(self) -> None:
+        strategy = self.strategy
+        strategy.proxies, sizes = self._runtime.meet()
+        if isinstance(strategy, ComposedStrategy) and needs_server_set(strategy):
+            labels = self._experiment.factory.splits()["server"].own_labels
+            strategy.server_set = ServerSet(labels, partial(self._runtime.predict, split="server"))
+        strategy.start(sizes)
+
+    def _judge(self, server_round: int, report: RoundReport) -> None:
+        """The failure policy: a round stands if some client's answer does."""
+        if not report.answered:
+            if not report.failed:
+                raise RunError(f"round {server_round}: the strategy chose no client")
+            first = report.failed[0]
+            hint = f". {_DIVERGED}" if "not finite" in first.reason else ""
+            raise RunError(
+                f"round {server_round}: every client failed; "
+                f"client {first.client_id}: {first.reason}{hint}"
+            )
+        for failure in report.failed:
+            _log.warning(
+                "Round %d: client %d is left out: %s.",
+                server_round,
+                failure.client_id,
+                failure.reason,
+            )
+        self._runtime.check_round(server_round, len(report.answered))
+        if culprit := first_not_finite(self.strategy.weights):
+            raise RunError(f"round {server_round}: the global {culprit} is not finite. {_DIVERGED}")
+
+    def _evaluate_if_due(self, server_round: int, last_round: int) -> dict[str, float]:
+        every = self._config.evaluation.every
+        if server_round == last_round or (every and server_round % every == 0):
+            return self.score(server_round)
+        return {}
+
+    def score(self, server_round: int) -> dict[str, float]:
+        scores, holdouts = self.evaluator.score(server_round, self.strategy.weights)
+        rows = self.evaluator.client_rows(holdouts)
+        write_whole(self._folder.clients_file, "".join(map(to_json, rows)))
+        return scores
+
+    def _complete_round(
+        self, line: dict[str, Any], scores: dict[str, float], seconds: float
+    ) -> None:
+        progress = replace(
+            self.progress,
+            round=line["round"],
+            weights=self.strategy.weights,
+            strategy=copy_tree(self.strategy.state_dict()),
+            seconds=seconds,
+            scores=scores,
+        )
+        self._folder.log_round(line)
+        self.progress = progress.with_best("val_accuracy")
+        self._on_round(line)
+
+    def _release_states(self, trained: Iterable[int]) -> None:
+        """Let go of client states that neither the run nor a checkpoint refers to any more."""
+        stored = self._checkpoints.state_versions()
+        needed = [*stored, self.progress.state_versions]
+        clients = set(trained)
+        for dropped in self._stored_versions:
+            if not any(dropped is versions for versions in stored):
+                clients.update(np.flatnonzero(dropped != stored[0]).tolist())
+        self._stored_versions = stored
+        for client_id in clients:
+            if versions := {int(each[client_id]) for each in needed} - {0}:
+                self._runtime.keep_states(client_id, versions)
+
+
+def _weighed(replies: Iterable[Update | Failure], sizes: list[int]) -> Iterator[Update | Failure]:
+    for reply in replies:
+        if isinstance(reply, Update):
+            sizes.append(_bytes(reply))
+        yield reply
+
+
+def _bytes(message: Instruction | Update) -> int:
+    return sum(
+        tensor.nbytes for group in (message.tensors, message.extras) for tensor in group.values()
+    )

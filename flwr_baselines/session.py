@@ -1,0 +1,187 @@
+"""One sitting of a run: open or create its folder, train the rounds that remain, sum up."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from clients import StateStore
+from flwr_baselines import plugins
+from flwr_baselines.assembly.experiment import Experiment, assemble
+from flwr_baselines.config.loader import to_yaml
+from flwr_baselines.config.schema import Config
+from flwr_baselines.errors import InputError, KeyProblem, RunError
+from flwr_baselines.figures.run import draw_curves, draw_partition
+from flwr_baselines.interrupts import interruptible
+from flwr_baselines.runtimes import hardware
+from flwr_baselines.runtimes.base import Runtime
+from flwr_baselines.runtimes.engines import simulate
+from flwr_baselines.server import RoundServer
+from flwr_baselines.storage import provenance
+from flwr_baselines.storage.checkpoints import Checkpoints, Progress, serialise
+from flwr_baselines.storage.files import to_json, write_whole
+from flwr_baselines.storage.folder import FORMAT, RunFolder
+from flwr_baselines.storage.trees import weights_sha256
+from flwr_baselines.terminal import Display
+from partitions import Partition
+
+Connect = Callable[[Experiment], AbstractContextManager[Runtime]]
+
+
+@dataclass(frozen=True)
+class Sitting:
+    config: Config
+    folder: RunFolder | None
+    """None asks for a new folder under runs/."""
+    continues: bool = False
+    allow_changed_code: bool = False
+    progress: bool = True
+    connect: Connect | None = None
+    """Reaches clients that run elsewhere and keep their own state; None simulates them."""
+
+
+def sit(sitting: Sitting) -> dict[str, Any]:
+    """Returns the run's summary."""
+    config, folder = sitting.config, sitting.folder
+    with ExitStack() as stack:
+        stack.enter_context(interruptible())
+        device, workers = stack.enter_context(on_hardware(config))
+        if folder is not None and sitting.continues:
+            stack.enter_context(folder.locked())
+            experiment = reopen(folder, config, device, sitting.allow_changed_code)
+        else:
+            experiment = assemble(config, device)
+            folder = folder or RunFolder.fresh(_run_name(config))
+            stack.enter_context(folder.locked())
+            folder.require_unused()
+
+        store = StateStore(folder.client_states)
+        checkpoints = Checkpoints(folder, None if sitting.connect else store)
+        saved = stack.enter_context(closing(checkpoints)).load(device)
+        done = saved.round if saved else 0
+        if done > config.rounds:
+            raise InputError(f"rounds: {config.rounds} is fewer than the {done} already run")
+        display = stack.enter_context(Display(sitting.progress))
+        if done == config.rounds and folder.summary_file.exists():
+            summary = folder.summary()
+        else:
+            stack.enter_context(_faults_explained())
+            if sitting.connect:
+                runtime = stack.enter_context(sitting.connect(experiment))
+            _prepare_folder(folder, experiment, done)
+            display.announce(
+                experiment.config,
+                folder.path,
+                done,
+                "" if sitting.connect else _where(config, workers),
+            )
+            if not sitting.connect:
+                runtime = stack.enter_context(
+                    simulate(config.runtime, experiment.factory, workers, store)
+                )
+            server = RoundServer(experiment, runtime, folder, checkpoints, saved, display.round)
+            server.fit(config.rounds, timeout=None)
+            summary = _finish(experiment, server, folder)
+        display.conclude(summary, folder.path)
+        return summary
+
+
+@contextmanager
+def on_hardware(config: Config) -> Iterator[tuple[torch.device, list[torch.device]]]:
+    """The server's device and each worker's, with this process set to compute as they do."""
+    runtime = config.runtime
+    try:
+        devices = workers = hardware.choose_devices(runtime.device)
+        if runtime.engine == "ray":
+            cores = hardware.usable_cores()
+            workers = hardware.place_workers(runtime, devices, config.clients_per_round, cores)
+    except KeyProblem as problem:
+        raise config._origins.locate(problem) from None
+    with hardware.computing_alike(runtime.threads, devices[0]):
+        yield devices[0], workers
+
+
+def reopen(folder: RunFolder, config: Config, device: torch.device, any_code: bool) -> Experiment:
+    """The experiment of a stored run, if its data, partition and code are still the same."""
+    if not folder.provenance_file.exists() and not folder.checkpoints.exists():
+        return assemble(config, device)  # It was killed while the folder was being set up.
+    saved = folder.provenance()
+    plugins.search_also([Path.cwd(), *provenance.code_folders(saved)])
+    stored = None
+    if folder.checkpoints.exists() and any(folder.checkpoints.glob("manifest-*")):
+        try:
+            stored = Partition.from_json(folder.partition_file.read_bytes())
+        except (OSError, ValueError) as error:
+            raise InputError(f"{folder.partition_file} is missing or damaged ({error})") from None
+    experiment = assemble(config, device, stored)
+    provenance.require_same(saved, provenance.record(experiment), folder.path, any_code)
+    return experiment
+
+
+def _prepare_folder(folder: RunFolder, experiment: Experiment, done: int) -> None:
+    if done:
+        folder.rewind(done)
+    folder.summary_file.unlink(missing_ok=True)  # It marks a run as finished.
+    write_whole(folder.config_file, to_yaml(experiment.config), durable=True)
+    if not done:
+        write_whole(folder.partition_file, experiment.partition_json, durable=True)
+        draw_partition(experiment.class_counts, experiment.dataset.classes, folder.partition_figure)
+    write_whole(folder.provenance_file, to_json(provenance.record(experiment), 2), durable=True)
+    folder.rewind(done)
+
+
+def _finish(experiment: Experiment, server: RoundServer, folder: RunFolder) -> dict[str, Any]:
+    progress: Progress = server.progress
+    if not progress.scores:
+        # The run was cut down to a round that had no evaluation.
+        progress = replace(progress, scores=server.score(progress.round)).with_best("val_accuracy")
+    facts = folder.provenance()
+    summary = {
+        "format": FORMAT,
+        "rounds": progress.round,
+        "test_accuracy": None,
+        **progress.scores,
+        "best": progress.best
+        and {**progress.best, "test_accuracy": progress.best.get("test_accuracy")},
+        "weights_sha256": weights_sha256(progress.weights),
+        **{key: facts[key] for key in ("partition_sha256", "data_sha256", "versions", "hardware")},
+        "wall_seconds": progress.seconds,
+    }
+    if experiment.settled.evaluation.personalise:
+        summary["personalised"] = server.evaluator.personalise(progress.round, progress.weights)
+    write_whole(folder.model_file, serialise(progress.weights), durable=True)
+    if progress.best is not None:
+        write_whole(folder.best_file, serialise(progress.best_weights), durable=True)
+    draw_curves(folder.metrics(), folder.curves_figure)
+    write_whole(folder.summary_file, to_json(summary, 2), durable=True)
+    return folder.summary()
+
+
+@contextmanager
+def _faults_explained() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        raise RunError(
+            f"out of memory ({str(error).partition('.')[0] or 'host'}); lower runtime.workers, "
+            "evaluation.batch_size or client.batch_size, or raise client.micro_batches"
+        ) from error
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else str(error)
+        raise RunError(f"{error.filename}: {cause}" if error.filename else cause) from error
+
+
+def _run_name(config: Config) -> str:
+    source = Path(config._origins.source)
+    return source.stem if source.suffix else config.strategy.name.rpartition(":")[2]
+
+
+def _where(config: Config, workers: list[torch.device]) -> str:
+    if config.runtime.engine == "local":
+        return f" in this process ({workers[0]})"
+    devices = ", ".join(dict.fromkeys(map(str, workers)))
+    return f" on {len(workers)} Ray worker{'s' * (len(workers) > 1)} ({devices})"

@@ -1,0 +1,1 @@
+"""The run folder: what a run writes, and how it survives a kill at any moment."""

@@ -1,0 +1,218 @@
+"""Checkpoints: immutable files, and a manifest that is renamed into place last."""
+
+import hashlib
+import json
+import logging
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from safetensors import torch as safetensors
+
+from clients import StateStore
+from clients.protocol import Tensors
+from flwr_baselines.errors import InputError
+from flwr_baselines.storage.files import sync, write_whole
+from flwr_baselines.storage.folder import FORMAT, RunFolder, require_known_format
+from flwr_baselines.storage.trees import flatten_tree, rebuild_tree
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A run at the end of a round. Nothing in it is changed afterwards."""
+
+    round: int
+    weights: Tensors
+    strategy: dict[str, Any]
+    seconds: float = 0.0
+    scores: dict[str, float] = field(default_factory=dict)
+    """Of this round, if it was evaluated."""
+    best: dict[str, Any] | None = None
+    """The round and scores of the best evaluation so far, by validation."""
+    best_weights: Tensors = field(default_factory=dict)
+
+    @property
+    def state_versions(self) -> NDArray[np.int64]:
+        versions: NDArray[np.int64] = self.strategy["state_versions"]
+        return versions
+
+    def with_best(self, score: str) -> "Progress":
+        """With this round as the best, if it is. A tie goes to the earlier round."""
+        if score not in self.scores or (self.best and self.best[score] >= self.scores[score]):
+            return self
+        return replace(self, best={"round": self.round, **self.scores}, best_weights=self.weights)
+
+
+@dataclass
+class _Held:
+    """A checkpoint that is on disk, or on its way there."""
+
+    round: int
+    state_versions: NDArray[np.int64]
+    files: dict[str, dict[str, str]] = field(default_factory=dict)
+
+
+class Checkpoints:
+    """Writes in the background while the next rounds train. The newest two are kept.
+
+    `store` holds the clients' states, unless they stay at the clients' own sites.
+    """
+
+    def __init__(self, run: RunFolder, store: StateStore | None) -> None:
+        self._run, self._folder, self._store = run, run.checkpoints, store
+        self._held: list[_Held] = []
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._writing: Future[dict[str, dict[str, str]]] | None = None
+
+    def load(self, device: torch.device) -> Progress | None:
+        """The newest checkpoint that is whole, or None if the run has not come that far."""
+        manifests = sorted(self._folder.glob("manifest-*.json"), reverse=True)
+        newest, faults = None, []
+        for path in manifests:
+            try:
+                progress, files = self._read(
+                    path, device if newest is None else torch.device("cpu")
+                )
+            except InputError:
+                raise
+            except (OSError, ValueError, KeyError, TypeError) as error:
+                faults.append(f"{path.name}: {error}")
+                continue
+            if newest is None:
+                newest = progress
+                for fault in faults:
+                    _log.warning("A checkpoint is damaged (%s); using the one before it.", fault)
+            self._held.insert(0, _Held(progress.round, progress.state_versions, files))
+        if newest is None and (manifests or self._run.has_rounds()):
+            raise InputError(
+                f"{self._folder} has no whole checkpoint ({'; '.join(faults) or 'it is empty'}); "
+                f"to start again, run {self._run.config_file} with another --out"
+            )
+        return newest
+
+    def save(self, progress: Progress) -> None:
+        """Start to write. An error of the write before this one is raised here."""
+        self.wait()
+        if not self._held or self._held[-1].round != progress.round:
+            self._writing = self._writer.submit(self._write, progress, self._held[-1:])
+            self._held.append(_Held(progress.round, progress.state_versions))
+
+    def wait(self) -> None:
+        if self._writing is not None:
+            try:
+                self._held[-1].files = self._writing.result()
+            except Exception:
+                self._held.pop()
+                self._writing = None
+                raise
+            self._writing = None
+            del self._held[:-2]
+
+    def poll(self) -> None:
+        """Take note of a write that has ended, and raise its error if it had one."""
+        if self._writing is not None and self._writing.done():
+            self.wait()
+
+    def state_versions(self) -> list[NDArray[np.int64]]:
+        """The client states that a resumed run might start from."""
+        return [held.state_versions for held in self._held]
+
+    def close(self) -> None:
+        self._writer.shutdown()
+
+    def _write(self, progress: Progress, earlier: list[_Held]) -> dict[str, dict[str, str]]:
+        self._folder.mkdir(exist_ok=True)
+        known = {f["name"]: f for held in earlier for f in held.files.values()}
+        state: Tensors = {}
+        tree = flatten_tree(progress.strategy, state)
+        contents = {"model": (progress.round, progress.weights), "state": (progress.round, state)}
+        if progress.best is not None:
+            contents["best"] = progress.best["round"], progress.best_weights
+        files = {}
+        for kind, (number, tensors) in contents.items():
+            name = f"{'state' if kind == 'state' else 'model'}-{number:08d}.safetensors"
+            if name not in known:
+                raw = serialise(tensors)
+                write_whole(self._folder / name, raw, durable=True)
+                known[name] = {"name": name, "sha256": hashlib.sha256(raw).hexdigest()}
+            files[kind] = known[name]
+        self._sync_others(progress.state_versions, earlier)
+
+        body = {
+            "format": FORMAT,
+            "round": progress.round,
+            "names": list(progress.weights),
+            "files": files,
+            "strategy": tree,
+            "seconds": progress.seconds,
+            "scores": progress.scores,
+            "best": progress.best,
+        }
+        manifest = json.dumps({**body, "sha256": _digest(body)})
+        write_whole(self._manifest(progress.round), manifest, durable=True)
+
+        manifests = {self._manifest(held.round).name for held in (*earlier, progress)}
+        # Manifests go first, so that none ever names a file that is gone.
+        for path in sorted(self._folder.iterdir(), key=lambda path: path.suffix != ".json"):
+            if path.is_file() and path.name not in manifests and path.name not in known:
+                path.unlink()
+        return files
+
+    def _sync_others(self, versions: NDArray[np.int64], earlier: list[_Held]) -> None:
+        """What the manifest relies on must reach the disk before it does."""
+        if self._run.metrics_file.exists():
+            sync(self._run.metrics_file)
+        if self._store is not None:
+            changed = versions != (earlier[0].state_versions if earlier else 0)
+            for client_id in np.flatnonzero(changed & (versions > 0)).tolist():
+                sync(path := self._store.path(client_id, versions[client_id]))
+                sync(path.parent)
+
+    def _read(self, path: Path, device: torch.device) -> tuple[Progress, dict[str, dict[str, str]]]:
+        body = json.loads(path.read_bytes())
+        if not isinstance(body, dict) or body.pop("sha256") != _digest(body):
+            raise ValueError("it does not match its checksum")
+        require_known_format(body["format"], path)
+        loaded = {}
+        for kind, file in body["files"].items():
+            raw = (self._folder / file["name"]).read_bytes()
+            if hashlib.sha256(raw).hexdigest() != file["sha256"]:
+                raise ValueError(f"{file['name']} does not match its checksum")
+            loaded[kind] = safetensors.load(raw)
+
+        def weights(kind: str) -> Tensors:
+            return {
+                n: loaded[kind][n].to(device, copy=True) for n in body["names"] if kind in loaded
+            }
+
+        strategy = rebuild_tree(body["strategy"], loaded["state"], device)
+        progress = Progress(
+            body["round"],
+            weights("model"),
+            strategy,
+            body["seconds"],
+            body["scores"],
+            body["best"],
+            weights("best"),
+        )
+        if self._store is not None:
+            for client_id in np.flatnonzero(progress.state_versions).tolist():
+                self._store.load(client_id, progress.state_versions[client_id])
+        return progress, body["files"]
+
+    def _manifest(self, server_round: int) -> Path:
+        return self._folder / f"manifest-{server_round:08d}.json"
+
+
+def serialise(tensors: Tensors) -> bytes:
+    return safetensors.save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
+
+
+def _digest(body: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(body).encode()).hexdigest()

@@ -1,0 +1,149 @@
+"""The files of a run folder, and the guards that keep one run from harming another."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from flwr_baselines.config.loader import load_config
+from flwr_baselines.config.schema import Config
+from flwr_baselines.errors import InputError
+from flwr_baselines.storage.files import read_lines, to_json
+
+FORMAT = 1
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = path = Path(path).expanduser()
+        self.config_file = path / "config.yaml"
+        self.partition_file = path / "partition.json"
+        self.provenance_file = path / "provenance.json"
+        self.metrics_file = path / "metrics.jsonl"
+        self.clients_file = path / "clients.jsonl"
+        self.summary_file = path / "summary.json"
+        self.model_file = path / "model.safetensors"
+        self.best_file = path / "best.safetensors"
+        self.curves_figure = path / "curves.png"
+        self.partition_figure = path / "partition.png"
+        self.checkpoints = path / "checkpoint"
+        self.client_states = self.checkpoints / "clients"
+
+    @classmethod
+    def fresh(cls, name: str) -> "RunFolder":
+        """A new folder under runs/. It is made at once, so two runs cannot pick the same."""
+        stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
+        for attempt in count(1):
+            path = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
+            with writable(path):
+                path.parent.mkdir(exist_ok=True)
+                try:
+                    path.mkdir()
+                except FileExistsError:
+                    continue
+            break
+        return cls(path)
+
+    def holds_run(self) -> bool:
+        """The lock file comes first, and tells a run's config.yaml from a user's own."""
+        marks = (self.path / ".lock", self.provenance_file, self.checkpoints, self.metrics_file)
+        return self.config_file.is_file() and any(path.exists() for path in marks)
+
+    def has_rounds(self) -> bool:
+        return self.metrics_file.exists() and self.metrics_file.stat().st_size > 0
+
+    def require_unused(self) -> None:
+        if self.holds_run():
+            raise InputError(
+                f"{self.path} already holds a run; continue it with `resume {self.path}` "
+                "or --resume, or choose another --out"
+            )
+        require_absent(*(path for path in vars(self).values() if path != self.path))
+
+    def require_run(self) -> None:
+        if not self.holds_run():
+            raise InputError(f"{self.path} holds no run")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        lock = FileLock(self.path / ".lock")
+        with writable(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire(blocking=False)
+            except Timeout:
+                raise InputError(f"{self.path} is in use by a run that is still going") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def config(self) -> Config:
+        self.require_run()
+        if self.provenance_file.exists():
+            self.provenance()  # A newer format is a better message than its unknown keys.
+        return load_config(self.config_file)
+
+    def provenance(self) -> dict[str, Any]:
+        return self._read(self.provenance_file)
+
+    def summary(self) -> dict[str, Any]:
+        return self._read(self.summary_file)
+
+    def metrics(self) -> list[dict[str, Any]]:
+        try:
+            return read_lines(self.metrics_file)
+        except ValueError as error:
+            raise InputError(f"{self.metrics_file} is damaged: {error}") from None
+
+    def log_round(self, line: dict[str, Any]) -> None:
+        with self.metrics_file.open("a") as file:
+            file.write(to_json(line))
+
+    def rewind(self, rounds: int) -> None:
+        """Drop the metrics of rounds that will be run again."""
+        with self.metrics_file.open("a+b") as file:
+            file.seek(0)
+            kept = [file.readline() for _ in range(rounds)]
+            if not all(line.endswith(b"\n") for line in kept):
+                raise InputError(
+                    f"{self.metrics_file} ends before round {rounds}, where the checkpoint is"
+                )
+            file.truncate(sum(map(len, kept)))
+
+    def _read(self, path: Path) -> dict[str, Any]:
+        try:
+            content: dict[str, Any] = json.loads(path.read_bytes())
+            found = content["format"]
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{path} is missing or damaged ({error})") from None
+        require_known_format(found, path)
+        return content
+
+
+def require_known_format(found: object, path: Path) -> None:
+    if found != FORMAT:
+        raise InputError(
+            f"{path} has format {found}, from a newer flwr-baselines; upgrade to read it"
+        )
+
+
+def require_absent(*paths: Path) -> None:
+    for path in paths:
+        if os.path.lexists(path):
+            raise InputError(f"{path} exists and would be overwritten; choose another --out")
+
+
+@contextmanager
+def writable(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise InputError(f"cannot write to {folder}: {cause}") from None

@@ -1,0 +1,69 @@
+"""What a run's result rests on besides its config, and whether that has changed since."""
+
+import logging
+import platform
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from flwr_baselines import __version__, plugins
+from flwr_baselines.assembly.experiment import Experiment
+from flwr_baselines.errors import InputError
+from flwr_baselines.runtimes import hardware
+from flwr_baselines.storage.folder import FORMAT
+
+_log = logging.getLogger(__name__)
+
+
+def record(experiment: Experiment) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "data_sha256": experiment.dataset.sha256,
+        "partition_sha256": experiment.partition_sha256,
+        "classes": experiment.dataset.classes,
+        "code": {
+            module: {"path": str(path), "sha256": plugins.file_sha256(path)}
+            for module, path in sorted(experiment.user_code.items())
+        },
+        "versions": _versions(),
+        "hardware": hardware.describe(experiment.factory.device),
+    }
+
+
+def code_folders(saved: dict[str, Any]) -> list[Path]:
+    """Where the user's modules were, so that a run resumes from any working directory."""
+    return [plugins.import_root(name, Path(file["path"])) for name, file in saved["code"].items()]
+
+
+def changed_code(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    def hashes(provenance: dict[str, Any]) -> set[tuple[str, str]]:
+        return {(module, file["sha256"]) for module, file in provenance["code"].items()}
+
+    return sorted({module for module, _ in hashes(saved) ^ hashes(now)})
+
+
+def require_same(saved: dict[str, Any], now: dict[str, Any], run: Path, any_code: bool) -> None:
+    if saved["data_sha256"] != now["data_sha256"]:
+        raise InputError(
+            f"the data is not what the run in {run} began on; restore it, or start anew"
+        )
+    if saved["partition_sha256"] != now["partition_sha256"]:
+        raise InputError(f"{run}/partition.json has changed since the run began; restore it")
+    if (changed := changed_code(saved, now)) and not any_code:
+        raise InputError(
+            f"your module {', '.join(changed)} has changed since the run in {run} began; "
+            "restore it, or pass --allow-changed-code to go on all the same"
+        )
+    before = saved["versions"] | {key: saved["hardware"][key] for key in ("cpu", "gpu")}
+    after = now["versions"] | now["hardware"]
+    if moved := [f"{k} {v}, now {after.get(k)}" for k, v in before.items() if after.get(k) != v]:
+        _log.warning("The run began on %s. The last bits may differ.", "; ".join(moved))
+
+
+def _versions() -> dict[str, str]:
+    found = {"flwr-baselines": __version__, "python": platform.python_version()}
+    for library in ("flwr", "numpy", "ray", "torch", "torchvision"):
+        # Ray may be absent where only the local engine is used.
+        if installed := next(iter(metadata.distributions(name=library)), None):
+            found[library] = installed.version
+    return found

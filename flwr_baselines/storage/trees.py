@@ -1,0 +1,74 @@
+"""Nested state as JSON plus a flat dictionary of tensors, so that no pickle is needed."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from clients.protocol import Tensors
+
+
+def copy_tree(value: Any) -> Any:
+    """A copy that later rounds cannot change. It refuses what a checkpoint could not hold."""
+    if isinstance(value, Tensor):
+        return value.detach().clone(memory_format=torch.contiguous_format)
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if isinstance(value, dict):
+        return {copy_tree(key): copy_tree(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(copy_tree, value))
+    if isinstance(value, None | int | float | str | np.generic):
+        return value
+    raise TypeError(
+        f"a checkpoint cannot hold a {type(value).__name__}: a state_dict may have tensors, "
+        "arrays, numbers and text, in dictionaries and lists"
+    )
+
+
+def flatten_tree(value: Any, tensors: Tensors) -> Any:
+    """The JSON form of a tree. Its tensors and arrays move into `tensors`."""
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        kind = (
+            "tensor"
+            if isinstance(value, Tensor)
+            else "array"
+            if isinstance(value, np.ndarray)
+            else "scalar"
+        )
+        tensor = value if isinstance(value, Tensor) else torch.from_numpy(np.asarray(value))
+        tensors[name := str(len(tensors))] = tensor.cpu().contiguous()
+        return {kind: name}
+    if isinstance(value, dict):
+        return {"dict": [flatten_tree(list(pair), tensors) for pair in value.items()]}
+    if isinstance(value, list | tuple):
+        items = [flatten_tree(item, tensors) for item in value]
+        return items if isinstance(value, list) else {"tuple": items}
+    return value
+
+
+def rebuild_tree(value: Any, tensors: Tensors, device: torch.device) -> Any:
+    match value:
+        case list():
+            return [rebuild_tree(item, tensors, device) for item in value]
+        case {"dict": pairs}:
+            return dict(rebuild_tree(pairs, tensors, device))
+        case {"tuple": items}:
+            return tuple(rebuild_tree(items, tensors, device))
+        case {"tensor": name}:
+            return tensors[name].to(device, copy=True)
+        case {"array": name}:
+            return tensors[name].numpy().copy()
+        case {"scalar": name}:
+            return tensors[name].numpy()[()]
+    return value
+
+
+def weights_sha256(weights: Tensors) -> str:
+    """Over the contiguous bytes of each tensor, in `state_dict` order."""
+    digest = hashlib.sha256()
+    for tensor in weights.values():
+        digest.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,142 @@
+"""Which examples each client gets. Each rule returns disjoint lists, and none redraws."""
+
+import heapq
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from partitions.sizes import Indices, apportion, client_sizes, require_floor
+
+
+def iid(
+    labels: Indices,
+    clients: int,
+    rng: np.random.Generator,
+    *,
+    quantity_beta: float | None = None,
+    min_samples: int = 10,
+) -> list[Indices]:
+    """Shuffle and deal."""
+    sizes = client_sizes(len(labels), clients, rng, quantity_beta, min_samples)
+    return _deal(rng.permutation(len(labels)), sizes)
+
+
+def dirichlet(
+    labels: Indices,
+    clients: int,
+    rng: np.random.Generator,
+    *,
+    alpha: float = 0.1,
+    quantity_beta: float | None = None,
+    min_samples: int = 10,
+) -> list[Indices]:
+    """Each client draws class shares q ~ Dir(α·1), then its examples without replacement.
+
+    Hsu et al. 2019, arXiv 1909.06335. They write Dir(α·p), so with C classes their α is C
+    times this one.
+    """
+    sizes = client_sizes(len(labels), clients, rng, quantity_beta, min_samples)
+    pools = _shuffled_classes(labels, rng)
+    left = np.array([len(pool) for pool in pools])
+    counts = np.empty((clients, len(pools)), np.int64)
+    for client, shares in enumerate(rng.dirichlet(np.full(len(pools), alpha), clients)):
+        counts[client] = _draw_counts(sizes[client], shares, left, rng)
+        left -= counts[client]
+    return _hand_out(pools, counts)
+
+
+def dirichlet_per_class(
+    labels: Indices,
+    clients: int,
+    rng: np.random.Generator,
+    *,
+    alpha: float = 0.1,
+    min_samples: int = 10,
+) -> list[Indices]:
+    """Each class is split over the clients by p ~ Dir(α·1), so sizes differ.
+
+    Yurochkin et al. 2019. Clients under `min_samples` are topped up from the largest.
+    """
+    require_floor(len(labels), clients, min_samples)
+    pools = _shuffled_classes(labels, rng)
+    counts = [apportion(len(pool), rng.dirichlet(np.full(clients, alpha))) for pool in pools]
+    held = [rng.permutation(own) for own in _hand_out(pools, np.stack(counts, axis=1))]
+    return _top_up(held, min_samples)
+
+
+def shards(
+    labels: Indices,
+    clients: int,
+    rng: np.random.Generator,
+    *,
+    shards_per_client: int = 2,
+    quantity_beta: float | None = None,
+    min_samples: int = 10,
+) -> list[Indices]:
+    """Sort by label, cut into equal shards and deal them (McMahan et al. 2017, arXiv 1602.05629).
+
+    Quantity skew varies the number of shards; they then differ by one example, so all are used.
+    """
+    count = clients * shards_per_client
+    if not 0 < count <= len(labels):
+        raise ValueError(
+            f"{clients:,} clients of {shards_per_client} shards need {count:,} examples, "
+            f"but there are {len(labels):,}; use fewer clients or shards"
+        )
+    shard_size = len(labels) // count
+    floor = math.ceil(min_samples / shard_size)
+    used = rng.permutation(len(labels))
+    if quantity_beta is None:
+        used = used[: count * shard_size]
+    elif floor > shards_per_client:
+        raise ValueError(
+            f"min_samples {min_samples:,} takes {floor} shards of {shard_size:,} examples, but "
+            f"there are {shards_per_client} per client; use fewer clients or a lower min_samples"
+        )
+    pieces = np.array_split(used[np.argsort(labels[used], kind="stable")], count)
+    hands = _deal(rng.permutation(count), client_sizes(count, clients, rng, quantity_beta, floor))
+    return [np.concatenate([pieces[piece] for piece in hand]) for hand in hands]
+
+
+def _deal(items: Indices, sizes: Indices) -> list[Indices]:
+    return np.split(items, np.cumsum(sizes))[:-1]
+
+
+def _shuffled_classes(labels: Indices, rng: np.random.Generator) -> list[Indices]:
+    return [rng.permutation(np.flatnonzero(labels == label)) for label in np.unique(labels)]
+
+
+def _draw_counts(
+    size: int, shares: NDArray[np.float64], left: Indices, rng: np.random.Generator
+) -> Indices:
+    counts = np.zeros_like(left)
+    # A pass that falls short has emptied a class, so there is at most one pass per class.
+    while missing := size - counts.sum():
+        room = left - counts
+        mass = shares * (room > 0)
+        if not mass.any():
+            mass = room.astype(np.float64)
+        counts += np.minimum(rng.multinomial(missing, mass / mass.sum()), room)
+    return counts
+
+
+def _hand_out(pools: list[Indices], counts: Indices) -> list[Indices]:
+    """Give client k the next `counts[k, c]` examples of each class c."""
+    examples = np.concatenate([p[:n] for p, n in zip(pools, counts.sum(axis=0), strict=True)])
+    owners = np.repeat(np.tile(np.arange(len(counts)), len(pools)), counts.T.ravel())
+    return _deal(examples[np.argsort(owners, kind="stable")], counts.sum(axis=1))
+
+
+def _top_up(held: list[Indices], floor: int) -> list[Indices]:
+    donors = [(-len(own), client) for client, own in enumerate(held) if len(own) > floor]
+    heapq.heapify(donors)
+    for client in range(len(held)):
+        while (missing := floor - len(held[client])) > 0:
+            _, donor = heapq.heappop(donors)
+            stays = max(len(held[donor]) - missing, floor)
+            held[client] = np.concatenate([held[client], held[donor][stays:]])
+            held[donor] = held[donor][:stays]
+            if stays > floor:
+                heapq.heappush(donors, (-stays, donor))
+    return held

@@ -1,0 +1,58 @@
+"""The server side: Flower `Strategy` classes, and the parts that they are made of."""
+
+from strategies.base import RoundReport, TensorStrategy
+from strategies.composed import ComposedStrategy
+from strategies.fedadam import Adam, FedAdam
+from strategies.fedavg import FedAvg, Sgd
+from strategies.fedavgm import FedAvgM, Momentum
+from strategies.fedca import AccuracyFilter, FedCA, LossFilter
+from strategies.fedcm import FedCM, Thompson, Ucb
+from strategies.fednova import FedNova
+from strategies.fedopt import Adagrad, FedAdagrad, FedYogi, Yogi
+from strategies.fedprox import FedPdp, FedProx
+from strategies.parts import Federation, Filter, Sampler, ServerOptimizer, ServerSet, Weighting
+from strategies.robust import Median, TrimmedMean
+from strategies.samplers import Uniform, Weighted
+from strategies.scaffold import Scaffold
+from strategies.weightings import Equal, Pdp, Samples, Stale, WeightedMean
+
+__all__ = [
+    "AccuracyFilter",
+    "Adagrad",
+    "Adam",
+    "ComposedStrategy",
+    "Equal",
+    "FedAdagrad",
+    "FedAdam",
+    "FedAvg",
+    "FedAvgM",
+    "FedCA",
+    "FedCM",
+    "FedNova",
+    "FedPdp",
+    "FedProx",
+    "FedYogi",
+    "Federation",
+    "Filter",
+    "LossFilter",
+    "Median",
+    "Momentum",
+    "Pdp",
+    "RoundReport",
+    "Sampler",
+    "Samples",
+    "Scaffold",
+    "ServerOptimizer",
+    "ServerSet",
+    "Sgd",
+    "Stale",
+    "TensorStrategy",
+    "Thompson",
+    "TrimmedMean",
+    "Ucb",
+    "Uniform",
+    "Weighted",
+    "WeightedMean",
+    "Weighting",
+    "Yogi",
+]

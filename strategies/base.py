@@ -1,0 +1,200 @@
+"""A Flower `Strategy` that works on named tensors, and makes bytes only at Flower's boundary."""
+
+import logging
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from flwr import common
+from flwr.common import EvaluateIns, EvaluateRes, FitIns, FitRes, Parameters, Scalar
+from flwr.server import ClientManager
+from flwr.server.client_proxy import ClientProxy
+from flwr.server.strategy import Strategy
+from numpy.typing import NDArray
+from torch import nn
+
+from clients import protocol
+from clients.protocol import Assignment, Failure, Instruction, Layout, Tensors, Update
+from strategies.handshake import meet_clients
+from strategies.screening import find_fault
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class RoundReport:
+    """What became of a cohort."""
+
+    answered: list[int] = field(default_factory=list)
+    failed: list[Failure] = field(default_factory=list)
+    kept: list[int] | None = None
+    _logged: dict[str, list[tuple[float, int]]] = field(default_factory=dict)
+
+    def log(self, name: str, value: float, weight: int = 1) -> None:
+        self._logged.setdefault(name, []).append((value, weight))
+
+    @property
+    def logs(self) -> dict[str, float]:
+        """The weighted mean of each logged value; clients' values weigh by examples."""
+        return {
+            name: sum(value * weight for value, weight in pairs) / sum(w for _, w in pairs)
+            for name, pairs in self._logged.items()
+        }
+
+
+class TensorStrategy(Strategy):
+    """Holds the global `weights`, which start as the model's and are replaced, never changed.
+
+    A round is `plan`, then `aggregate`. Flower's own loop reaches the same two through
+    `configure_fit` and `aggregate_fit`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        clients: int,
+        clients_per_round: int | None = None,
+        seed: int = 0,
+        layout: Layout | None = None,
+    ) -> None:
+        self.clients = clients
+        self.clients_per_round = clients if clients_per_round is None else clients_per_round
+        if not 0 < self.clients_per_round <= clients:
+            raise ValueError(f"cannot draw {clients_per_round} of {clients} clients a round")
+        self.seed = seed
+        self.layout = layout or Layout.of(model)
+        self.device = next(model.parameters()).device
+        self.weights = protocol.read_tensors(model, self.layout.shared)
+        self.sizes: NDArray[np.int64] | None = None
+        self.cohort: list[int] = []
+        """This round's draws, in id order."""
+        self.state_versions = np.zeros(clients, np.int64)
+        """For each client, the last round from which it has state that the server accepted."""
+        self.proxies: list[ClientProxy] = []
+        """Flower's handle on each client, by id."""
+
+    def start(self, sizes: Sequence[int] | None) -> None:
+        """Take note of each client's number of training examples, where they are known."""
+        self.sizes = None if sizes is None else np.array(sizes, np.int64)
+
+    @abstractmethod
+    def plan(self, server_round: int) -> list[Assignment]:
+        """Draw the `cohort`, and instruct each of its clients once, in id order."""
+
+    @abstractmethod
+    def combine(self, server_round: int, updates: Iterator[Update], report: RoundReport) -> Tensors:
+        """The next global weights, from at least one sound update."""
+
+    def expected_extras(self) -> Tensors:
+        """Tensors with the names, shapes and dtypes that a client must add to its reply."""
+        return {}
+
+    def find_fault(self, update: Update) -> str | None:
+        """The reason to leave an update out, if there is one."""
+        size = None if self.sizes is None else int(self.sizes[update.client_id])
+        return find_fault(update, self.weights, self.expected_extras(), size)
+
+    def assign(self, client_id: int, instruction: Instruction) -> Assignment:
+        return Assignment(client_id, instruction, int(self.state_versions[client_id]))
+
+    def aggregate(self, server_round: int, replies: Iterable[Update | Failure]) -> RoundReport:
+        """Advance `weights` by replies that come in id order. With no sound one, they stay."""
+        report = RoundReport()
+        updates = self._screen(server_round, replies, report)
+        if (first := next(updates, None)) is not None:
+            self.weights = self.combine(server_round, chain([first], updates), report)
+        return report
+
+    def _screen(
+        self, server_round: int, replies: Iterable[Update | Failure], report: RoundReport
+    ) -> Iterator[Update]:
+        for reply in replies:
+            client_id = reply.client_id
+            if isinstance(reply, Failure):
+                report.failed.append(reply)
+            elif fault := self.find_fault(reply):
+                report.failed.append(Failure(client_id, fault))
+            else:
+                report.answered.append(client_id)
+                self.state_versions[client_id] = server_round if reply.has_state else 0
+                for name, value in reply.logs.items():
+                    report.log(name, value, reply.examples)
+                yield reply.to(self.device)
+
+    def client_records(self) -> dict[str, NDArray[Any]]:
+        """Columns with one value per client, for the run folder."""
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that crosses rounds, apart from `weights`."""
+        return {"state_versions": self.state_versions}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.state_versions = state["state_versions"]
+
+    # Flower's interface
+
+    def initialize_parameters(self, client_manager: ClientManager) -> Parameters:
+        return common.ndarrays_to_parameters(protocol.to_arrays(self.weights))
+
+    def configure_fit(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> list[tuple[ClientProxy, FitIns]]:
+        if not self.proxies:
+            self.proxies, sizes = meet_clients(client_manager, self.clients)
+            self.start(sizes)
+        given = Instruction.from_flower(common.parameters_to_ndarrays(parameters), {}, self.layout)
+        self.weights = protocol.to_device(given.tensors, self.device)
+        assignments = self.plan(server_round)
+        messages = zip(assignments, protocol.to_fit_messages(assignments), strict=True)
+        return [(self.proxies[assignment.client_id], ins) for assignment, ins in messages]
+
+    def aggregate_fit(
+        self,
+        server_round: int,
+        results: list[tuple[ClientProxy, FitRes]],
+        failures: list[tuple[ClientProxy, FitRes] | BaseException],
+    ) -> tuple[Parameters | None, dict[str, Scalar]]:
+        if not self.proxies:
+            raise RuntimeError("configure_fit must come first: it learns the clients' ids")
+        ids = {proxy.cid: client_id for client_id, proxy in enumerate(self.proxies)}
+        ordered = sorted(results, key=lambda result: ids[result[0].cid])
+        replies = (protocol.read_reply(ids[p.cid], res, self.layout) for p, res in ordered)
+        report = self.aggregate(server_round, replies)
+        for failure in report.failed:
+            _log.warning("Client %d was left out: %s.", failure.client_id, failure.reason)
+        if not report.answered:
+            return None, {}
+        return common.ndarrays_to_parameters(protocol.to_arrays(self.weights)), dict(report.logs)
+
+    def configure_evaluate(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> list[tuple[ClientProxy, EvaluateIns]]:
+        """Under Flower's own loop, every client scores every round's model on its hold-out."""
+        ins = EvaluateIns(parameters, {protocol.ROUND: server_round})
+        return [(proxy, ins) for proxy in self.proxies]
+
+    def aggregate_evaluate(
+        self,
+        server_round: int,
+        results: list[tuple[ClientProxy, EvaluateRes]],
+        failures: list[tuple[ClientProxy, EvaluateRes] | BaseException],
+    ) -> tuple[float | None, dict[str, Scalar]]:
+        report = RoundReport()
+        for _, result in results:
+            if result.num_examples:
+                report.log("loss", result.loss, result.num_examples)
+                if "accuracy" in result.metrics:
+                    report.log("accuracy", float(result.metrics["accuracy"]), result.num_examples)
+        means = report.logs
+        return means.pop("loss", None), dict(means)
+
+    def evaluate(
+        self, server_round: int, parameters: Parameters
+    ) -> tuple[float, dict[str, Scalar]] | None:
+        """Override this to score the model on the server under Flower's own loop."""
+        return None

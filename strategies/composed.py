@@ -1,0 +1,160 @@
+"""The strategy that runs four parts in turn: sampler → filter → weighting → server optimiser."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from flwr.common import Scalar
+from numpy.typing import NDArray
+from torch import nn
+
+from clients.protocol import Assignment, Instruction, Role, Tensors, Update, generator
+from strategies.base import RoundReport, TensorStrategy
+from strategies.parts import (
+    Federation,
+    Filter,
+    Part,
+    Sampler,
+    ServerOptimizer,
+    ServerSet,
+    Weighting,
+)
+
+
+class ComposedStrategy(TensorStrategy):
+    """Each part is a name or an object. `mu` is the weight of the clients' proximal term."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        sampler: str | Sampler = "uniform",
+        filter: str | Filter | None = None,
+        weighting: str | Weighting = "samples",
+        optimizer: str | ServerOptimizer = "sgd",
+        mu: float = 0.0,
+        server_set: ServerSet | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(model, **options)
+        self.sampler = Sampler.choose(sampler)
+        self.filter = None if filter is None or filter == "none" else Filter.choose(filter)
+        self.weighting = Weighting.choose(weighting)
+        self.optimizer = ServerOptimizer.choose(optimizer)
+        self.mu = mu
+        self.server_set = server_set
+        self.draws = np.zeros(self.clients, np.int64)
+        self.rewards = np.zeros(self.clients, np.int64)
+        if self.sampler.needs_rewards and self.filter is None:
+            raise ValueError(
+                "a bandit sampler learns from which clients the filter keeps, so without a "
+                "filter it has no reward; add the filter loss or accuracy"
+            )
+        if self.sampler.draws_by_size and self.weighting.weighs_by_size:
+            raise ValueError(
+                "the sampler draws clients by their size and the weighting weighs them by it, "
+                "so size would count twice; use the weighting equal or the sampler uniform"
+            )
+
+    # Hooks
+
+    def extras(self) -> Tensors:
+        """Further tensors for the cohort."""
+        return {}
+
+    def client_config(self, server_round: int) -> dict[str, Scalar]:
+        """Plain values for the cohort."""
+        return {"mu": self.mu}
+
+    def observe(self, update: Update) -> None:
+        """Sees each sound update once, whether or not the filter keeps it."""
+
+    # A round
+
+    def start(self, sizes: Sequence[int] | None) -> None:
+        super().start(sizes)
+        known = np.zeros(self.clients, np.int64) if self.sizes is None else self.sizes
+        if self.filter is not None and self.filter.needs_server_set and self.server_set is None:
+            raise ValueError("the filter needs a server_set to score the models on")
+        for part in self._parts().values():
+            part.start(Federation(known, self.seed, self.layout, self.server_set))
+
+    def plan(self, server_round: int) -> list[Assignment]:
+        rng = generator(self.seed, "cohort", server_round)
+        drawn = self.sampler.sample(server_round, self.clients_per_round, rng)
+        self.cohort = sorted(int(client_id) for client_id in drawn)
+        if not self.cohort or self.cohort[0] < 0 or self.cohort[-1] >= self.clients:
+            raise ValueError(f"the sampler drew {self.cohort} from {self.clients} clients")
+        np.add.at(self.draws, self.cohort, 1)
+        config = self.client_config(server_round)
+        instruction = Instruction(server_round, self.weights, self.extras(), config)
+        return [self.assign(client_id, instruction) for client_id in dict.fromkeys(self.cohort)]
+
+    def combine(self, server_round: int, updates: Iterator[Update], report: RoundReport) -> Tensors:
+        kept = self._filtered(self._observed(updates), report)
+        changing = self.layout.names(Role.TRAINABLE, Role.BUFFER)
+        floats = {n: self.weights[n] for n in changing if self.weights[n].is_floating_point()}
+        largest: Tensors = {}
+        counted = self._counted(kept, [name for name in changing if name not in floats], largest)
+        average = self.weighting.average(counted, floats)
+        average = {name: average[name].to(current.dtype) for name, current in floats.items()}
+
+        # Only trainable tensors are stepped: momentum can push a running variance below zero.
+        w = {name: floats[name].double() for name in self.layout.names(Role.TRAINABLE)}
+        stepped = self.optimizer.step(w, {name: w[name] - average[name] for name in w})
+        merged = {**self.weights, **largest, **average, **stepped}
+        return {name: merged[name].to(old.dtype).contiguous() for name, old in self.weights.items()}
+
+    def _observed(self, updates: Iterable[Update]) -> Iterator[Update]:
+        for update in updates:
+            self.observe(update)
+            yield update
+
+    def _filtered(self, updates: Iterable[Update], report: RoundReport) -> Iterable[Update]:
+        if self.filter is None:
+            return updates
+        kept = sorted(self.filter.select(list(updates)), key=lambda update: update.client_id)
+        if not kept:
+            raise ValueError("the filter kept no client")
+        report.kept = [update.client_id for update in kept]
+        self.rewards[report.kept] += 1
+        for client_id in report.answered:
+            self.sampler.reward(client_id, client_id in report.kept)
+        return kept
+
+    def _counted(
+        self, updates: Iterable[Update], integers: list[str], largest: Tensors
+    ) -> Iterator[Update]:
+        """Each update as often as it was drawn, noting the maxima of the integer buffers."""
+        draws = Counter(self.cohort)
+        for update in updates:
+            for name in integers:
+                value = update.tensors[name]
+                largest[name] = torch.maximum(largest.get(name, value), value)
+            yield from [update] * max(draws[update.client_id], 1)
+
+    # What lasts
+
+    def client_records(self) -> dict[str, NDArray[Any]]:
+        records: dict[str, NDArray[Any]] = {"draws": self.draws}
+        if self.filter is not None:
+            records["rewards"] = self.rewards
+        if (estimates := self.sampler.estimates()) is not None:
+            records["estimate"] = estimates
+        return records
+
+    def state_dict(self) -> dict[str, Any]:
+        parts = {kind: part.state_dict() for kind, part in self._parts().items()}
+        return {**super().state_dict(), **parts, "draws": self.draws, "rewards": self.rewards}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.draws, self.rewards = state["draws"], state["rewards"]
+        for kind, part in self._parts().items():
+            part.load_state_dict(state[kind])
+
+    def _parts(self) -> dict[str, Part]:
+        kinds = ("sampler", "filter", "weighting", "optimizer")
+        return {kind: part for kind in kinds if (part := getattr(self, kind)) is not None}

@@ -1,0 +1,67 @@
+"""FedAdam (Reddi et al. 2021, arXiv 2003.00295), by default as `torch.optim.Adam` computes it.
+
+    g = w − Σ n_k w_k / Σ n_k + weight_decay·w
+    m ← β₁m + (1 − β₁)g
+    v ← β₂v + (1 − β₂)g²
+    w ← w − lr · m̂ / (√v̂ + eps)      m̂ = m/(1 − β₁ᵗ), v̂ = v/(1 − β₂ᵗ)
+
+`bias_correction=False` is the paper's own form: m̂ = m, v̂ = v, and v starts at eps².
+Flower's FedAdam corrects with the exponent t + 1, and so is neither.
+"""
+
+from typing import Any
+
+from torch import nn
+
+from clients.protocol import Tensors
+from strategies.composed import ComposedStrategy
+from strategies.parts import ServerOptimizer
+
+
+class Adam(ServerOptimizer, name="adam"):
+    remembered = ("t", "m", "v")
+
+    def __init__(
+        self,
+        lr: float = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        bias_correction: bool = True,
+    ) -> None:
+        self.lr, self.beta1, self.beta2, self.eps = lr, beta1, beta2, eps
+        self.weight_decay, self.bias_correction = weight_decay, bias_correction
+        self.t = 0
+        self.m: Tensors = {}
+        self.v: Tensors = {}
+
+    def step(self, weights: Tensors, gradient: Tensors) -> Tensors:
+        self.t += 1
+        first_v = 0.0 if self.bias_correction else self.eps**2
+        stepped = {}
+        for name, w in weights.items():
+            g = gradient[name] + self.weight_decay * w
+            m = self.m[name] = self.beta1 * self.m.get(name, 0.0) + (1 - self.beta1) * g
+            v = self.v[name] = self.beta2 * self.v.get(name, first_v) + (1 - self.beta2) * g * g
+            if self.bias_correction:
+                m, v = m / (1 - self.beta1**self.t), v / (1 - self.beta2**self.t)
+            stepped[name] = w - self.lr * m / (v.sqrt() + self.eps)
+        return stepped
+
+
+class FedAdam(ComposedStrategy):
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        lr: float = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        bias_correction: bool = True,
+        **options: Any,
+    ) -> None:
+        adam = Adam(lr, beta1, beta2, eps, weight_decay, bias_correction)
+        super().__init__(model, optimizer=adam, **options)

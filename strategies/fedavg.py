@@ -1,0 +1,35 @@
+"""FedAvg (McMahan et al. 2017, arXiv 1602.05629), with a server learning rate.
+
+g = w − Σ n_k w_k / Σ n_k
+w ← w − lr·g                 at lr 1 this is the average itself
+"""
+
+from typing import Any
+
+from torch import nn
+
+from clients.protocol import Tensors
+from strategies.composed import ComposedStrategy
+from strategies.parts import ServerOptimizer
+
+
+class Sgd(ServerOptimizer, name="sgd"):
+    def __init__(self, lr: float = 1.0) -> None:
+        self.lr = lr
+
+    def step(self, weights: Tensors, gradient: Tensors) -> Tensors:
+        return {name: weights[name].sub(g, alpha=self.lr) for name, g in gradient.items()}
+
+
+class FedAvg(ComposedStrategy):
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        lr: float | None = None,
+        optimizer: str | ServerOptimizer | None = None,
+        **options: Any,
+    ) -> None:
+        if lr is not None and optimizer is not None:
+            raise ValueError("lr is the rate of the plain server step; give it to the optimizer")
+        super().__init__(model, optimizer=optimizer or Sgd(1.0 if lr is None else lr), **options)

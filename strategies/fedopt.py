@@ -1,0 +1,85 @@
+"""FedYogi and FedAdagrad (Reddi et al. 2021, arXiv 2003.00295, algorithm 2).
+
+    g = w − Σ n_k w_k / Σ n_k
+    m ← β₁m + (1 − β₁)g
+    v ← v − (1 − β₂) g² sign(v − g²)     Yogi
+    v ← v + g²                           Adagrad
+    w ← w − lr · m / (√v + eps)
+
+v starts at eps², as the paper asks; Flower starts it at 0.
+"""
+
+from abc import abstractmethod
+from typing import Any
+
+from torch import Tensor, nn
+
+from clients.protocol import Tensors
+from strategies.composed import ComposedStrategy
+from strategies.parts import ServerOptimizer
+
+
+class _Adaptive(ServerOptimizer):
+    remembered = ("m", "v")
+
+    def __init__(self, lr: float, beta1: float, eps: float) -> None:
+        self.lr, self.beta1, self.eps = lr, beta1, eps
+        self.m: Tensors = {}
+        self.v: Tensors = {}
+
+    @abstractmethod
+    def next_v(self, v: Tensor | float, g_squared: Tensor) -> Tensor: ...
+
+    def step(self, weights: Tensors, gradient: Tensors) -> Tensors:
+        stepped = {}
+        for name, g in gradient.items():
+            m = self.m[name] = self.beta1 * self.m.get(name, 0.0) + (1 - self.beta1) * g
+            v = self.v[name] = self.next_v(self.v.get(name, self.eps**2), g * g)
+            stepped[name] = weights[name] - self.lr * m / (v.sqrt() + self.eps)
+        return stepped
+
+
+class Yogi(_Adaptive, name="yogi"):
+    def __init__(
+        self, lr: float = 0.01, beta1: float = 0.9, beta2: float = 0.99, eps: float = 1e-3
+    ) -> None:
+        super().__init__(lr, beta1, eps)
+        self.beta2 = beta2
+
+    def next_v(self, v: Tensor | float, g_squared: Tensor) -> Tensor:
+        return v - (1 - self.beta2) * g_squared * (v - g_squared).sign()
+
+
+class Adagrad(_Adaptive, name="adagrad"):
+    def __init__(self, lr: float = 0.01, beta1: float = 0.0, eps: float = 1e-3) -> None:
+        super().__init__(lr, beta1, eps)
+
+    def next_v(self, v: Tensor | float, g_squared: Tensor) -> Tensor:
+        return v + g_squared
+
+
+class FedYogi(ComposedStrategy):
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        lr: float = 0.01,
+        beta1: float = 0.9,
+        beta2: float = 0.99,
+        eps: float = 1e-3,
+        **options: Any,
+    ) -> None:
+        super().__init__(model, optimizer=Yogi(lr, beta1, beta2, eps), **options)
+
+
+class FedAdagrad(ComposedStrategy):
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        lr: float = 0.01,
+        beta1: float = 0.0,
+        eps: float = 1e-3,
+        **options: Any,
+    ) -> None:
+        super().__init__(model, optimizer=Adagrad(lr, beta1, eps), **options)

@@ -1,0 +1,49 @@
+"""SCAFFOLD's server (Karimireddy et al. 2020). It sends its control variate c with the model.
+
+w ← w − lr·(w − mean_S w_k)
+c ← c + Σ_S Δc_k / N
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from clients.protocol import Role, Tensors, Update
+from strategies.base import RoundReport
+from strategies.fedavg import FedAvg
+from strategies.parts import Weighting
+
+
+class Scaffold(FedAvg):
+    def __init__(
+        self, model: nn.Module, *, weighting: str | Weighting = "equal", **options: Any
+    ) -> None:
+        super().__init__(model, weighting=weighting, **options)
+        self.c = {n: torch.zeros_like(self.weights[n]) for n in self.layout.names(Role.TRAINABLE)}
+        self._change: Tensors = {}
+
+    def extras(self) -> Tensors:
+        return self.c
+
+    def expected_extras(self) -> Tensors:
+        return self.c
+
+    def observe(self, update: Update) -> None:
+        # A client that the filter drops has moved its c_k all the same, and c is their mean.
+        for name, change in self._change.items():
+            change.add_(update.extras[name])
+
+    def combine(self, server_round: int, updates: Iterator[Update], report: RoundReport) -> Tensors:
+        self._change = {n: torch.zeros_like(c, dtype=torch.float64) for n, c in self.c.items()}
+        weights = super().combine(server_round, updates, report)
+        self.c = {n: (c + self._change[n] / self.clients).to(c.dtype) for n, c in self.c.items()}
+        return weights
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "c": self.c}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.c = state["c"]

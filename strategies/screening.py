@@ -1,0 +1,35 @@
+"""Whether an update may enter the average."""
+
+import torch
+
+from clients.protocol import Tensors, Update
+
+
+def find_fault(update: Update, tensors: Tensors, extras: Tensors, size: int | None) -> str | None:
+    """What is wrong with the update, given tensors of the right form and the client's size."""
+    if update.examples < 1 or (size is not None and update.examples != size):
+        expected = "" if size is None else f", but has {size}"
+        return f"it claims {update.examples} examples{expected}"
+    if list(update.tensors) != list(tensors):
+        return "its tensors are not the model's"
+    for given, wanted in ((update.tensors, tensors), (update.extras, extras)):
+        for name, model in wanted.items():
+            if name not in given:
+                return f"it did not send {name}"
+            if given[name].shape != model.shape:
+                return f"{name} has shape {list(given[name].shape)}, not {list(model.shape)}"
+            if given[name].dtype != model.dtype:
+                return f"{name} is {given[name].dtype}, not {model.dtype}"
+    culprit = first_not_finite(update.tensors) or first_not_finite(update.extras)
+    return f"{culprit} is not finite" if culprit else None
+
+
+def first_not_finite(tensors: Tensors) -> str | None:
+    floats = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
+    if not floats:
+        return None
+    # A sum is the quickest pass, and costs a GPU one sync. It can overflow, hence the second look.
+    sums = [tensor.sum() for tensor in floats.values()]
+    if torch.stack([total.to(sums[0].device) for total in sums]).isfinite().all():
+        return None
+    return next((name for name, tensor in floats.items() if not tensor.isfinite().all()), None)

@@ -1,0 +1,89 @@
+"""Weighted averages of the kept clients K, summed as a stream in float64.
+
+Client k has n_k examples, and p_k = n_k / Σn over all N clients.
+"""
+
+import logging
+from abc import abstractmethod
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from clients.protocol import Role, Tensors, Update
+from strategies.parts import Federation, Weighting
+
+_log = logging.getLogger(__name__)
+
+
+class WeightedMean(Weighting):
+    """Σ weight_k · w_k / Σ weight_k. Buffers always take this; `rescale` may alter the rest."""
+
+    @abstractmethod
+    def weight(self, update: Update) -> float: ...
+
+    def rescale(self, summed: Tensor, total: float, count: int, current: Tensor) -> Tensor:
+        """A trainable tensor's average, from the weighted sum of `count` clients."""
+        return summed.div_(total)
+
+    def average(self, updates: Iterable[Update], current: Tensors) -> Tensors:
+        sums = {name: torch.zeros_like(w, dtype=torch.float64) for name, w in current.items()}
+        total, count = 0.0, 0
+        for update in updates:
+            weight = self.weight(update)
+            for name, summed in sums.items():
+                summed.add_(update.tensors[name], alpha=weight)
+            total, count = total + weight, count + 1
+        roles = self.federation.layout.roles
+        return {
+            name: self.rescale(summed, total, count, current[name])
+            if roles[name] is Role.TRAINABLE
+            else summed.div_(total)
+            for name, summed in sums.items()
+        }
+
+
+class Equal(WeightedMean, name="equal"):
+    """Σ_K w_k / |K|"""
+
+    def weight(self, update: Update) -> float:
+        return 1
+
+
+class Samples(WeightedMean, name="samples"):
+    """Σ_K n_k w_k / Σ_K n_k"""
+
+    weighs_by_size = True
+
+    def weight(self, update: Update) -> float:
+        return update.examples
+
+
+class _ByPopulation(Samples):
+    def start(self, federation: Federation) -> None:
+        super().start(federation)
+        self._examples = federation.total_examples()
+
+
+class Stale(_ByPopulation, name="stale"):
+    """Σ_K p_k w_k + (1 − Σ_K p_k) w: absent clients count as if they had returned w."""
+
+    def rescale(self, summed: Tensor, total: float, count: int, current: Tensor) -> Tensor:
+        return summed.add_(current, alpha=self._examples - total).div_(self._examples)
+
+
+class Pdp(_ByPopulation, name="pdp"):
+    """(N/|K|) Σ_K p_k w_k. The weights sum to 1 only in expectation."""
+
+    _warned = False
+
+    def rescale(self, summed: Tensor, total: float, count: int, current: Tensor) -> Tensor:
+        divisor = count * self._examples / len(self.federation.sizes)
+        if not self._warned and not 2 / 3 <= total / divisor <= 3 / 2:
+            self._warned = True
+            _log.warning(
+                "The pdp weights of this round sum to %.2f, which rescales the whole model. "
+                "With clients of unequal size, the weighting samples is safer.",
+                total / divisor,
+            )
+        return summed.div_(divisor)
