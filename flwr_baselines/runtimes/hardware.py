@@ -1,5 +1,6 @@
 """The cores and GPUs at hand, and the settings under which every process computes alike."""
 
+import ctypes
 import os
 import platform
 import random
@@ -15,6 +16,7 @@ from flwr_baselines.config.schema import RuntimeConfig
 from flwr_baselines.errors import KeyProblem
 
 _WORKERS_PER_GPU = 4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def usable_cores() -> int:
@@ -49,8 +51,17 @@ def place_workers(
     return [devices[index % len(devices)] for index in range(count)]
 
 
+def keep_freed_memory() -> None:
+    """glibc returns each step's activations to the kernel, and the next step faults them in."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**29)
+
+
 def compute_alike(threads: int, device: torch.device) -> None:
     torch.set_num_threads(threads)
+    keep_freed_memory()
     if device.type == "cuda":
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.backends.cudnn.benchmark = False
