@@ -25,7 +25,7 @@ class KeyProblem(InputError):
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The likely fix for a word that is not among the choices."""
-    known = list(choices)
+    known = {choice.lower(): choice for choice in choices}
     if close := difflib.get_close_matches(word.lower(), known, n=1):
-        return f"did you mean {close[0]}?"
-    return f"choose from {', '.join(known)}" if known else "there are none"
+        return f"did you mean {known[close[0]]}?"
+    return f"choose from {', '.join(known.values())}" if known else "there are none"

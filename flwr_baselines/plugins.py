@@ -7,6 +7,7 @@ import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from modulefinder import ModuleFinder
 from pathlib import Path
 from typing import Any
@@ -78,6 +79,13 @@ def construct(
     keywords = arguments(target, section, given, offered)
     with blamed_on(section):
         return target(**keywords)
+
+
+def with_keys(target: Any, keywords: Mapping[str, Any]) -> Callable[..., Any]:
+    """A callable from a class, which takes the keys when built, or from a function."""
+    ready: Callable[..., Any]
+    ready = target(**keywords) if isinstance(target, type) else partial(target, **keywords)
+    return ready
 
 
 @contextmanager

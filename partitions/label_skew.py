@@ -62,7 +62,7 @@ def dirichlet_per_class(
     pools = _shuffled_classes(labels, rng)
     counts = [apportion(len(pool), rng.dirichlet(np.full(clients, alpha))) for pool in pools]
     held = [rng.permutation(own) for own in _hand_out(pools, np.stack(counts, axis=1))]
-    return _top_up(held, min_samples)
+    return _top_up(held, labels, min_samples)
 
 
 def shards(
@@ -128,12 +128,18 @@ def _hand_out(pools: list[Indices], counts: Indices) -> list[Indices]:
     return _deal(examples[np.argsort(owners, kind="stable")], counts.sum(axis=1))
 
 
-def _top_up(held: list[Indices], floor: int) -> list[Indices]:
+def _top_up(held: list[Indices], labels: Indices, floor: int) -> list[Indices]:
+    """A donor gives from its commonest class, so that the receiver is as skewed as the rest."""
     donors = [(-len(own), client) for client, own in enumerate(held) if len(own) > floor]
     heapq.heapify(donors)
+    arranged = set()
     for client in range(len(held)):
         while (missing := floor - len(held[client])) > 0:
             _, donor = heapq.heappop(donors)
+            if donor not in arranged:
+                own = labels[held[donor]]
+                held[donor] = held[donor][np.lexsort((own, np.bincount(own)[own]))]
+                arranged.add(donor)
             stays = max(len(held[donor]) - missing, floor)
             held[client] = np.concatenate([held[client], held[donor][stays:]])
             held[donor] = held[donor][:stays]

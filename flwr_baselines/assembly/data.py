@@ -1,8 +1,6 @@
 """The dataset and the augmentation of a config."""
 
-import inspect
 from collections.abc import Mapping
-from functools import partial
 
 from clients.examples import Augmentation
 from flwr_baselines import plugins, registry
@@ -39,7 +37,5 @@ def build_augmentation(config: DataConfig, channels: int) -> Augmentation | None
         spec = "crop_flip"
     name, keys = name_and_keys(spec)
     target = plugins.resolve(registry.AUGMENTATIONS.get(name, name), "data.augment")
-    if inspect.isclass(target):
-        augmentation: Augmentation = plugins.construct(target, "data.augment", keys)
-        return augmentation
-    return partial(target, **plugins.arguments(target, "data.augment", keys))
+    with plugins.blamed_on("data.augment"):
+        return plugins.with_keys(target, plugins.arguments(target, "data.augment", keys))

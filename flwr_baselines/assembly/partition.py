@@ -1,7 +1,5 @@
 """The partition of a config, drawn from the seed or read from a file."""
 
-import inspect
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +27,7 @@ def draw_partition(config: PartitionConfig, labels: Labels, seed: int, per_class
     with plugins.blamed_on("partition"):
         return split(
             np.asarray(labels),
-            target(**keywords) if inspect.isclass(target) else partial(target, **keywords),
+            plugins.with_keys(target, keywords),
             config.clients,
             generator(seed, "partition"),
             holdout=config.holdout,

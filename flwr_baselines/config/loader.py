@@ -46,7 +46,7 @@ def to_yaml(config: Config) -> str:
 
 def flatten(config: Config) -> dict[str, Any]:
     """The config's values by dotted key."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in config.model_dump().items():
         flat |= {f"{name}.{k}": v for k, v in value.items()} if name in SECTIONS else {name: value}
     return flat

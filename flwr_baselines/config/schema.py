@@ -89,17 +89,26 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="allow", frozen=True, use_attribute_docstrings=True)
     selector: ClassVar[str | None] = None
     """The key that a bare word in place of the section sets."""
+    checked_by_config: ClassVar[bool] = False
 
     @property
     def further(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
 
+    @property
+    def _names_own_code(self) -> bool:
+        return self.selector is not None and values.is_import_path(getattr(self, self.selector))
+
     @model_validator(mode="after")
     def _refuse_unknown_keys(self) -> Self:
-        if not (self.selector and values.is_import_path(getattr(self, self.selector))):
-            for key in self.further:
-                raise KeyProblem(key, f"unknown key; {_likely_key(key, type(self))}")
+        if not self._names_own_code and not self.checked_by_config:
+            _refuse_further_keys(self, "")
         return self
+
+
+def _refuse_further_keys(section: Section, prefix: str) -> None:
+    for key in section.further:
+        raise KeyProblem(prefix + key, f"unknown key; {_likely_key(key, type(section))}")
 
 
 class DataConfig(Section):
@@ -184,6 +193,7 @@ _SCHEDULES = ("constant", "exponential", "step", "cosine")
 
 class ClientConfig(Section):
     selector = "name"
+    checked_by_config = True  # A user's method may bring a client with keys of its own.
     name: Annotated[str, Checked(choice(["auto"], or_import=True))] = "auto"
     """module:Name of a Client subclass; auto is the method's."""
     optimizer: Annotated[str, Checked(choice(["sgd", "adam", "adamw"]))] = "sgd"
@@ -330,6 +340,12 @@ class Config(Section):
     runtime: RuntimeConfig = RuntimeConfig()
 
     _origins: Origins = PrivateAttr(default_factory=Origins)
+
+    @model_validator(mode="after")
+    def _refuse_unknown_client_keys(self) -> Self:
+        if not (self.client._names_own_code or self.strategy._names_own_code):
+            _refuse_further_keys(self.client, "client.")
+        return self
 
     @model_validator(mode="after")
     def _cohort_fits(self) -> Self:

@@ -4,6 +4,7 @@ import gzip
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -95,7 +96,7 @@ def _locate(edition: _Edition, root: Path, stem: str, md5: str) -> Path:
 
 
 def _decode(paths: dict[str, Path], edition: _Edition) -> Dataset:
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for split in ("train", "test"):
         images, labels = _read_idx(paths[f"x_{split}"], 3), _read_idx(paths[f"y_{split}"], 1)
         if len(images) != len(labels) or labels.max(initial=0) >= len(edition.classes):

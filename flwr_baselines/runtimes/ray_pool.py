@@ -105,9 +105,11 @@ class RayPool:
         for slot in slots:
             if self._actors[slot] is not None:
                 ray.kill(self._actors[slot])
-            actor = self._actors[slot] = ray.remote(Actor).options(num_cpus=0).remote()
+            self._actors[slot] = ray.remote(Actor).options(num_cpus=0).remote()
             device = str(self._devices[slot])
-            starting[slot] = actor.start.remote(self._surroundings, device, *self._setup)
+            starting[slot] = self._actors[slot].start.remote(
+                self._surroundings, device, *self._setup
+            )
         for slot, ref in starting.items():
             try:
                 _fetch(ref)

@@ -157,7 +157,7 @@ class Checkpoints:
         manifest = json.dumps({**body, "sha256": _digest(body)})
         write_whole(self._manifest(progress.round), manifest, durable=True)
 
-        manifests = {self._manifest(held.round).name for held in (*earlier, progress)}
+        manifests = {self._manifest(n).name for n in (progress.round, *(h.round for h in earlier))}
         # Manifests go first, so that none ever names a file that is gone.
         for path in sorted(self._folder.iterdir(), key=lambda path: path.suffix != ".json"):
             if path.is_file() and path.name not in manifests and path.name not in known:

@@ -1,0 +1,75 @@
+"""The command line as real processes."""
+
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[1]
+PROGRAM = [sys.executable, str(ROOT / "run.py")]
+
+
+def command(*arguments, **options):
+    return subprocess.run(
+        [*PROGRAM, *map(str, arguments)], capture_output=True, text=True, timeout=240, **options
+    )
+
+
+@contextmanager
+def started(*arguments, **options):
+    """A running command, whose stdout and stderr together are in its `log` file."""
+    log = Path(f"process-{time.monotonic_ns()}.log").resolve()
+    with log.open("w") as file:
+        process = psutil.Popen(
+            [*PROGRAM, *map(str, arguments)], stdout=file, stderr=file, **options
+        )
+    process.log = log
+    try:
+        yield process
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            for each in [*process.children(recursive=True), process]:
+                with suppress(psutil.NoSuchProcess):
+                    each.kill()
+            process.wait(10)
+
+
+def wait_until(condition, process=None, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        output = process.log.read_text() if process else ""
+        assert time.monotonic() < deadline, f"timed out\n{output}"
+        assert process is None or process.poll() is None or condition(), f"it ended\n{output}"
+        time.sleep(0.01)
+
+
+def rounds_done(out):
+    metrics = Path(out) / "metrics.jsonl"
+    return metrics.read_bytes().count(b"\n") if metrics.exists() else 0
+
+
+def alive(processes):
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+def flower_environment(home):
+    """What keeps Flower's own runtime, and the Ray that it starts, off the network."""
+    home.mkdir(exist_ok=True)
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    return {
+        "HOME": str(home),
+        "FLWR_HOME": str(home / ".flwr"),
+        "FLWR_TELEMETRY_ENABLED": "0",
+        "FLWR_DISABLE_UPDATE_CHECK": "1",
+        "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }

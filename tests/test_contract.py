@@ -1,0 +1,147 @@
+"""What every registered method owes its users."""
+
+import itertools
+from contextlib import suppress
+
+import pytest
+import tiny
+import torch
+from by_hand import Vector
+from flwr import common
+from flwr.server import SimpleClientManager
+
+import flwr_baselines
+from clients import Client, Examples, StateStore
+from flwr_baselines import registry
+from flwr_baselines.assembly.experiment import assemble
+from flwr_baselines.plugins import parameters_of, resolve
+from flwr_baselines.runtimes.virtual_proxy import VirtualProxy
+from strategies import FedAvg, Filter, Sampler, ServerOptimizer, ServerSet, Weighting
+
+every_method = pytest.mark.parametrize("name", registry.METHODS)
+
+
+def round_under_flower(name, arrange):
+    """One round through Flower's interface; `arrange` may reorder or drop the results."""
+    config = flwr_baselines.load_config(tiny.CONFIG, {"strategy": name})
+    experiment = assemble(config, torch.device("cpu"))
+    strategy, factory = experiment.strategy, experiment.factory
+    server = factory.splits()["server"]
+
+    def logits(models):
+        inputs = next(server.in_order(len(server))).inputs
+        model = factory.model.eval()
+        return torch.stack([torch.func.functional_call(model, m, inputs) for m in models])
+
+    strategy.server_set = ServerSet(server.own_labels, logits)
+    manager = SimpleClientManager()
+    for client_id in arrange(list(range(strategy.clients)), drop=False):
+        manager.register(VirtualProxy(client_id, lambda k: factory.client(k, StateStore("state"))))
+    before = strategy.initialize_parameters(manager)
+    results = [(p, p.fit(ins, None, 1)) for p, ins in strategy.configure_fit(1, before, manager)]
+    after, _ = strategy.aggregate_fit(1, arrange(results, drop=True), [])
+    return common.parameters_to_ndarrays(before), common.parameters_to_ndarrays(after), strategy
+
+
+@every_method
+def test_the_models_form_is_kept_and_arrival_order_is_irrelevant(name):
+    before, after, strategy = round_under_flower(name, lambda items, drop: items)
+    assert list(strategy.weights) == strategy.layout.shared
+    assert [(a.shape, a.dtype) for a in after] == [(a.shape, a.dtype) for a in before]
+    assert any((new != old).any() for new, old in zip(after, before, strict=True))
+    _, reversed_order, _ = round_under_flower(name, lambda items, drop: items[::-1])
+    assert [a.tobytes() for a in reversed_order] == [a.tobytes() for a in after]
+
+
+@every_method
+def test_a_failed_client_is_tolerated(name, monkeypatch):
+    ordinary = Client.run_round
+
+    def unlucky(self, instruction, state):
+        if self.client_id == 2:
+            raise OSError("the site is down")
+        return ordinary(self, instruction, state)
+
+    monkeypatch.setattr(Client, "run_round", unlucky)
+    tiny.run("out", {"strategy": name, "clients_per_round": 6, "evaluation.personalise": False})
+    metrics = tiny.lines("out")
+    assert len(metrics) == 4 and any("failed" in line for line in metrics)
+    for line in metrics:
+        assert line.get("failed") == ([2] if 2 in line["clients"] else None)
+
+
+@every_method
+def test_a_run_interrupted_within_a_round_resumes_to_the_same_result(name, monkeypatch):
+    overrides = {"strategy": name, "client.momentum": 0.5, "rounds": 5}
+    whole = tiny.run("whole", overrides)
+    ordinary, calls = Client.run_round, itertools.count()
+
+    def interrupted(self, instruction, state):
+        if instruction.round == 4 and next(calls) == 1:
+            raise KeyboardInterrupt
+        return ordinary(self, instruction, state)
+
+    monkeypatch.setattr(Client, "run_round", interrupted)
+    with suppress(KeyboardInterrupt):
+        tiny.run("broken", overrides)
+    assert len(tiny.lines("broken")) == 3
+    resumed = flwr_baselines.resume("broken", progress=False)
+    assert {**resumed, "wall_seconds": 0} == {**whole, "wall_seconds": 0}
+    assert tiny.timeless("broken") == tiny.timeless("whole")
+    assert tiny.lines("broken", "clients.jsonl") == tiny.lines("whole", "clients.jsonl")
+
+
+@every_method
+def test_one_word_is_enough_to_learn_the_quickstart(name):
+    overrides = {"strategy": name, "runtime.engine": "local"}
+    summary = flwr_baselines.run("quickstart", "out", overrides=overrides, progress=False)
+    assert summary.get("personal_test_accuracy", summary["test_accuracy"]) > 0.5
+
+
+@every_method
+def test_the_registry_lists_keys_that_the_strategy_takes(name):
+    method = registry.METHODS[name]
+    taken, _ = parameters_of(resolve(method.strategy, ""))
+    assert set(method.keys) <= set(taken)
+    assert set(taken) - set(method.keys) <= {
+        *("model", "clients", "clients_per_round", "seed", "layout", "server_set"),
+        *registry.PARTS,
+        "mu",
+    }
+
+
+def test_the_registry_lists_every_part():
+    bases = [Sampler, Filter, Weighting, ServerOptimizer]
+    for names, base in zip(registry.PARTS.values(), bases, strict=True):
+        assert set(names) - {"none"} == set(base.named)
+
+
+def test_cancelling_updates_give_the_same_bytes_in_any_order():
+    outcomes = set()
+    for order in itertools.permutations(range(3)):
+        strategy, manager = FedAvg(Vector(0), clients=3), SimpleClientManager()
+        data = Examples(torch.zeros(1), torch.zeros(1))
+        for client_id in order:
+            manager.register(
+                VirtualProxy(client_id, lambda k, d=data: Client(Vector(0), d, client_id=k))
+            )
+        strategy.configure_fit(1, strategy.initialize_parameters(manager), manager)
+        results = []
+        for client_id in order:
+            arrays = [torch.tensor([[1e20], [1], [-1e20]])[client_id].numpy()]
+            parameters, status = (
+                common.ndarrays_to_parameters(arrays),
+                common.Status(common.Code.OK, ""),
+            )
+            results.append(
+                (manager.all()[str(client_id)], common.FitRes(status, parameters, 1, {}))
+            )
+        outcomes.add(strategy.aggregate_fit(1, results, [])[0].tensors[0])
+    assert len(outcomes) == 1
+
+
+def test_the_package_exports_all_of_the_building_blocks():
+    for package in map(__import__, ("clients", "partitions", "strategies")):
+        for name in package.__all__:
+            assert name in flwr_baselines.__all__
+            assert getattr(flwr_baselines, name) is getattr(package, name)

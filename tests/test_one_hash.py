@@ -1,0 +1,97 @@
+"""A config and a seed give the same weights on every engine, and after any kill."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+from processes import alive, command, rounds_done, started, wait_until
+
+import flwr_baselines
+
+DEMANDING = {
+    "strategy": "fedadam",
+    "model": {"name": "resnet20", "norm": "batch"},
+    "client.wsm": True,
+    "partition.keep": 0.1,
+    "rounds": 3,
+    "evaluation.every": 0,
+}
+# Client state, a filter, a bandit, dropout and personalisation, all at once.
+STATEFUL = {
+    "strategy": {"name": "scaffold", "sampler": "thompson", "filter": "loss", "optimizer": "adam"},
+    "client": {"wsm": True, "momentum": 0.5},
+    "evaluation.personalise": True,
+    "checkpoint.every": 7,
+    "rounds": 60,
+}
+RAY = {"runtime.engine": "ray", "runtime.workers": 2}
+
+
+def assert_same_run(found, expected):
+    summaries = [flwr_baselines.resume(out, progress=False) for out in (found, expected)]
+    assert {**summaries[0], "wall_seconds": 0} == {**summaries[1], "wall_seconds": 0}
+    assert tiny.timeless(found) == tiny.timeless(expected)
+
+
+def test_local_ray_and_a_killed_run_agree_with_fedadam_batch_norm_and_wsm():
+    overrides = {**DEMANDING, "rounds": 8, "checkpoint.every": 1}
+    tiny.run("local", overrides)
+    for workers in (1, 2):
+        tiny.run(f"ray{workers}", {**overrides, **RAY, "runtime.workers": workers})
+        assert_same_run(f"ray{workers}", "local")
+    with started(tiny.write_config("c.yaml", overrides), "--out", "killed") as process:
+        wait_until(lambda: rounds_done("killed") >= 3, process)
+        process.kill()
+    assert not Path("killed/summary.json").exists()
+    assert_same_run("killed", "local")
+
+
+def test_a_stateful_run_survives_the_death_of_a_worker_and_then_of_the_server():
+    tiny.run("local", STATEFUL)
+    with started(tiny.write_config("c.yaml", STATEFUL | RAY), "--out", "ray") as process:
+        wait_until(lambda: rounds_done("ray") >= 5, process)
+        family = process.children(recursive=True)
+        next(child for child in family if child.cmdline()[0].startswith("ray::Actor")).kill()
+        wait_until(lambda: rounds_done("ray") >= 25, process)
+        family += process.children(recursive=True)
+        process.kill()
+        wait_until(lambda: not alive(family), seconds=60)
+    assert "A worker was lost" in process.log.read_text()
+    assert not Path("ray/summary.json").exists()
+    result = command("resume", "ray", "--set", "runtime.workers=1")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert_same_run("ray", "local")
+    # Only the states that the two checkpoints refer to remain.
+    assert all(len(list(own.iterdir())) <= 2 for own in Path("ray/checkpoint/clients").iterdir())
+
+
+@pytest.mark.parametrize(("engine", "number"), [("local", signal.SIGINT), ("ray", signal.SIGTERM)])
+def test_a_signal_saves_every_finished_round_and_exits_130(engine, number):
+    overrides = {**STATEFUL, "checkpoint.every": None}
+    tiny.run("whole", overrides)
+    config = tiny.write_config("c.yaml", {**overrides, "runtime.engine": engine})
+    with started(config, "--out", "out", start_new_session=True) as process:
+        wait_until(lambda: rounds_done("out") >= 5, process)
+        family = process.children(recursive=True)
+        os.killpg(process.pid, number)  # as a terminal or a batch scheduler does
+        assert process.wait(60) == 130, process.log.read_text()
+        wait_until(lambda: not alive(family), seconds=20)
+    assert "Traceback" not in process.log.read_text()
+    assert Path(f"out/checkpoint/manifest-{rounds_done('out'):08d}.json").exists()
+    flwr_baselines.resume("out", overrides={"runtime.engine": "local"}, progress=False)
+    assert_same_run("out", "whole")
+
+
+def test_the_seed_decides_and_the_saved_config_repeats():
+    first = tiny.weights_hash("first")
+    assert tiny.weights_hash("other", {"seed": 1}) != first
+    assert flwr_baselines.run("first/config.yaml", progress=False)["weights_sha256"] == first
+
+
+def test_the_local_engine_never_imports_ray():
+    script = "import sys, tiny; tiny.run('out'); sys.exit('ray' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -1,0 +1,62 @@
+"""A small but awkward experiment: batch norm, dropout, augmentation and unequal clients."""
+
+import json
+from pathlib import Path
+
+import yaml
+from torch import nn
+
+import flwr_baselines
+
+CONFIG = {
+    "rounds": 4,
+    "clients_per_round": 4,
+    "data": {"name": "digits", "augment": "crop_flip"},
+    "partition": {"clients": 6, "alpha": 0.5, "quantity_beta": 2.0, "keep": 0.25},
+    "model": {"name": "tiny:Net"},
+    "client": {"lr": 0.05, "batch_size": 16},
+    "evaluation": {"every": 2},
+    "runtime": {"engine": "local", "device": "cpu"},
+}
+
+
+class Net(nn.Module):
+    def __init__(self, classes, channels, dropout=0.2):
+        super().__init__()
+        self.body = nn.Sequential(
+            nn.Conv2d(channels, 4, 8, 8),
+            nn.BatchNorm2d(4),
+            nn.ReLU(),
+            nn.Flatten(),
+            nn.Dropout(dropout),
+        )
+        self.head = nn.Linear(64, classes)
+
+    def features(self, images):
+        return self.body(images)
+
+    def forward(self, images):
+        return self.head(self.features(images))
+
+
+def run(out, overrides=None, **options):
+    return flwr_baselines.run(CONFIG, out, overrides=overrides, progress=False, **options)
+
+
+def weights_hash(out, overrides=None):
+    return run(out, overrides)["weights_sha256"]
+
+
+def write_config(path, overrides=None):
+    config = flwr_baselines.load_config(CONFIG, overrides)
+    Path(path).write_text(yaml.safe_dump(config.model_dump()))
+    return str(path)
+
+
+def lines(out, name="metrics.jsonl"):
+    return [json.loads(line) for line in (Path(out) / name).read_text().splitlines()]
+
+
+def timeless(out):
+    """The metrics of a run, without what depends on the clock."""
+    return [{k: v for k, v in line.items() if k != "seconds"} for line in lines(out)]
