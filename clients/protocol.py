@@ -10,7 +10,7 @@ from enum import Enum
 import numpy as np
 import torch
 from flwr import common
-from flwr.common import FitIns, FitRes, NDArrays, Scalar
+from flwr.common import FitRes, NDArrays, Parameters, Scalar
 from torch import Tensor, nn
 
 Tensors = dict[str, Tensor]
@@ -159,7 +159,9 @@ class Failure:
     reason: str
 
 
-def to_fit_messages(assignments: Iterable[Assignment]) -> Iterator[FitIns]:
+def to_messages(
+    assignments: Iterable[Assignment],
+) -> Iterator[tuple[Parameters, dict[str, Scalar]]]:
     """Flower's form of each assignment. A shared instruction is serialised once."""
     instruction = None
     for assignment in assignments:
@@ -167,7 +169,7 @@ def to_fit_messages(assignments: Iterable[Assignment]) -> Iterator[FitIns]:
             instruction = assignment.instruction
             arrays, config = instruction.to_flower()
             parameters = common.ndarrays_to_parameters(arrays)
-        yield FitIns(parameters, {**config, STATE_VERSION: assignment.state_version})
+        yield parameters, {**config, STATE_VERSION: assignment.state_version}
 
 
 def read_reply(client_id: int, result: FitRes, layout: Layout) -> Update | Failure:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -67,3 +68,14 @@ class Tally:
 
     def to_plain(self) -> list[object]:
         return [self.examples.tolist(), self.correct.tolist(), self.summed_loss]
+
+    @classmethod
+    def from_plain(cls, plain: Any, classes: int) -> "Tally":
+        """Raises `ValueError` unless it is a possible tally."""
+        examples, correct, loss = plain
+        tally = cls(np.array(examples, np.int64), np.array(correct, np.int64), float(loss))
+        if not tally.examples.shape == tally.correct.shape == (classes,):
+            raise ValueError(f"a tally must have {classes} classes")
+        if (tally.correct < 0).any() or (tally.correct > tally.examples).any() or tally.count < 1:
+            raise ValueError("its counts are impossible")
+        return tally

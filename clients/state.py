@@ -15,8 +15,10 @@ from clients.protocol import Tensors
 class StateStore:
     """Versions are rounds, so a retry or a resumed server can name the one to go back to."""
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
+    def __init__(self, folder: str | os.PathLike[str], *, durable: bool = False) -> None:
+        """`durable` makes each save wait for the disk, so that it survives a power cut."""
         self.folder = Path(folder)
+        self._durable = durable
 
     def path(self, client_id: int, version: int) -> Path:
         return self.folder / str(client_id) / f"{version}.safetensors"
@@ -45,6 +47,9 @@ class StateStore:
         }
         partial = path.with_suffix(".partial")
         partial.write_bytes(save(own, {"crc32": _checksum(own)}))
+        if self._durable:
+            with partial.open("r+b") as file:
+                os.fsync(file.fileno())
         partial.replace(path)
 
     def prune(self, client_id: int, keep: Collection[int]) -> None:

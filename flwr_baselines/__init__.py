@@ -12,12 +12,14 @@ from typing import Any as _Any
 # Flower reads these when it is imported.
 _os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
 _os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
+_os.environ.setdefault("GRPC_VERBOSITY", "none")
 
 if _TYPE_CHECKING:
     from clients import *  # noqa: F403
     from flwr_baselines.api import evaluate, resume, run  # noqa: F401
     from flwr_baselines.config.loader import load_config  # noqa: F401
     from flwr_baselines.config.schema import Config  # noqa: F401
+    from flwr_baselines.deployment.flower_app import client_app, server_app  # noqa: F401
     from flwr_baselines.errors import InputError, RunError  # noqa: F401
     from flwr_baselines.registry import Method  # noqa: F401
     from partitions import *  # noqa: F403
@@ -29,6 +31,7 @@ _HOMES = {
     "flwr_baselines.api": "evaluate resume run",
     "flwr_baselines.config.loader": "load_config",
     "flwr_baselines.config.schema": "Config",
+    "flwr_baselines.deployment.flower_app": "client_app server_app",
     "flwr_baselines.errors": "InputError RunError",
     "flwr_baselines.registry": "Method",
     "clients": """

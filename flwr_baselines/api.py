@@ -31,6 +31,11 @@ def run(
     """
     checked = load_config(config, overrides)
     folder, continues = claim_folder(checked, out, resume)
+    if folder is not None and folder.sites_file.exists():
+        raise InputError(
+            f"{out} was run by a server; continue it with "
+            f"`server {folder.config_file} --out {out} --resume`"
+        )
     require_own_packages()
     from flwr_baselines.session import Sitting, sit
 

@@ -1,6 +1,7 @@
 """The command line. Nothing heavy is imported until the input has been checked."""
 
 import json
+import logging
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -12,11 +13,13 @@ from flwr_baselines import __version__, api, registry
 from flwr_baselines.config import flags
 from flwr_baselines.config.loader import load_config, parse_overrides
 from flwr_baselines.config.recipes import recipes
+from flwr_baselines.deployment import security
+from flwr_baselines.deployment.id_ranges import parse_ids
 from flwr_baselines.errors import InputError, RunError
 from flwr_baselines.interrupts import interruptible
 from flwr_baselines.shadowing import require_own_packages
 from flwr_baselines.storage.folder import RunFolder, require_absent
-from flwr_baselines.terminal import show_own_log_only
+from flwr_baselines.terminal import show_own_log
 
 app = typer.Typer(
     help="Federated learning experiments, fast and repeatable bit for bit.\n\n"
@@ -34,6 +37,9 @@ Overrides = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Change a config key. May be repeated."),
 ]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write to.")]
+NewOut = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The run folder. [default: a new one in runs/]")
+]
 Resume = Annotated[
     bool, typer.Option("--resume", help="Continue DIR if it holds this run; else start it.")
 ]
@@ -48,10 +54,7 @@ def run(
         list[str], typer.Argument(metavar="CONFIG", help="A YAML file or a recipe; or the flags.")
     ],
     overrides: Overrides = None,
-    out: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="The run folder. [default: a new one in runs/]"),
-    ] = None,
+    out: NewOut = None,
     resume: Resume = False,
     allow_changed_code: AllowChangedCode = False,
 ) -> None:
@@ -102,6 +105,85 @@ def partition(config: ConfigName, out: Out, overrides: Overrides = None) -> None
     print(f"Wrote {folder.partition_file} and {folder.partition_figure}")
 
 
+Address = Annotated[str, typer.Option(metavar="HOST:PORT", help="The server's address.")]
+TokenFile = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help=f"The shared token. [default: ${security.TOKEN_VARIABLE}]"),
+]
+Insecure = Annotated[
+    bool, typer.Option("--insecure", help="Go beyond loopback without TLS and a token.")
+]
+
+
+@app.command()
+def server(
+    config: ConfigName,
+    overrides: Overrides = None,
+    address: Address = security.DEFAULT_ADDRESS,
+    out: NewOut = None,
+    resume: Resume = False,
+    allow_changed_code: AllowChangedCode = False,
+    cert: Annotated[Path | None, typer.Option(metavar="FILE", help="The TLS certificate.")] = None,
+    key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its private key.")] = None,
+    token_file: TokenFile = None,
+    insecure: Insecure = False,
+) -> None:
+    """Be the server of clients that run as other processes."""
+    checked = load_config(config, parse_overrides(overrides or []))
+    endpoint = security.server_endpoint(address, cert, key, token_file, insecure)
+    folder, continues = api.claim_folder(checked, out, resume)
+    require_own_packages()
+    from flwr_baselines.deployment.commands import serve
+    from flwr_baselines.session import Sitting
+
+    serve(Sitting(checked, folder, continues, allow_changed_code), endpoint)
+
+
+@app.command()
+def client(
+    config: ConfigName,
+    ids: Annotated[str, typer.Option("--id", metavar="K", help="One id, or several: 0-9,15.")],
+    overrides: Overrides = None,
+    address: Address = security.DEFAULT_ADDRESS,
+    data: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="This site's own image folder or npz.")
+    ] = None,
+    state: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="For client state. [default: in ~/.local/state]"),
+    ] = None,
+    ca: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Use TLS, and trust this authority.")
+    ] = None,
+    token_file: TokenFile = None,
+    insecure: Insecure = False,
+) -> None:
+    """Be one or more clients of a server."""
+    checked = load_config(config, parse_overrides(overrides or []))
+    endpoint = security.client_endpoint(address, ca, token_file, insecure)
+    chosen = parse_ids(ids)
+    require_own_packages()
+    from flwr_baselines.deployment.commands import take_part
+
+    take_part(checked, chosen, data, state, endpoint)
+
+
+@app.command()
+def credentials(
+    out: Out,
+    hosts: Annotated[
+        list[str] | None,
+        typer.Option("--host", metavar="NAME", help="The server's name or IP address, as dialled."),
+    ] = None,
+) -> None:
+    """Make a test authority, a server certificate and a token."""
+    from flwr_baselines.deployment.credentials import make_credentials
+
+    make_credentials(out, hosts or [])
+    print(f"Server:  --cert {out}/server.pem --key {out}/server.key --token-file {out}/token")
+    print(f"Clients: --ca {out}/ca.pem --token-file {out}/token")
+
+
 @app.command("list")
 def list_names() -> None:
     """Show the strategies, models, datasets, partitions and recipes."""
@@ -132,7 +214,8 @@ def _exit_status(arguments: list[str]) -> int:
     arguments = arguments or ["--help"]
     if arguments[0] not in (*command.commands, "-h", "--help"):
         arguments = ["run", *arguments]
-    show_own_log_only()
+    show_own_log()
+    logging.getLogger("flwr").disabled = True
     try:
         with interruptible():
             status = command.main(arguments, standalone_mode=False)
@@ -146,7 +229,8 @@ def _exit_status(arguments: list[str]) -> int:
         status = 130
     if status == 130:
         print(
-            "Interrupted. Finished rounds are saved; `resume` goes on from there.", file=sys.stderr
+            "Interrupted. A run goes on from its last finished round if you resume it.",
+            file=sys.stderr,
         )
     return status or 0
 

@@ -10,7 +10,7 @@ from flwr_baselines.storage.folder import RunFolder
 _log = logging.getLogger(__name__)
 
 # Moved data is recognised by its hash.
-_FREE = ("rounds", "runtime.", "checkpoint.", "data.root")
+_FREE = ("rounds", "runtime.", "checkpoint.", "deployment.", "data.root")
 _CHANGE_THE_BITS = ("runtime.threads",)
 
 
@@ -28,8 +28,8 @@ def require_continuable(folder: RunFolder, wanted: Config) -> None:
     if fixed := [key for key in changed if not key.startswith(_FREE)]:
         listed = "; ".join(f"{key} is {changed[key][0]}, not {changed[key][1]}" for key in fixed)
         raise InputError(
-            f"{folder.path} holds another run: its {listed}. Only rounds and the runtime and "
-            "checkpoint keys may change on the way; choose another --out for a new run"
+            f"{folder.path} holds another run: its {listed}. Only rounds and the runtime, "
+            "checkpoint and deployment keys may change on the way; else choose another --out"
         )
     if "rounds" in changed and saved.client.lr_schedule == "cosine":
         raise InputError(

@@ -30,7 +30,11 @@ class Evaluator:
         strategy = self._experiment.strategy
         instruction = Instruction(server_round, weights, config={"personalise": True})
         assignments = [strategy.assign(k, instruction) for k in range(strategy.clients)]
-        found = [each for each in self._runtime.assess(assignments).values() if each]
+        found = [
+            e
+            for e in self._runtime.assess(assignments).values()
+            if e.keys() >= {"holdout", "personalised"}
+        ]
         return {
             "before": fmean(each["holdout"].accuracy for each in found) if found else None,
             "after": fmean(each["personalised"].accuracy for each in found) if found else None,

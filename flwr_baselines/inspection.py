@@ -7,15 +7,16 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from clients import StateStore
 from clients.protocol import Tensors
 from flwr_baselines.assembly.experiment import assemble
 from flwr_baselines.config.schema import Config
+from flwr_baselines.deployment.venue import ServerAlone
 from flwr_baselines.errors import InputError
 from flwr_baselines.evaluation import Evaluator
 from flwr_baselines.figures.run import draw_partition
-from flwr_baselines.runtimes.engines import simulate
-from flwr_baselines.session import on_hardware, reopen
+from flwr_baselines.runtimes import hardware
+from flwr_baselines.runtimes.engines import Simulated
+from flwr_baselines.session import reopen
 from flwr_baselines.storage.checkpoints import Checkpoints
 from flwr_baselines.storage.files import write_whole
 from flwr_baselines.storage.folder import RunFolder, writable
@@ -32,11 +33,11 @@ def write_partition(config: Config, folder: RunFolder) -> Partition:
 
 
 def score_stored_run(folder: RunFolder, config: Config) -> dict[str, Any]:
-    with on_hardware(config) as (device, workers):
-        experiment = reopen(folder, config, device, any_code=True)
+    with hardware.claimed(config) as device:
+        venue = ServerAlone(config, folder) if folder.sites_file.exists() else Simulated(config)
+        experiment = reopen(folder, config, device, venue, any_code=True)
         models = _stored_models(folder, device)
-        store = StateStore(folder.client_states)
-        with simulate(config.runtime, experiment.factory, workers, store) as runtime:
+        with venue.connect(experiment, folder) as runtime:
             evaluator = Evaluator(experiment, runtime)
             return {
                 name: {"round": number, **evaluator.score(number, weights)[0]}

@@ -94,6 +94,7 @@ DATASETS = {
     "digits": "flwr_baselines.datasets.digits:digits",
     "folder": "flwr_baselines.datasets.folder:folder",
     "npz": "flwr_baselines.datasets.npz:npz",
+    "none": None,
 }
 
 PARTITIONS = {

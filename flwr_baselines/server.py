@@ -14,7 +14,7 @@ from clients.protocol import Failure, Instruction, Update
 from flwr_baselines.assembly.experiment import Experiment, needs_server_set
 from flwr_baselines.errors import RunError
 from flwr_baselines.evaluation import Evaluator
-from flwr_baselines.runtimes.base import Runtime
+from flwr_baselines.runtimes.base import Absence, Runtime
 from flwr_baselines.storage.checkpoints import Checkpoints, Progress
 from flwr_baselines.storage.files import to_json, write_whole
 from flwr_baselines.storage.folder import RunFolder
@@ -25,7 +25,17 @@ from strategies.screening import first_not_finite
 _log = logging.getLogger(__name__)
 
 _CHECKPOINT_SECONDS = 30
-_RESERVED = ("round", "clients", "seconds", "bytes_", "kept", "failed", "val_", "test_")
+_RESERVED = (
+    "round",
+    "clients",
+    "seconds",
+    "bytes_",
+    "kept",
+    "failed",
+    "val_",
+    "test_",
+    "personal_",
+)
 _DIVERGED = "If training has diverged, lower client.lr or strategy.lr, or set client.clip_norm"
 
 
@@ -58,8 +68,7 @@ class RoundServer(Server):
         if saved is None:
             saved = Progress(0, self.strategy.weights, copy_tree(self.strategy.state_dict()))
         else:
-            self.strategy.weights = saved.weights
-            self.strategy.load_state_dict(copy_tree(saved.strategy))
+            self._go_back_to(saved)
         self.progress = saved
         """The last round that is complete: what an interrupted run saves."""
 
@@ -89,17 +98,34 @@ class RoundServer(Server):
         return History(), self.progress.seconds
 
     def fit_round(self, server_round: int, timeout: float | None) -> None:
-        started = time.perf_counter()
-        assignments = self.strategy.plan(server_round)
-        sizes_up: list[int] = []
-        replies = _weighed(self._runtime.train(assignments), sizes_up)
-        report = self.strategy.aggregate(server_round, replies)
-        self._judge(server_round, report)
+        first_try = time.monotonic()
+        while True:
+            started = time.monotonic()
+            assignments = self.strategy.plan(server_round)
+            sizes_up: list[int] = []
+            replies = _weighed(self._runtime.train(assignments), sizes_up)
+            report = self.strategy.aggregate(server_round, replies)
+            needed = max(min(self._runtime.min_answers, len(assignments)), 1)
+            if len(report.answered) >= needed:
+                break
+            absent = [each.client_id for each in report.failed if isinstance(each, Absence)]
+            if not (absent and self._runtime.await_return(absent, first_try)):
+                raise _too_few_answers(server_round, report, needed)
+            self._go_back_to(self.progress)
+        for failure in report.failed:
+            _log.warning(
+                "Round %d: client %d is left out: %s.",
+                server_round,
+                failure.client_id,
+                failure.reason,
+            )
+        if culprit := first_not_finite(self.strategy.weights):
+            raise RunError(f"round {server_round}: the global {culprit} is not finite. {_DIVERGED}")
         self._line = {
             "round": server_round,
             "clients": list(self.strategy.cohort),
             **{f"logged_{n}" if n.startswith(_RESERVED) else n: v for n, v in report.logs.items()},
-            "seconds": time.perf_counter() - started,
+            "seconds": time.monotonic() - started,
             "bytes_up": sum(sizes_up),
             "bytes_down": sum(_bytes(assignment.instruction) for assignment in assignments),
         }
@@ -116,27 +142,9 @@ class RoundServer(Server):
             strategy.server_set = ServerSet(labels, partial(self._runtime.predict, split="server"))
         strategy.start(sizes)
 
-    def _judge(self, server_round: int, report: RoundReport) -> None:
-        """The failure policy: a round stands if some client's answer does."""
-        if not report.answered:
-            if not report.failed:
-                raise RunError(f"round {server_round}: the strategy chose no client")
-            first = report.failed[0]
-            hint = f". {_DIVERGED}" if "not finite" in first.reason else ""
-            raise RunError(
-                f"round {server_round}: every client failed; "
-                f"client {first.client_id}: {first.reason}{hint}"
-            )
-        for failure in report.failed:
-            _log.warning(
-                "Round %d: client %d is left out: %s.",
-                server_round,
-                failure.client_id,
-                failure.reason,
-            )
-        self._runtime.check_round(server_round, len(report.answered))
-        if culprit := first_not_finite(self.strategy.weights):
-            raise RunError(f"round {server_round}: the global {culprit} is not finite. {_DIVERGED}")
+    def _go_back_to(self, progress: Progress) -> None:
+        self.strategy.weights = progress.weights
+        self.strategy.load_state_dict(copy_tree(progress.strategy))
 
     def _evaluate_if_due(self, server_round: int, last_round: int) -> dict[str, float]:
         every = self._config.evaluation.every
@@ -177,6 +185,21 @@ class RoundServer(Server):
         for client_id in clients:
             if versions := {int(each[client_id]) for each in needed} - {0}:
                 self._runtime.keep_states(client_id, versions)
+
+
+def _too_few_answers(server_round: int, report: RoundReport, needed: int) -> RunError:
+    if not report.failed:
+        return RunError(f"round {server_round}: the strategy chose no client")
+    first = report.failed[0]
+    outcome = "every client failed"
+    if report.answered:
+        outcome = f"{len(report.answered)} clients answered, where {needed} are needed"
+    hint = f". {_DIVERGED}" if "not finite" in first.reason else ""
+    if isinstance(first, Absence):
+        hint = ". Once they are back, repeat the command with --resume"
+    return RunError(
+        f"round {server_round}: {outcome}; client {first.client_id}: {first.reason}{hint}"
+    )
 
 
 def _weighed(replies: Iterable[Update | Failure], sizes: list[int]) -> Iterator[Update | Failure]:

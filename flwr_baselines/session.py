@@ -1,25 +1,23 @@
 """One sitting of a run: open or create its folder, train the rounds that remain, sum up."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from clients import StateStore
 from flwr_baselines import plugins
-from flwr_baselines.assembly.experiment import Experiment, assemble
+from flwr_baselines.assembly.experiment import Experiment
 from flwr_baselines.config.loader import to_yaml
 from flwr_baselines.config.schema import Config
-from flwr_baselines.errors import InputError, KeyProblem, RunError
+from flwr_baselines.errors import InputError, RunError
 from flwr_baselines.figures.run import draw_curves, draw_partition
 from flwr_baselines.interrupts import interruptible
 from flwr_baselines.runtimes import hardware
-from flwr_baselines.runtimes.base import Runtime
-from flwr_baselines.runtimes.engines import simulate
+from flwr_baselines.runtimes.engines import Simulated, Venue
 from flwr_baselines.server import RoundServer
 from flwr_baselines.storage import provenance
 from flwr_baselines.storage.checkpoints import Checkpoints, Progress, serialise
@@ -28,8 +26,6 @@ from flwr_baselines.storage.folder import FORMAT, RunFolder
 from flwr_baselines.storage.trees import weights_sha256
 from flwr_baselines.terminal import Display
 from partitions import Partition
-
-Connect = Callable[[Experiment], AbstractContextManager[Runtime]]
 
 
 @dataclass(frozen=True)
@@ -40,27 +36,25 @@ class Sitting:
     continues: bool = False
     allow_changed_code: bool = False
     progress: bool = True
-    connect: Connect | None = None
-    """Reaches clients that run elsewhere and keep their own state; None simulates them."""
 
 
-def sit(sitting: Sitting) -> dict[str, Any]:
-    """Returns the run's summary."""
+def sit(sitting: Sitting, venue: Venue | None = None) -> dict[str, Any]:
+    """Returns the run's summary. Without a venue, the clients are simulated."""
     config, folder = sitting.config, sitting.folder
     with ExitStack() as stack:
         stack.enter_context(interruptible())
-        device, workers = stack.enter_context(on_hardware(config))
+        device = stack.enter_context(hardware.claimed(config))
+        venue = venue or Simulated(config)
         if folder is not None and sitting.continues:
             stack.enter_context(folder.locked())
-            experiment = reopen(folder, config, device, sitting.allow_changed_code)
+            experiment = reopen(folder, config, device, venue, sitting.allow_changed_code)
         else:
-            experiment = assemble(config, device)
+            experiment = venue.assemble(config, device, None)
             folder = folder or RunFolder.fresh(_run_name(config))
             stack.enter_context(folder.locked())
             folder.require_unused()
 
-        store = StateStore(folder.client_states)
-        checkpoints = Checkpoints(folder, None if sitting.connect else store)
+        checkpoints = Checkpoints(folder, venue.store(folder))
         saved = stack.enter_context(closing(checkpoints)).load(device)
         done = saved.round if saved else 0
         if done > config.rounds:
@@ -70,45 +64,24 @@ def sit(sitting: Sitting) -> dict[str, Any]:
             summary = folder.summary()
         else:
             stack.enter_context(_faults_explained())
-            if sitting.connect:
-                runtime = stack.enter_context(sitting.connect(experiment))
             _prepare_folder(folder, experiment, done)
-            display.announce(
-                experiment.config,
-                folder.path,
-                done,
-                "" if sitting.connect else _where(config, workers),
-            )
-            if not sitting.connect:
-                runtime = stack.enter_context(
-                    simulate(config.runtime, experiment.factory, workers, store)
-                )
-            server = RoundServer(experiment, runtime, folder, checkpoints, saved, display.round)
-            server.fit(config.rounds, timeout=None)
-            summary = _finish(experiment, server, folder)
+            display.announce(experiment.config, folder.path, done, venue.where)
+            with venue.connect(experiment, folder) as runtime:
+                server = RoundServer(experiment, runtime, folder, checkpoints, saved, display.round)
+                server.fit(config.rounds, timeout=None)
+                summary = _finish(experiment, server, folder)
         display.conclude(summary, folder.path)
         return summary
 
 
-@contextmanager
-def on_hardware(config: Config) -> Iterator[tuple[torch.device, list[torch.device]]]:
-    """The server's device and each worker's, with this process set to compute as they do."""
-    runtime = config.runtime
-    try:
-        devices = workers = hardware.choose_devices(runtime.device)
-        if runtime.engine == "ray":
-            cores = hardware.usable_cores()
-            workers = hardware.place_workers(runtime, devices, config.clients_per_round, cores)
-    except KeyProblem as problem:
-        raise config._origins.locate(problem) from None
-    with hardware.computing_alike(runtime.threads, devices[0]):
-        yield devices[0], workers
-
-
-def reopen(folder: RunFolder, config: Config, device: torch.device, any_code: bool) -> Experiment:
+def reopen(
+    folder: RunFolder, config: Config, device: torch.device, venue: Venue, any_code: bool
+) -> Experiment:
     """The experiment of a stored run, if its data, partition and code are still the same."""
     if not folder.provenance_file.exists() and not folder.checkpoints.exists():
-        return assemble(config, device)  # It was killed while the folder was being set up.
+        return venue.assemble(
+            config, device, None
+        )  # It was killed while the folder was being set up.
     saved = folder.provenance()
     plugins.search_also([Path.cwd(), *provenance.code_folders(saved)])
     stored = None
@@ -117,7 +90,7 @@ def reopen(folder: RunFolder, config: Config, device: torch.device, any_code: bo
             stored = Partition.from_json(folder.partition_file.read_bytes())
         except (OSError, ValueError) as error:
             raise InputError(f"{folder.partition_file} is missing or damaged ({error})") from None
-    experiment = assemble(config, device, stored)
+    experiment = venue.assemble(config, device, stored)
     provenance.require_same(saved, provenance.record(experiment), folder.path, any_code)
     return experiment
 
@@ -129,7 +102,10 @@ def _prepare_folder(folder: RunFolder, experiment: Experiment, done: int) -> Non
     write_whole(folder.config_file, to_yaml(experiment.config), durable=True)
     if not done:
         write_whole(folder.partition_file, experiment.partition_json, durable=True)
-        draw_partition(experiment.class_counts, experiment.dataset.classes, folder.partition_figure)
+        if experiment.class_counts.any():
+            draw_partition(
+                experiment.class_counts, experiment.dataset.classes, folder.partition_figure
+            )
     write_whole(folder.provenance_file, to_json(provenance.record(experiment), 2), durable=True)
     folder.rewind(done)
 
@@ -178,10 +154,3 @@ def _faults_explained() -> Iterator[None]:
 def _run_name(config: Config) -> str:
     source = Path(config._origins.source)
     return source.stem if source.suffix else config.strategy.name.rpartition(":")[2]
-
-
-def _where(config: Config, workers: list[torch.device]) -> str:
-    if config.runtime.engine == "local":
-        return f" in this process ({workers[0]})"
-    devices = ", ".join(dict.fromkeys(map(str, workers)))
-    return f" on {len(workers)} Ray worker{'s' * (len(workers) > 1)} ({devices})"

@@ -24,12 +24,11 @@ class _Notes(logging.Handler):
         print(text, file=sys.stderr if warns else sys.stdout, flush=True)
 
 
-def show_own_log_only() -> None:
+def show_own_log() -> None:
     for name in _LOGGERS:
         logger = logging.getLogger(name)
         logger.setLevel(logging.INFO)
         logger.handlers = [_Notes()]
-    logging.getLogger("flwr").disabled = True
 
 
 class Display:
@@ -52,7 +51,7 @@ class Display:
         self._printed = time.monotonic()
         self._console.print(
             f"{config.strategy.name}, {config.model.name} on {config.data.name}: "
-            f"{config.clients_per_round} of {config.partition.clients} clients a round{where}"
+            f"{config.clients_per_round} of {config.partition.clients} clients a round {where}"
         )
         self._console.print(
             f"Resuming {folder} after round {done}" if done else f"Writing to {folder}"

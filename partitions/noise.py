@@ -11,6 +11,7 @@ def corrupt_labels(
     partition: Partition,
     rng: np.random.Generator,
     *,
+    classes: int,
     share: float,
     rate: float = 1.0,
 ) -> tuple[Indices, list[int]]:
@@ -19,7 +20,7 @@ def corrupt_labels(
     In each, `rate` of the training labels become another class, drawn uniformly. Hold-outs
     stay clean, so that validation still measures the true task.
     """
-    clients, classes = len(partition.clients), int(labels.max()) + 1
+    clients = len(partition.clients)
     count = int(clients * exact(share))
     if share > 0 and count == 0:
         raise ValueError(f"a share of {share} of {clients} clients is less than one client")

@@ -74,15 +74,15 @@ def split(
     if len(dealt) != clients:
         raise ValueError(f"the rule made {len(dealt):,} clients, not {clients:,}")
     _check_disjoint(dealt, len(rest))
-    kept, trained = exact(keep), 1 - exact(holdout)
-    shares = []
-    for own in dealt:
-        own = rng.permutation(rest[own])[: max(int(len(own) * kept), 1)]
-        cut = max(int(len(own) * trained), 1)
-        shares.append(Share(own[:cut], own[cut:]))
-    partition = Partition(shares, server)
+    partition = Partition([cut_share(rest[own], rng, holdout, keep) for own in dealt], server)
     partition.check(len(labels))
     return partition
+
+
+def cut_share(own: Indices, rng: np.random.Generator, holdout: float, keep: float) -> Share:
+    kept = rng.permutation(own)[: max(int(len(own) * exact(keep)), 1)]
+    cut = max(int(len(kept) * (1 - exact(holdout))), 1)
+    return Share(kept[:cut], kept[cut:])
 
 
 def _server_set(labels: Indices, per_class: int, rng: np.random.Generator) -> Indices:

@@ -1,6 +1,7 @@
 """How many examples each client gets. Quantity skew follows Li et al. 2022, arXiv 2102.02079."""
 
 from fractions import Fraction
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 Indices = NDArray[np.int64]
 
 
+@cache
 def exact(share: float) -> Fraction:
     """The decimal as it was typed: ⌊90·(1 − 0.3)⌋ is 63, where binary floats give 62."""
     return Fraction(str(share))

@@ -150,8 +150,8 @@ class TensorStrategy(Strategy):
         given = Instruction.from_flower(common.parameters_to_ndarrays(parameters), {}, self.layout)
         self.weights = protocol.to_device(given.tensors, self.device)
         assignments = self.plan(server_round)
-        messages = zip(assignments, protocol.to_fit_messages(assignments), strict=True)
-        return [(self.proxies[assignment.client_id], ins) for assignment, ins in messages]
+        messages = zip(assignments, protocol.to_messages(assignments), strict=True)
+        return [(self.proxies[a.client_id], FitIns(*message)) for a, message in messages]
 
     def aggregate_fit(
         self,

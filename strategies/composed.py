@@ -102,8 +102,8 @@ class ComposedStrategy(TensorStrategy):
         average = {name: average[name].to(current.dtype) for name, current in floats.items()}
 
         # Only trainable tensors are stepped: momentum can push a running variance below zero.
-        w = {name: floats[name].double() for name in self.layout.names(Role.TRAINABLE)}
-        stepped = self.optimizer.step(w, {name: w[name] - average[name] for name in w})
+        trainable = {name: floats[name] for name in self.layout.names(Role.TRAINABLE)}
+        stepped = self.optimizer.advance(trainable, average)
         merged = {**self.weights, **largest, **average, **stepped}
         return {name: merged[name].to(old.dtype).contiguous() for name, old in self.weights.items()}
 

@@ -20,6 +20,10 @@ class Sgd(ServerOptimizer, name="sgd"):
     def step(self, weights: Tensors, gradient: Tensors) -> Tensors:
         return {name: weights[name].sub(g, alpha=self.lr) for name, g in gradient.items()}
 
+    def advance(self, weights: Tensors, average: Tensors) -> Tensors:
+        # Skipping five passes over the model matters when clients are quick.
+        return average if self.lr == 1 else super().advance(weights, average)
+
 
 class FedAvg(ComposedStrategy):
     def __init__(

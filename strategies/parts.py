@@ -113,3 +113,7 @@ class ServerOptimizer(Part, ABC):
     @abstractmethod
     def step(self, weights: Tensors, gradient: Tensors) -> Tensors:
         """New weights, from the pseudo-gradient g = w − average. All are float64."""
+
+    def advance(self, weights: Tensors, average: Tensors) -> Tensors:
+        w = {name: tensor.double() for name, tensor in weights.items()}
+        return self.step(w, {name: w[name] - average[name] for name in w})

@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+from deployed import deploy  # noqa: F401
 from hypothesis import settings
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -13,6 +14,8 @@ def private_environment(tmp_path_factory):
     """The user's cache stays untouched, and child processes find the modules beside the tests."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FLWR_BASELINES_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        patch.delenv("FLWR_BASELINES_TOKEN", raising=False)
         patch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
         yield
 

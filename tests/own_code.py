@@ -1,9 +1,12 @@
 """One of each thing that a user may name in a config."""
 
+import time
+from pathlib import Path
+
 import numpy as np
 from torch import nn
 
-from flwr_baselines import Client, Filter, Sampler, ServerOptimizer
+from flwr_baselines import Client, Filter, Sampler, ScaffoldClient, ServerOptimizer
 
 
 def stripes(count):
@@ -60,3 +63,38 @@ class SignStep(ServerOptimizer):
 
     def step(self, weights, gradient):
         return {name: w - self.size * gradient[name].sign() for name, w in weights.items()}
+
+
+class Stalling(Client):
+    """Client 1 stops in the round that the file `stall` names, for as long as it names it."""
+
+    def after_training(self, ctx):
+        stall = Path("stall")
+        while ctx.client_id == 1 and stall.exists() and stall.read_text() == str(ctx.round):
+            Path("stalled").touch()
+            time.sleep(0.01)
+
+
+class StallingScaffold(ScaffoldClient):
+    def after_training(self, ctx):
+        Stalling.after_training(self, ctx)
+        super().after_training(ctx)
+
+
+class Unsound(Client):
+    """Clients 0 to 4 each spoil their reply in another way."""
+
+    def fit(self, parameters, config):
+        arrays, examples, metrics = super().fit(parameters, config)
+        match self.client_id:
+            case 0:
+                arrays[0] = arrays[0][1:]
+            case 1:
+                arrays[0] = arrays[0] * np.nan
+            case 2:
+                examples = 10**9
+            case 3:
+                arrays.pop()
+            case 4:
+                raise OSError("the disk\x1b[2J is gone")
+        return arrays, examples, metrics

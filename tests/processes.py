@@ -1,5 +1,6 @@
 """The command line as real processes."""
 
+import socket
 import subprocess
 import sys
 import time
@@ -73,3 +74,21 @@ def flower_environment(home):
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     }
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def says(process, text):
+    wait_until(lambda: text in process.log.read_text(), process)
+
+
+def ends(process, status=0):
+    """The output of a process, once it has ended with that status."""
+    found = process.wait(120)
+    output = process.log.read_text()
+    assert found == status and "Traceback" not in output, output
+    return output

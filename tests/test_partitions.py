@@ -124,7 +124,7 @@ def test_the_server_set_is_balanced_and_reaches_no_client(rule):
 
 def test_noise_hits_the_training_labels_of_the_stated_share():
     partition = split(CIFAR, iid, 20, rng())
-    labels, noisy = corrupt_labels(CIFAR, partition, rng(), share=0.25, rate=0.4)
+    labels, noisy = corrupt_labels(CIFAR, partition, rng(), classes=10, share=0.25, rate=0.4)
     assert len(noisy) == 5
     for client, share in enumerate(partition.clients):
         assert (labels != CIFAR)[share.train].sum() == (900 if client in noisy else 0)

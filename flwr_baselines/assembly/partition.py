@@ -7,9 +7,10 @@ import numpy as np
 from clients.protocol import generator
 from flwr_baselines import plugins, registry
 from flwr_baselines.config.schema import PartitionConfig
-from flwr_baselines.datasets.dataset import Labels
+from flwr_baselines.datasets.dataset import Dataset, Labels
 from flwr_baselines.errors import KeyProblem
-from partitions import Partition, corrupt_labels, split
+from partitions import Partition, Share, corrupt_labels, split
+from partitions.partition import cut_share
 
 
 def server_per_class(config: PartitionConfig, labels: Labels, needs_server_set: bool) -> int:
@@ -46,11 +47,21 @@ def read_partition(path: Path) -> Partition:
 
 
 def noisy_labels(
-    config: PartitionConfig, labels: Labels, partition: Partition, seed: int
+    config: PartitionConfig, dataset: Dataset, partition: Partition, seed: int
 ) -> tuple[Labels, list[int]]:
     """The labels that the clients train on, and the ids of those whose labels are wrong."""
-    rng = generator(seed, "label noise")
     with plugins.blamed_on("partition.noisy_clients"):
         return corrupt_labels(
-            labels, partition, rng, share=config.noisy_clients, rate=config.noise_rate
+            dataset.labels,
+            partition,
+            generator(seed, "label noise"),
+            classes=len(dataset.classes),
+            share=config.noisy_clients,
+            rate=config.noise_rate,
         )
+
+
+def lone_share(config: PartitionConfig, examples: int, seed: int, client_id: int) -> Share:
+    """The split of a site's own examples. It does not depend on any other site."""
+    rng = generator(seed, "own data", client_id=client_id)
+    return cut_share(np.arange(examples), rng, config.holdout, config.keep)

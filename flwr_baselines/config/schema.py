@@ -30,6 +30,7 @@ _BelowOne = Annotated[float, Checked(_below_one)]
 _OptionalBelowOne = Annotated[float | None, Checked(optional(_below_one))]
 _OptionalSwitch = Annotated[bool | None, Checked(optional(switch))]
 _AutoSwitch = Annotated[bool | _Auto, Checked(auto_or(switch))]
+_Seconds = Annotated[float, Checked(number(least=0, most=10**7))]
 _OptionalPath = Annotated[str | None, Checked(optional(values.path))]
 
 # The keys that our own parts and augmentations take.
@@ -77,6 +78,16 @@ def _augment(value: Any) -> Any:
         return _spec(registry.AUGMENTATIONS)(value)
 
 
+def _per_channel(check: values.Check) -> values.Check:
+    def check_each(value: Any) -> list[float]:
+        return [
+            check(each)
+            for each in (value if isinstance(value, list | tuple) and value else [value])
+        ]
+
+    return check_each
+
+
 def _device(value: Any) -> str:
     if isinstance(value, str) and re.fullmatch(r"cuda:[0-9]{1,2}", value.lower()):
         return f"cuda:{int(value[5:])}"
@@ -114,12 +125,19 @@ def _refuse_further_keys(section: Section, prefix: str) -> None:
 class DataConfig(Section):
     selector = "name"
     name: Annotated[str, Checked(choice(registry.DATASETS, or_import=True))] = "cifar10"
-    """cifar10, cifar100, mnist, fmnist, digits, folder, npz, or module:Name."""
+    """cifar10, cifar100, mnist, fmnist, digits, folder, npz, or module:Name. A server whose
+    sites bring their own data may have none."""
     root: _OptionalPath = None
     """Where the data is, or is downloaded to. By default, the user's cache folder."""
     augment: Annotated[bool | _Spec, Checked(_augment)] = True
     """true is crop_flip for colour images and none for grey; or false, crop, crop_flip,
     module:Name."""
+    size: Annotated[int | None, Checked(optional(whole(1, 4096)))] = None
+    """Resize images to a square of this side. By default they keep their commonest size."""
+    mean: Annotated[list[float] | None, Checked(optional(_per_channel(_share)))] = None
+    """Subtracted from pixels on the scale from 0 to 1: one number, or one per channel."""
+    std: Annotated[list[float] | None, Checked(optional(_per_channel(_positive)))] = None
+    """What they are then divided by."""
     classes: _OptionalCount = None
     """If given, the data must have this many classes."""
     channels: _OptionalCount = None
@@ -306,6 +324,19 @@ class RuntimeConfig(Section):
     """cpu, cuda (all GPUs) or cuda:N; auto takes the GPUs if there are any."""
 
 
+class DeploymentConfig(Section):
+    round_seconds: Annotated[float, Checked(number(above=0, most=10**7))] = 600
+    """The deadline for a client's answer."""
+    min_answers: _Count = 1
+    """A round with fewer sound answers is run again once the missing clients are back."""
+    rejoin_seconds: _Seconds = 30
+    """For this long after losing a client, the server holds a round up for it."""
+    wait_seconds: _Seconds = 600
+    """The server exits after waiting this long with too few clients."""
+    retry_seconds: _Seconds = 300
+    """A client exits after failing for this long to reach the server."""
+
+
 @dataclass(frozen=True)
 class Origins:
     """Where a config came from. Equal configs stay equal whatever this holds."""
@@ -338,6 +369,7 @@ class Config(Section):
     evaluation: EvaluationConfig = EvaluationConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     runtime: RuntimeConfig = RuntimeConfig()
+    deployment: DeploymentConfig = DeploymentConfig()
 
     _origins: Origins = PrivateAttr(default_factory=Origins)
 
@@ -354,6 +386,12 @@ class Config(Section):
                 "clients_per_round",
                 f"{self.clients_per_round} is more than the {self.partition.clients} of "
                 "partition.clients; lower the one or raise the other",
+            )
+        if self.deployment.min_answers > self.clients_per_round:
+            raise KeyProblem(
+                "deployment.min_answers",
+                f"{self.deployment.min_answers} is more than the {self.clients_per_round} of "
+                "clients_per_round",
             )
         return self
 

@@ -39,7 +39,7 @@ def read_yaml(path: Path) -> tuple[dict[str, Any], dict[KeyPath, int]]:
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path}: has {path.stat().st_size:,} bytes; the limit is {MAX_BYTES:,}")
     reader = _Reader(str(path))
-    values = reader.read(_decode(raw))
+    values = reader.read(decode_text(raw))
     if not isinstance(values, dict | None):
         raise InputError(f"{path}: expected lines of the form `key: value`")
     return values or {}, reader.lines
@@ -62,7 +62,7 @@ def parse_scalar(text: str) -> Any:
     return float(word) if _DECIMAL.fullmatch(word) else text
 
 
-def _decode(raw: bytes) -> str:
+def decode_text(raw: bytes) -> str:
     encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8-sig")
     if encoding == "utf-8-sig" and b"\0" in raw[:2]:
         encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"

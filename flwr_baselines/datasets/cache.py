@@ -17,7 +17,7 @@ from flwr_baselines.datasets.dataset import Dataset
 _log = logging.getLogger(__name__)
 
 # Raise this when a reader's output changes; older entries are then rebuilt.
-_FORMAT = 1
+_FORMAT = 2
 
 
 def cache_folder() -> Path:
@@ -62,7 +62,9 @@ def _build(entry: Path, stamp: str, decode: Callable[[Path | None], Dataset]) ->
         for name, array in dataset.arrays.items():
             if not (entry / f"{name}.npy").exists():
                 np.save(entry / f"{name}.npy", np.ascontiguousarray(array))
-        facts = {key: getattr(dataset, key) for key in ("classes", "mean", "std", "sha256")}
+        facts = {
+            key: getattr(dataset, key) for key in ("classes", "mean", "std", "moments", "sha256")
+        }
         sums = {name: _crc32(entry / f"{name}.npy") for name in dataset.arrays}
         index = {"stamp": _digest([stamp, facts]), "facts": facts, "crc32": sums}
         (entry / "index.json").write_text(json.dumps(index))

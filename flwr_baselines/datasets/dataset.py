@@ -1,7 +1,7 @@
 """A decoded dataset."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,19 @@ from numpy.typing import NDArray
 
 Images = NDArray[np.uint8]
 Labels = NDArray[np.int64]
+# Per channel: the number of values, their sum and their sum of squares. These are exact, so
+# sites that add theirs up find the very statistics of the pooled data.
+Moments = list[list[int]]
 
 _BLOCK_BYTES = 2**24
+
+
+@dataclass(frozen=True)
+class Format:
+    """The form that images are brought to. What is None is left to the data."""
+
+    size: tuple[int, int] | None = None
+    channels: int | None = None
 
 
 @dataclass(frozen=True)
@@ -23,6 +34,7 @@ class Dataset:
     classes: list[str]
     mean: list[float]
     std: list[float]
+    moments: Moments
     sha256: str
     home: Path | None = None
     """The cache entry that the arrays are mapped from, if any."""
@@ -35,7 +47,8 @@ class Dataset:
             digest.update(f"{name}{arrays[name].shape}".encode())
             for block in _blocks(arrays[name]):
                 digest.update(np.ascontiguousarray(block).data)
-        return cls(arrays, list(classes), *_statistics(arrays["x_train"]), digest.hexdigest())
+        moments = _moments(arrays["x_train"])
+        return cls(arrays, list(classes), *statistics(moments), moments, digest.hexdigest())
 
     @property
     def labels(self) -> Labels:
@@ -56,16 +69,28 @@ def _blocks(array: NDArray[Any]) -> list[NDArray[Any]]:
     return [array[start : start + rows] for start in range(0, len(array), rows)]
 
 
-def _statistics(images: Images) -> tuple[list[float], list[float]]:
-    """From histograms, which are exact, so every machine finds the same numbers."""
+def _moments(images: Images) -> Moments:
     levels = np.arange(256, dtype=object)
-    means, deviations = [], []
+    moments = []
     for channel in range(images.shape[3]):
-        each = [
-            np.bincount(block[..., channel].ravel(), minlength=256) for block in _blocks(images)
-        ]
-        counts = np.sum(each, axis=0).astype(object)
-        total, first, second = (int((counts * levels**power).sum()) for power in range(3))
-        means.append(first / total / 255)
-        deviations.append(((second * total - first**2) / total**2) ** 0.5 / 255 or 1.0)
-    return means, deviations
+        counts = np.zeros(256, object)
+        for block in _blocks(images):
+            counts += np.bincount(block[..., channel].ravel(), minlength=256).astype(object)
+        moments.append([int((counts * levels**power).sum()) for power in range(3)])
+    return moments
+
+
+def statistics(moments: Moments) -> tuple[list[float], list[float]]:
+    """Each channel's mean and deviation, on the scale from 0 to 1."""
+    means = [first / max(count, 1) / 255 for count, first, _ in moments]
+    variances = [(second * n - first**2) / max(n, 1) ** 2 for n, first, second in moments]
+    return means, [variance**0.5 / 255 if variance > 0 else 1.0 for variance in variances]
+
+
+def in_class_order(names: Iterable[str]) -> list[str]:
+    """Alphabetical; or by value if all are numbers, so that 10 comes after 9."""
+    ordered = sorted(set(names))
+    try:
+        return sorted(ordered, key=int)
+    except ValueError:
+        return ordered

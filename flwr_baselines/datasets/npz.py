@@ -38,14 +38,19 @@ def _decode(path: Path) -> Dataset:
 def from_arrays(given: Mapping[str, Any]) -> Dataset:
     """Classes are the distinct training labels, in order, so they may count from 1 or be text."""
     named = {name.lower(): np.asarray(array) for name, array in given.items()}
-    if "x_test" not in named and "y_test" not in named and {"x_train", "y_train"} <= set(named):
-        named |= {"x_test": named["x_train"][:0], "y_test": named["y_train"][:0]}
+    for absent, present in (("test", "train"), ("train", "test")):
+        halves = {f"{v}_{absent}": named.get(f"{v}_{present}") for v in "xy"}
+        if not halves.keys() & named.keys():
+            named |= {
+                name: half[:0] for name, half in halves.items() if half is not None and half.ndim
+            }
     if missing := [f"{v}_{s}" for s in ("train", "test") for v in "xy" if f"{v}_{s}" not in named]:
         raise ValueError(f"it lacks {', '.join(missing)}; it holds {', '.join(given) or 'nothing'}")
-    if not named["x_train"].size:
+    leading = "train" if named["x_train"].size else "test"
+    if not named[f"x_{leading}"].size:
         raise ValueError("x_train is empty")
-    classes = np.unique(_labels("y_train", named["y_train"]))
-    scale = _scale("x_train", named["x_train"])
+    classes = np.unique(_labels(f"y_{leading}", named[f"y_{leading}"]))
+    scale = _scale(f"x_{leading}", named[f"x_{leading}"])
     arrays: dict[str, NDArray[Any]] = {}
     for split in ("train", "test"):
         x, y = f"x_{split}", f"y_{split}"

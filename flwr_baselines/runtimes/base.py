@@ -11,8 +11,13 @@ from clients.protocol import Assignment, Failure, Tensors, Update
 from clients.scoring import Tally
 
 
+class Absence(Failure):
+    """The client was not there, or not in time. Asking again may help."""
+
+
 class Runtime(ABC):
     manager: ClientManager
+    min_answers = 1
 
     @abstractmethod
     def meet(self) -> tuple[list[ClientProxy], list[int] | None]:
@@ -38,5 +43,6 @@ class Runtime(ABC):
     def keep_states(self, client_id: int, versions: Collection[int]) -> None:
         """The server will never again ask that client for any other past version."""
 
-    def check_round(self, server_round: int, answered: int) -> None:  # noqa: B027
-        """Raise `RunError` if that many sound answers are too few to go on."""
+    def await_return(self, absent: Collection[int], since: float) -> bool:
+        """Whether one of those clients is back in time for a round that began at `since`."""
+        return False

@@ -12,7 +12,7 @@ import joblib
 import numpy as np
 import torch
 
-from flwr_baselines.config.schema import RuntimeConfig
+from flwr_baselines.config.schema import Config, RuntimeConfig
 from flwr_baselines.errors import KeyProblem
 
 _WORKERS_PER_GPU = 4
@@ -71,15 +71,19 @@ def compute_alike(threads: int, device: torch.device) -> None:
 
 
 @contextmanager
-def computing_alike(threads: int, device: torch.device) -> Iterator[None]:
-    """`compute_alike` in a caller's process, whose settings and generators come back after."""
+def claimed(config: Config) -> Iterator[torch.device]:
+    """This process's device, under `compute_alike`. Settings and generators come back after."""
+    try:
+        device = choose_devices(config.runtime.device)[0]
+    except KeyProblem as problem:
+        raise config._origins.locate(problem) from None
     before = torch.get_num_threads(), torch.backends.cudnn.benchmark
     deterministic = torch.are_deterministic_algorithms_enabled()
     generators = random.getstate(), np.random.get_state()
     try:
-        compute_alike(threads, device)
+        compute_alike(config.runtime.threads, device)
         with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
-            yield
+            yield device
     finally:
         torch.set_num_threads(before[0])
         torch.backends.cudnn.benchmark = before[1]

@@ -2,15 +2,20 @@
 
 import logging
 import os
-import shutil
 import signal
 import site
+import subprocess
+import sys
 import tempfile
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+import psutil
+
+from flwr_baselines.runtimes import janitor
 
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -22,6 +27,8 @@ _QUIET = {
     # Bookkeeping for a dashboard that is off; it grows with every call.
     "RAY_task_events_report_interval_ms": "0",
     "RAY_enable_metrics_collection": "0",
+    # Ray lowers its workers' priority, which starves them on a shared machine.
+    "RAY_worker_niceness": "0",
 }
 # A Unix socket's path holds 107 bytes, and Ray adds about 70 to this folder's.
 _LONGEST_TEMP_ROOT = 20
@@ -40,7 +47,11 @@ def ray_session(cpus: int) -> Iterator[None]:
         tempfile.mkdtemp(prefix="flwr-", dir=root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp")
     )
     with ExitStack() as cleanup:
-        cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        script = [sys.executable, "-I", "-S", janitor.__file__, str(folder)]
+        clearer = cleanup.enter_context(
+            subprocess.Popen(script, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
+        )
+        others = psutil.Process().children()
         cleanup.callback(ray.shutdown)
         # Ray asks cloud metadata hosts who it is, unless this file is in its home.
         (folder / "ray_bootstrap_config.yaml").write_text("{}")
@@ -59,6 +70,11 @@ def ray_session(cpus: int) -> Iterator[None]:
                 _node_ip_address="127.0.0.1",
                 _temp_dir=str(folder),
             )
+        assert clearer.stdin is not None
+        for child in set(psutil.Process().children()) - set(others):
+            with suppress(psutil.NoSuchProcess):
+                for process in (child, *child.children(recursive=True)):
+                    clearer.stdin.write(b"%d\n" % process.pid)
         yield
 
 

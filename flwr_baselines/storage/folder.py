@@ -25,6 +25,7 @@ class RunFolder:
         self.config_file = path / "config.yaml"
         self.partition_file = path / "partition.json"
         self.provenance_file = path / "provenance.json"
+        self.sites_file = path / "sites.json"
         self.metrics_file = path / "metrics.jsonl"
         self.clients_file = path / "clients.jsonl"
         self.summary_file = path / "summary.json"
@@ -36,11 +37,11 @@ class RunFolder:
         self.client_states = self.checkpoints / "clients"
 
     @classmethod
-    def fresh(cls, name: str) -> "RunFolder":
+    def fresh(cls, name: str, parent: Path = Path("runs")) -> "RunFolder":
         """A new folder under runs/. It is made at once, so two runs cannot pick the same."""
         stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
         for attempt in count(1):
-            path = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
+            path = parent / (stem if attempt == 1 else f"{stem}-{attempt}")
             with writable(path):
                 path.parent.mkdir(exist_ok=True)
                 try:
@@ -92,6 +93,9 @@ class RunFolder:
 
     def provenance(self) -> dict[str, Any]:
         return self._read(self.provenance_file)
+
+    def sites(self) -> dict[str, Any]:
+        return self._read(self.sites_file)
 
     def summary(self) -> dict[str, Any]:
         return self._read(self.summary_file)

@@ -1,0 +1,42 @@
+"""A dataset brought to an image format, or to a list of classes, that is decided elsewhere."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from flwr_baselines.datasets.cache import cached
+from flwr_baselines.datasets.dataset import Dataset, Format
+from flwr_baselines.datasets.images import reshape_all
+from flwr_baselines.errors import InputError
+
+
+def conform(dataset: Dataset, form: Format) -> Dataset:
+    height, width = form.size or dataset.size
+    channels = form.channels or dataset.channels
+    if ((height, width), channels) == (dataset.size, dataset.channels):
+        return dataset
+    if dataset.channels not in (1, channels):
+        raise InputError(
+            f"the images have {dataset.channels} channels, where {channels} are needed"
+        )
+
+    def convert(entry: Path | None) -> Dataset:
+        shape = height, width, channels
+        images = {
+            name: reshape_all(array, shape, entry and entry / f"{name}.npy")
+            for name, array in dataset.arrays.items()
+            if name.startswith("x_")
+        }
+        return Dataset.of({**dataset.arrays, **images}, dataset.classes)
+
+    return cached("resized", [dataset.sha256, height, width, channels], [], convert)
+
+
+def relabel(dataset: Dataset, classes: Sequence[str]) -> Dataset:
+    """With labels that count in `classes`, which has all of the dataset's own and maybe more."""
+    position = {name: label for label, name in enumerate(classes)}
+    table = np.array([position[name] for name in dataset.classes], np.int64)
+    labels = {name: table[array] for name, array in dataset.arrays.items() if name.startswith("y_")}
+    return replace(dataset, arrays={**dataset.arrays, **labels}, classes=list(classes), home=None)

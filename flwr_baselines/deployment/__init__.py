@@ -1,0 +1,1 @@
+"""The same run as separate processes: over gRPC, or as a Flower app."""

@@ -1,0 +1,59 @@
+"""The `server` and `client` commands."""
+
+import logging
+from collections.abc import Sequence
+from concurrent.futures import as_completed, wait
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from flwr.common import ReconnectIns
+
+from flwr_baselines.config.schema import Config
+from flwr_baselines.deployment import transport
+from flwr_baselines.deployment.remote import in_thread
+from flwr_baselines.deployment.roster import Roster
+from flwr_baselines.deployment.security import Endpoint
+from flwr_baselines.deployment.site import Site, SiteClient
+from flwr_baselines.deployment.venue import Deployed
+from flwr_baselines.runtimes import hardware
+from flwr_baselines.session import Sitting, sit
+
+_log = logging.getLogger(__name__)
+
+_HANDSHAKE_SECONDS = 30
+_GOODBYE_SECONDS = 10
+
+
+def serve(sitting: Sitting, endpoint: Endpoint) -> None:
+    """Clients are dismissed only if the run is done; else they wait for a resumed server."""
+    roster = Roster(_HANDSHAKE_SECONDS)
+    with ExitStack() as stack:
+
+        def listen(clients: int) -> None:
+            stack.enter_context(transport.listening(roster, endpoint, clients))
+            stack.callback(roster.dismiss)
+
+        sit(sitting, Deployed(sitting.config, sitting.folder, roster, listen))
+        goodbye = ReconnectIns(seconds=None), _GOODBYE_SECONDS, None
+        leaving = [in_thread(partial(member.reconnect, *goodbye)) for member in roster.dismiss()]
+        wait(leaving, _GOODBYE_SECONDS)
+
+
+def take_part(
+    config: Config, ids: Sequence[int], data: Path | None, state: Path | None, endpoint: Endpoint
+) -> None:
+    with hardware.claimed(config) as device:
+        site = Site(config, device, data, state)
+        site.require_ids(ids)
+
+        def attend(client_id: int) -> None:
+            hardware.compute_alike(config.runtime.threads, device)  # It binds one thread only.
+            transport.attend(SiteClient(site, client_id), endpoint, config.deployment.retry_seconds)
+
+        try:
+            for future in as_completed([in_thread(partial(attend, k)) for k in ids]):
+                future.result()
+        finally:
+            site.close()
+    _log.info("The run is over.")

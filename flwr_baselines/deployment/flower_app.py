@@ -1,0 +1,77 @@
+"""The `ServerApp` and `ClientApp` behind `flwr run .`; pyproject.toml lists their settings."""
+
+import shlex
+from functools import cache
+from pathlib import Path
+
+from flwr.app import Context
+from flwr.client import Client
+from flwr.clientapp import ClientApp
+from flwr.server import History, Server, ServerAppComponents
+from flwr.serverapp import ServerApp
+
+from flwr_baselines.api import claim_folder
+from flwr_baselines.config.loader import load_config, parse_overrides
+from flwr_baselines.config.schema import Config
+from flwr_baselines.deployment.roster import Roster
+from flwr_baselines.deployment.site import Site, SiteClient
+from flwr_baselines.deployment.venue import Deployed
+from flwr_baselines.errors import InputError
+from flwr_baselines.runtimes import hardware
+from flwr_baselines.session import Sitting, sit
+from flwr_baselines.storage.folder import RunFolder
+from flwr_baselines.terminal import show_own_log
+
+# A SuperNode starts a process for every message, and the first may have data to decode.
+_HANDSHAKE_SECONDS = 600
+
+
+class _Launcher(Server):
+    """Flower wants a server at once, but ours can be built only once the sites have answered."""
+
+    def __init__(self, sitting: Sitting) -> None:
+        self._sitting, self._roster = sitting, Roster(_HANDSHAKE_SECONDS)
+        super().__init__(client_manager=self._roster)
+
+    def fit(self, num_rounds: int, timeout: float | None) -> tuple[History, float]:
+        sitting = self._sitting
+        venue = Deployed(sitting.config, sitting.folder, self._roster, listen=lambda clients: None)
+        return History(), sit(sitting, venue)["wall_seconds"]
+
+
+def _load(config: str, assignments: str) -> Config:
+    return load_config(config, parse_overrides(shlex.split(assignments)))
+
+
+def _make_server(context: Context) -> ServerAppComponents:
+    settings = context.run_config
+    config, out = _load(str(settings["config"]), str(settings["set"])), str(settings["out"])
+    if out and not Path(out).expanduser().is_absolute():
+        raise InputError(f"out: Flower chooses the working directory, so {out} must be absolute")
+    folder, continues = claim_folder(config, out or None, bool(settings["resume"]))
+    folder = folder or RunFolder.fresh("flwr-run", Path.home() / "flwr-baselines-runs")
+    show_own_log()
+    return ServerAppComponents(server=_Launcher(Sitting(config, folder, continues)))
+
+
+@cache
+def _site(config_name: str, assignments: str, data: str, state: str) -> Site:
+    """Flower's simulation asks for a client with every message; its actors keep this cache."""
+    config = _load(config_name, assignments)
+    device = hardware.choose_devices(config.runtime.device)[0]
+    hardware.compute_alike(config.runtime.threads, device)
+    return Site(config, device, Path(data) if data else None, Path(state) if state else None)
+
+
+def _make_client(context: Context) -> Client:
+    settings, node = context.run_config, context.node_config
+    places = str(node.get("data", "")), str(node.get("state", ""))
+    site = _site(str(settings["config"]), str(settings["set"]), *places)
+    client_id = int(node["partition-id"])
+    site.require_ids([client_id])
+    # Each message may reach another process, so the node is what holds the id.
+    return SiteClient(site, client_id, instance=str(context.node_id))
+
+
+server_app = ServerApp(server_fn=_make_server)
+client_app = ClientApp(client_fn=_make_client)

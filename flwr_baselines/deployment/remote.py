@@ -1,0 +1,163 @@
+"""The runtime whose clients are other processes. Nothing that they send is trusted."""
+
+import json
+import logging
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+from flwr.common import Code, EvaluateIns, EvaluateRes, FitIns, Parameters, Scalar
+from flwr.server.client_proxy import ClientProxy
+from torch import Tensor
+
+from clients import protocol
+from clients.protocol import Assignment, Failure, Instruction, Tensors, Update
+from clients.scoring import Tally
+from flwr_baselines.assembly.experiment import Experiment
+from flwr_baselines.deployment.handshake import KEEP, TERMS, Terms, printable
+from flwr_baselines.deployment.roster import Roster
+from flwr_baselines.runtimes.base import Absence, Runtime
+from flwr_baselines.runtimes.virtual_proxy import VirtualProxy
+
+_log = logging.getLogger(__name__)
+
+Call = Callable[[ClientProxy, Parameters, dict[str, Scalar], float], Any]
+
+
+class Remote(Runtime):
+    def __init__(
+        self, experiment: Experiment, roster: Roster, terms: Terms, sizes: list[int], own: Runtime
+    ) -> None:
+        """`own` runs models on the server's own examples."""
+        self.manager = self._roster = roster
+        self._experiment, self._sizes, self._own = experiment, sizes, own
+        self._config = experiment.config.deployment
+        self.min_answers = self._config.min_answers
+        self._terms = terms.model_dump_json()
+        self._keep: dict[int, str] = {}
+
+    def meet(self) -> tuple[list[ClientProxy], list[int]]:
+        # Connections come and go, so a strategy gets stand-ins that only carry the id.
+        make_client = self._experiment.factory.client
+        return [VirtualProxy(k, make_client) for k in range(len(self._sizes))], self._sizes
+
+    def train(self, assignments: Sequence[Assignment]) -> Iterator[Update | Failure]:
+        def fit(
+            proxy: ClientProxy, weights: Parameters, config: dict[str, Scalar], left: float
+        ) -> Any:
+            return proxy.fit(FitIns(weights, config), left, int(config[protocol.ROUND]))
+
+        for client_id, reply in self._ask_all(assignments, fit):
+            if not isinstance(reply, Absence):
+                reply = protocol.read_reply(client_id, reply, self._experiment.strategy.layout)
+            yield (
+                type(reply)(client_id, printable(reply.reason))
+                if isinstance(reply, Failure)
+                else reply
+            )
+
+    def assess(self, assignments: Sequence[Assignment]) -> dict[int, dict[str, Tally]]:
+        def evaluate(
+            proxy: ClientProxy, weights: Parameters, config: dict[str, Scalar], left: float
+        ) -> Any:
+            return proxy.evaluate(EvaluateIns(weights, config), left, int(config[protocol.ROUND]))
+
+        found = {}
+        for client_id, reply in self._ask_all(assignments, evaluate):
+            try:
+                found[client_id] = self._read_tallies(reply)
+            except (
+                ValueError,
+                TypeError,
+                KeyError,
+                AttributeError,
+                ArithmeticError,
+                RecursionError,
+            ) as error:
+                _log.warning(
+                    "Client %d is left out of the scores: %s.", client_id, printable(error)
+                )
+        return found
+
+    def score_holdouts(self, server_round: int, weights: Tensors) -> dict[int, Tally]:
+        instruction = Instruction(server_round, weights)
+        found = self.assess([Assignment(k, instruction) for k in range(len(self._sizes))])
+        return {k: tallies["holdout"] for k, tallies in found.items() if "holdout" in tallies}
+
+    def predict(self, models: Sequence[Tensors], split: str) -> Tensor:
+        return self._own.predict(models, split)
+
+    def keep_states(self, client_id: int, versions: Collection[int]) -> None:
+        self._keep[client_id] = json.dumps(sorted(versions))
+
+    def await_return(self, absent: Collection[int], since: float) -> bool:
+        deadline = since + self._config.wait_seconds
+        return time.monotonic() < deadline and self._roster.wait_until_joined(absent, 1, deadline)
+
+    def _read_tallies(self, reply: EvaluateRes | Absence) -> dict[str, Tally]:
+        if isinstance(reply, Absence) or reply.status.code != Code.OK:
+            raise ValueError(reply.reason if isinstance(reply, Absence) else reply.status.message)
+        classes = len(self._experiment.dataset.classes)
+        plain = json.loads(str(reply.metrics["tallies"]))
+        return {name: Tally.from_plain(each, classes) for name, each in plain.items()}
+
+    def _ask_all(self, assignments: Sequence[Assignment], call: Call) -> Iterator[tuple[int, Any]]:
+        """All at once, under one deadline. The replies come in id order."""
+        messages = list(protocol.to_messages(assignments))
+        deadline = time.monotonic() + self._config.round_seconds
+        futures = {}
+        for assignment, (weights, config) in zip(assignments, messages, strict=True):
+            client_id = assignment.client_id
+            config = {**config, TERMS: self._terms}
+            # Said once: the client may have stored a newer version by the next message.
+            config[KEEP] = self._keep.pop(client_id, "")
+            futures[client_id] = in_thread(
+                partial(self._ask, client_id, call, weights, config, deadline)
+            )
+        for client_id in list(futures):
+            try:
+                yield client_id, futures.pop(client_id).result(max(deadline - time.monotonic(), 0))
+            except TimeoutError:
+                # A frozen client does not even read its instruction; only hanging up ends that.
+                if (late := self._roster.members.get(client_id)) is not None:
+                    self._roster.drop(late)
+                yield client_id, self._late(client_id)
+
+    def _ask(
+        self,
+        client_id: int,
+        call: Call,
+        weights: Parameters,
+        config: dict[str, Scalar],
+        deadline: float,
+    ) -> Any:
+        """A client that is lost and returns in time is asked again, and gives the same answer."""
+        while (left := deadline - time.monotonic()) > 0:
+            proxy = self._roster.member(client_id, self._config.rejoin_seconds, deadline)
+            if proxy is None:
+                return Absence(client_id, "it is not connected")
+            try:
+                return call(proxy, weights, config, left)
+            except Exception:  # Each transport has its own errors for a connection that is gone.
+                self._roster.drop(proxy)
+        return self._late(client_id)
+
+    def _late(self, client_id: int) -> Absence:
+        return Absence(client_id, f"it missed the deadline of {self._config.round_seconds:g} s")
+
+
+def in_thread(function: Callable[[], Any]) -> Future[Any]:
+    """Unlike an executor's, this thread cannot keep the process from exiting."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future

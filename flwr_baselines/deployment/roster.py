@@ -1,0 +1,144 @@
+"""The server's list of clients. A connection enters it only through the handshake."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Collection
+
+from flwr.common import GetPropertiesIns, Properties, Scalar
+from flwr.server import SimpleClientManager
+from flwr.server.client_proxy import ClientProxy
+from pydantic import ValidationError
+
+from flwr_baselines.deployment.handshake import HELLO, VERDICT, Hello, printable
+from flwr_baselines.deployment.id_ranges import format_ids
+
+_log = logging.getLogger(__name__)
+
+_REPORT_SECONDS = 2
+
+
+class Roster(SimpleClientManager):
+    """Flower registers every connection here; `members` has those that were let in, by id."""
+
+    def __init__(self, handshake_seconds: float) -> None:
+        super().__init__()
+        self.members: dict[int, ClientProxy] = {}
+        self.hellos: dict[int, Hello] = {}
+        self.changed = threading.Condition()
+        self._handshake_seconds = handshake_seconds
+        self._objection: Callable[[Hello], str | None] = lambda hello: "the server is not ready"
+        self._open = threading.Event()
+        self._lost: dict[int, float] = {}
+        self._announcing = False
+
+    def open(self, objection: Callable[[Hello], str | None]) -> None:
+        """Begin to admit the clients to which there is no objection."""
+        self._objection = objection
+        self._open.set()
+
+    def register(self, client: ClientProxy) -> bool:
+        if registered := super().register(client):
+            # Apart, so that a silent peer holds up nobody else.
+            threading.Thread(target=self._greet, args=(client,), daemon=True).start()
+        return registered
+
+    def unregister(self, client: ClientProxy) -> None:
+        with self.changed:
+            super().unregister(client)
+            for client_id in [k for k, member in self.members.items() if member is client]:
+                del self.members[client_id]
+                self._lost[client_id] = time.monotonic()
+                if self._announcing:
+                    _log.warning("Client %d is gone.", client_id)
+            self.changed.notify_all()
+
+    def drop(self, client: ClientProxy) -> None:
+        """End a connection. The client is free to join again."""
+        self.unregister(client)
+        if hang_up := getattr(client, "hang_up", None):
+            hang_up()
+
+    def dismiss(self) -> list[ClientProxy]:
+        """The members, whose leaving is no longer news."""
+        with self.changed:
+            self._announcing = False
+            return list(self.members.values())
+
+    def member(self, client_id: int, grace: float, deadline: float) -> ClientProxy | None:
+        """The client's connection. If it was lost under `grace` seconds ago, it is waited for."""
+        with self.changed:
+            until = min(self._lost.get(client_id, -grace) + grace, deadline)
+            self.changed.wait_for(lambda: client_id in self.members, until - time.monotonic())
+            return self.members.get(client_id)
+
+    def wait_until_joined(self, wanted: Collection[int], enough: int, deadline: float) -> bool:
+        """Wait for `enough` of the wanted clients, and say whom the wait is for."""
+        told, told_at = None, -_REPORT_SECONDS - 1.0
+        while True:
+            self.num_available()  # Inside a ServerApp, this is what looks for new nodes.
+            with self.changed:
+                missing = [k for k in wanted if k not in self.members]
+                now = time.monotonic()
+                if (done := len(wanted) - len(missing) >= enough) or now >= deadline:
+                    self._announcing = True
+                    return done
+                if missing != told and now - told_at > _REPORT_SECONDS:
+                    told, told_at = missing, now
+                    joined = format_ids(self.members) or "nobody"
+                    _log.info("Joined: %s. Waiting for: %s.", joined, format_ids(missing))
+                self.changed.wait(0.2)
+
+    def _greet(self, client: ClientProxy) -> None:
+        self._open.wait()
+        try:
+            who, refusal, hello = self._judge(self._ask(client, {}))
+            if refusal is not None:
+                _log.warning("Refused %s: %s.", who, printable(refusal))
+            self._ask(client, {VERDICT: refusal or ""})
+            if hello is not None and self._admit(client, hello):
+                return
+        except Exception:  # A connection can fail in any way; the client then tries again.
+            _log.debug("A handshake broke off.", exc_info=True)
+        self.drop(client)
+
+    def _ask(self, client: ClientProxy, config: dict[str, Scalar]) -> Properties:
+        ins = GetPropertiesIns(config)
+        return client.get_properties(ins, self._handshake_seconds, group_id=0).properties
+
+    def _judge(self, properties: Properties) -> tuple[str, str | None, Hello | None]:
+        try:
+            hello = Hello.model_validate_json(str(properties.get(HELLO, "")))
+        except ValidationError as error:
+            fault = ".".join(map(str, error.errors()[0]["loc"])) or "greeting"
+            return (
+                "a peer",
+                f"its {fault} is not that of a flwr-baselines client of this version",
+                None,
+            )
+        who = f"client {hello.client_id}"
+        with self.changed:
+            refusal = self._objection(hello) or self._taken(hello)
+        return who, refusal, None if refusal else hello
+
+    def _taken(self, hello: Hello) -> str | None:
+        if (
+            hello.client_id in self.members
+            and self.hellos[hello.client_id].instance != hello.instance
+        ):
+            return f"the id {hello.client_id} is in use by another process"
+        return None
+
+    def _admit(self, client: ClientProxy, hello: Hello) -> bool:
+        with self.changed:
+            # Another may have taken the id meanwhile; this one then dials again, and is told.
+            if self._taken(hello) or client.cid not in self.clients:
+                return False
+            stale = self.members.get(hello.client_id)
+            self.members[hello.client_id], self.hellos[hello.client_id] = client, hello
+            self.changed.notify_all()
+            if self._announcing:
+                _log.info("Client %d has joined.", hello.client_id)
+        if stale is not None:
+            self.drop(stale)
+        return True

@@ -1,0 +1,110 @@
+"""An address with its TLS files and token, checked against the rule for leaving loopback."""
+
+import hashlib
+import hmac
+import ipaddress
+import os
+import re
+import ssl
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from flwr_baselines.config.yaml_reader import decode_text
+from flwr_baselines.errors import InputError
+
+DEFAULT_ADDRESS = "127.0.0.1:9092"
+TOKEN_VARIABLE = "FLWR_BASELINES_TOKEN"
+_SHORTEST_TOKEN = 16
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    address: str
+    loopback: bool
+    certificate: bytes | None = None
+    """The server's own; or, for a client, the authority's."""
+    key: bytes | None = field(default=None, repr=False)
+    proof: str = field(default="", repr=False)
+    """What a client shows: the token's digest, which has one length and is plain ASCII."""
+
+    def accepts(self, shown: str | bytes) -> bool:
+        raw = shown if isinstance(shown, bytes) else shown.encode()
+        return not self.proof or hmac.compare_digest(raw, self.proof.encode())
+
+
+def server_endpoint(
+    address: str, cert: Path | None, key: Path | None, token_file: Path | None, insecure: bool
+) -> Endpoint:
+    if cert is None or key is None:
+        if cert or key:
+            raise InputError("--cert and --key go together")
+        endpoint = Endpoint(address, _is_loopback(address), proof=_proof(token_file))
+    else:
+        files = _read(cert, "--cert"), _read(key, "--key")
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")
+        except ssl.SSLError:
+            raise InputError(
+                f"{cert} and {key} are not a PEM certificate and its plain key"
+            ) from None
+        endpoint = Endpoint(address, _is_loopback(address), *files, _proof(token_file))
+    return _require_safe(endpoint, "--cert and --key", insecure)
+
+
+def client_endpoint(
+    address: str, ca: Path | None, token_file: Path | None, insecure: bool
+) -> Endpoint:
+    authority = None
+    if ca is not None:
+        authority = _read(ca, "--ca")
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(ca)
+        except ssl.SSLError:
+            raise InputError(f"--ca: {ca} is not a PEM certificate") from None
+    endpoint = Endpoint(address, _is_loopback(address), authority, proof=_proof(token_file))
+    return _require_safe(endpoint, "--ca", insecure)
+
+
+def _require_safe(endpoint: Endpoint, tls_options: str, insecure: bool) -> Endpoint:
+    if not (endpoint.loopback or insecure or (endpoint.certificate and endpoint.proof)):
+        raise InputError(
+            f"{endpoint.address} is not a loopback address, so it needs TLS ({tls_options}) and a "
+            f"token (--token-file or ${TOKEN_VARIABLE}). The `credentials` command makes them. "
+            "On a network that you trust, --insecure does without"
+        )
+    return endpoint
+
+
+def _is_loopback(address: str) -> bool:
+    found = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):([0-9]{1,5})", address)
+    if not found or not 0 < int(found[3]) < 2**16:
+        raise InputError(f"--address {address}: expected HOST:PORT, such as {DEFAULT_ADDRESS}")
+    host = found[1] or found[2]
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _proof(token_file: Path | None) -> str:
+    if token_file is not None:
+        token = decode_text(_read(token_file, "--token-file")).strip()
+    elif TOKEN_VARIABLE in os.environ:
+        token = os.environ[TOKEN_VARIABLE].strip()
+    else:
+        return ""
+    if len(token) < _SHORTEST_TOKEN:
+        raise InputError(
+            f"the token in {token_file or '$' + TOKEN_VARIABLE} has under {_SHORTEST_TOKEN} "
+            "characters, so it could be guessed; the `credentials` command makes a good one"
+        )
+    return hashlib.sha256(token.encode(errors="replace")).hexdigest()
+
+
+def _read(path: Path, option: str) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        # Whoever types the token in place of its file should not find it in a log.
+        named = "that file" if option == "--token-file" else path
+        raise InputError(f"{option}: cannot read {named}: {error.strerror}") from None

@@ -1,0 +1,169 @@
+"""The clients' side of a deployment: one process, which hosts one or more of them."""
+
+import json
+import logging
+import os
+import threading
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from flwr import common
+from flwr.client import Client as FlowerClient
+from flwr.common import Code, Scalar, Status
+
+from clients import Client, StateStore, protocol
+from flwr_baselines import __version__
+from flwr_baselines.assembly.clients import ClientFactory
+from flwr_baselines.assembly.data import read_dataset
+from flwr_baselines.assembly.experiment import OwnData, assemble, building
+from flwr_baselines.assembly.partition import lone_share
+from flwr_baselines.config.schema import Config, DataConfig
+from flwr_baselines.deployment import handshake
+from flwr_baselines.deployment.handshake import Description, Hello, Holding, Terms
+from flwr_baselines.errors import InputError
+from flwr_baselines.runtimes.worker import describe_error
+from partitions import Share
+
+_log = logging.getLogger(__name__)
+
+
+def default_state_folder() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "flwr-baselines"
+
+
+class Site:
+    """Its clients share one model and one copy of the data, and so take turns."""
+
+    def __init__(
+        self, config: Config, device: torch.device, data: Path | None, state: Path | None
+    ) -> None:
+        self._config, self._device = config, device
+        self._state = state or default_state_folder()
+        self._turn = threading.Lock()
+        self._source = None if data is None else self._own_source(data)
+        self._terms: Terms | None = None
+        self._factory: ClientFactory | None = None
+        if self._source is None:
+            experiment = assemble(config, device, starts=False)
+            self._config, self._factory = experiment.config, experiment.factory
+            self._sha256 = handshake.share_sha256(
+                experiment.dataset.sha256, experiment.partition_sha256
+            )
+        else:
+            own = read_dataset(self._source)
+            if own is None or not len(own.labels):
+                raise InputError(f"--data: {data} has no training images")
+            self._own, self._sha256 = own, own.sha256
+        with building(config):
+            self._settings = handshake.shared_settings(self._config)
+            self._code = handshake.code_hashes(config)
+
+    def require_ids(self, ids: Sequence[int]) -> None:
+        clients = self._config.partition.clients
+        if max(ids) >= clients:
+            raise InputError(
+                f"--id {max(ids)}: the config has {clients} clients, 0 to {clients - 1}"
+            )
+        if self._source is not None and len(ids) > 1:
+            raise InputError("--data is one client's data, so it goes with a single --id")
+
+    def hello(self, client_id: int, instance: str) -> Hello:
+        if self._source is None:
+            assert self._factory is not None
+            share, own = self._factory.recipe.partition.clients[client_id], None
+        else:
+            share, own = self._own_share(client_id), Description.of(self._own)
+        return Hello(
+            client_id=client_id,
+            instance=instance,
+            version=__version__,
+            settings=self._settings,
+            code=self._code,
+            holding=Holding(examples=len(share.train), sha256=self._sha256, own=own),
+        )
+
+    def act(
+        self, client_id: int, config: dict[str, Scalar], action: Callable[[Client], Any]
+    ) -> Any:
+        """Do something as that client, on the terms that `config` carries and then loses."""
+        terms = Terms.model_validate_json(str(config.pop(handshake.TERMS)))
+        keep = str(config.pop(handshake.KEEP, ""))
+        store = StateStore(self._state / terms.run, durable=True)
+        with self._turn:
+            if keep:
+                store.prune(client_id, [*json.loads(keep), int(config[protocol.STATE_VERSION])])
+            return action(self._factory_on(terms, client_id).client(client_id, store))
+
+    def close(self) -> None:
+        """Wait for the client at work, if any: a process that exits inside torch aborts."""
+        self._turn.acquire()
+
+    def _factory_on(self, terms: Terms, client_id: int) -> ClientFactory:
+        if self._source is not None and terms != self._terms:
+            dataset = terms.apply(read_dataset(self._source, terms.form))
+            own = OwnData(dataset, {client_id: self._own_share(client_id)})
+            self._factory = assemble(self._config, self._device, own=own, starts=False).factory
+            self._terms = terms
+        assert self._factory is not None
+        return self._factory
+
+    def _own_source(self, path: Path) -> DataConfig:
+        if not path.exists():
+            raise InputError(f"--data: there is no {path}")
+        kind = "folder" if path.is_dir() and not any(path.glob("*.npz")) else "npz"
+        return DataConfig(name=kind, root=str(path), size=self._config.data.size)
+
+    def _own_share(self, client_id: int) -> Share:
+        return lone_share(
+            self._config.partition, len(self._own.labels), self._config.seed, client_id
+        )
+
+
+class SiteClient(FlowerClient):
+    """One client of a site, as any of Flower's transports sees it."""
+
+    def __init__(self, site: Site, client_id: int, instance: str = "") -> None:
+        self._site, self.client_id = site, client_id
+        self._instance = instance or uuid.uuid4().hex
+        self.verdict: str | None = None
+        """The server's reason for refusing this client; empty if it was let in."""
+
+    def get_properties(self, ins: common.GetPropertiesIns) -> common.GetPropertiesRes:
+        properties: Mapping[str, Scalar] = {}
+        if handshake.VERDICT not in ins.config:
+            properties = {
+                handshake.HELLO: self._site.hello(self.client_id, self._instance).model_dump_json()
+            }
+        else:
+            self.verdict = handshake.printable(ins.config[handshake.VERDICT])
+        return common.GetPropertiesRes(Status(Code.OK, ""), dict(properties))
+
+    def fit(self, ins: common.FitIns) -> common.FitRes:
+        try:
+            result: common.FitRes = self._site.act(
+                self.client_id, ins.config, lambda c: c.to_client().fit(ins)
+            )
+        except Exception as error:
+            status = self._failure(Code.FIT_NOT_IMPLEMENTED, error)
+            return common.FitRes(status, common.Parameters([], ""), 0, {})
+        _log.info("Client %d has trained round %s.", self.client_id, ins.config[protocol.ROUND])
+        return result
+
+    def evaluate(self, ins: common.EvaluateIns) -> common.EvaluateRes:
+        try:
+            result: common.EvaluateRes = self._site.act(
+                self.client_id, ins.config, lambda client: client.to_client().evaluate(ins)
+            )
+        except Exception as error:
+            return common.EvaluateRes(
+                self._failure(Code.EVALUATE_NOT_IMPLEMENTED, error), 0.0, 0, {}
+            )
+        return result
+
+    def _failure(self, code: Code, error: Exception) -> Status:
+        """Flower's only codes for a failure say "not implemented"; the message has the cause."""
+        _log.warning("Client %d has failed: %s", self.client_id, describe_error(error))
+        return Status(code, describe_error(error))

@@ -1,0 +1,174 @@
+"""Flower's gRPC service, with the token check and the reconnection that it lacks.
+
+Flower's own entry points to it are deprecated, so everything that touches it is in this module.
+"""
+
+import logging
+import queue
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import grpc
+from flwr.common import GRPC_MAX_MESSAGE_LENGTH, serde
+from flwr.proto import transport_pb2_grpc as service
+from flwr.proto.transport_pb2 import ClientMessage, ServerMessage
+from flwr.server import ClientManager
+from flwr.server.superlink.fleet.grpc_bidi.flower_service_servicer import FlowerServiceServicer
+from flwr.server.superlink.fleet.grpc_bidi.grpc_bridge import GrpcBridge, GrpcBridgeClosed
+from flwr.server.superlink.fleet.grpc_bidi.grpc_client_proxy import GrpcClientProxy
+
+from flwr_baselines.deployment.handshake import printable
+from flwr_baselines.deployment.security import Endpoint
+from flwr_baselines.deployment.site import SiteClient
+from flwr_baselines.errors import InputError, RunError
+
+_log = logging.getLogger(__name__)
+
+_PROOF = "token-proof"
+_LONGEST_PAUSE = 5.0
+_OPTIONS = [
+    ("grpc.max_send_message_length", GRPC_MAX_MESSAGE_LENGTH),
+    ("grpc.max_receive_message_length", GRPC_MAX_MESSAGE_LENGTH),
+    # Pings notice a machine that vanished without closing its connection.
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 60_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    # Else a second server on the same port would silently get half of the clients.
+    ("grpc.so_reuseport", 0),
+    # Else the clients of one process share a connection, and gRPC's own back-off of minutes.
+    ("grpc.use_local_subchannel_pool", 1),
+]
+_CERTIFICATE_FAULTS = ("certificate", "hostname verification")
+
+
+class _Connection(GrpcClientProxy):
+    def __init__(self, context: Any, cid: str, bridge: GrpcBridge) -> None:
+        super().__init__(cid, bridge)
+        self.hang_up = context.cancel
+
+
+class _Gate(service.FlowerServiceServicer):
+    def __init__(self, manager: ClientManager, endpoint: Endpoint) -> None:
+        self._manager, self._endpoint = manager, endpoint
+        self._quiet_until = 0.0
+
+    def Join(self, request_iterator: Any, context: Any) -> Iterator[ServerMessage]:
+        if not self._endpoint.accepts(dict(context.invocation_metadata()).get(_PROOF, "")):
+            if time.monotonic() > self._quiet_until:
+                self._quiet_until = time.monotonic() + 1
+                _log.warning(
+                    "Refused %s: its token is wrong or missing.", printable(context.peer())
+                )
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, "its token is wrong or missing")
+        proxies = partial(_Connection, context)
+        servicer = FlowerServiceServicer(self._manager, grpc_client_proxy_factory=proxies)
+        with suppress(GrpcBridgeClosed):
+            yield from servicer.Join(request_iterator, context)
+
+
+@contextmanager
+def listening(manager: ClientManager, endpoint: Endpoint, clients: int) -> Iterator[None]:
+    # A connection occupies a thread for as long as it lasts.
+    server = grpc.server(ThreadPoolExecutor(2 * clients + 32), options=_OPTIONS)
+    service.add_FlowerServiceServicer_to_server(_Gate(manager, endpoint), server)
+    try:
+        if endpoint.certificate is None:
+            server.add_insecure_port(endpoint.address)
+        else:
+            credentials = grpc.ssl_server_credentials([(endpoint.key, endpoint.certificate)])
+            server.add_secure_port(endpoint.address, credentials)
+    except RuntimeError:
+        raise InputError(
+            f"cannot listen on {endpoint.address}: the port is in use, or the host is another"
+        ) from None
+    server.start()
+    guards = [
+        name for name, used in (("TLS", endpoint.certificate), ("a token", endpoint.proof)) if used
+    ]
+    _log.info(
+        "Listening on %s, with %s.", endpoint.address, " and ".join(guards) or "no TLS or token"
+    )
+    try:
+        yield
+    finally:
+        server.stop(None).wait(10)
+
+
+def attend(client: SiteClient, endpoint: Endpoint, retry_seconds: float) -> None:
+    """Answer the server until it ends the run, dialling again whenever the connection breaks."""
+    pause, lost_at, waiting = 0.1, time.monotonic(), False
+    while True:
+        client.verdict, cause = None, "it hung up"
+        try:
+            if _converse(client, endpoint):
+                return
+        except grpc.RpcError as error:
+            cause = printable(error.details())
+            if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                client.verdict = cause
+            elif any(fault in cause.lower() for fault in _CERTIFICATE_FAULTS):
+                raise InputError(
+                    f"the certificate of {endpoint.address} is not from the authority in --ca, "
+                    "or not for that host name"
+                ) from None
+        if client.verdict:
+            raise InputError(f"the server refused client {client.client_id}: {client.verdict}")
+        if client.verdict is not None:
+            pause, lost_at, waiting = 0.1, time.monotonic(), False
+        if time.monotonic() - lost_at >= retry_seconds:
+            raise RunError(f"no server at {endpoint.address} for {retry_seconds:g} s: {cause}")
+        if not waiting:
+            waiting = True
+            hint = (
+                ""
+                if "refused" in cause or client.verdict == ""
+                else " Do both sides use TLS, or neither?"
+            )
+            _log.info(
+                "Client %d is waiting for the server at %s.%s",
+                client.client_id,
+                endpoint.address,
+                hint,
+            )
+        time.sleep(pause)
+        pause = min(1.5 * pause, _LONGEST_PAUSE)
+
+
+def _converse(client: SiteClient, endpoint: Endpoint) -> bool:
+    """One connection. True if the server has said that the run is over."""
+    options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not endpoint.loopback))]
+    if endpoint.certificate is None:
+        channel = grpc.insecure_channel(endpoint.address, options)
+    else:
+        trust = grpc.ssl_channel_credentials(endpoint.certificate)
+        channel = grpc.secure_channel(endpoint.address, trust, options)
+    replies: queue.SimpleQueue[ClientMessage | None] = queue.SimpleQueue()
+    try:
+        join = service.FlowerServiceStub(channel).Join
+        for message in join(iter(replies.get, None), metadata=[(_PROOF, endpoint.proof)]):
+            if message.HasField("reconnect_ins"):
+                return True
+            joined = client.verdict == ""
+            replies.put(_answer(client, message))
+            if client.verdict == "" and not joined:
+                _log.info("Client %d has joined %s.", client.client_id, endpoint.address)
+        return False
+    finally:
+        replies.put(None)
+        channel.close()
+
+
+def _answer(client: SiteClient, message: ServerMessage) -> ClientMessage:
+    if message.HasField("fit_ins"):
+        trained = client.fit(serde.fit_ins_from_proto(message.fit_ins))
+        return ClientMessage(fit_res=serde.fit_res_to_proto(trained))
+    if message.HasField("evaluate_ins"):
+        scored = client.evaluate(serde.evaluate_ins_from_proto(message.evaluate_ins))
+        return ClientMessage(evaluate_res=serde.evaluate_res_to_proto(scored))
+    said = client.get_properties(serde.get_properties_ins_from_proto(message.get_properties_ins))
+    return ClientMessage(get_properties_res=serde.get_properties_res_to_proto(said))
