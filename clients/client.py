@@ -14,12 +14,11 @@ from clients import protocol
 from clients.context import Context
 from clients.examples import Batch, Examples
 from clients.losses import cross_entropy
-from clients.optimiser import LocalOptimiser
 from clients.protocol import Instruction, Layout, Tensors, Update
 from clients.scoring import Tally, predict
 from clients.settings import LocalTraining
 from clients.state import StateStore
-from clients.step import take_step
+from clients.step import Stepper
 
 
 class Client(NumPyClient):
@@ -28,6 +27,11 @@ class Client(NumPyClient):
     The object keeps nothing between rounds, and many clients may take turns with one model.
     What must last goes into `ctx.state`; under Flower's own runtimes that needs a `store`.
     """
+
+    stackable = True
+    """That `train` is the ordinary one, and `loss` and `adjust_gradients` read only the batch and
+    the context's model, parameters, constants, received, extras and config, whatever leading
+    axes those have. Each subclass must state it again to train in a stack or a CUDA graph."""
 
     def __init__(
         self,
@@ -41,6 +45,7 @@ class Client(NumPyClient):
         layout: Layout | None = None,
         store: StateStore | None = None,
         evaluation_batch: int = 250,
+        stepper: Stepper | None = None,
     ) -> None:
         self.model = model
         self.data = data
@@ -51,6 +56,7 @@ class Client(NumPyClient):
         self.layout = layout or Layout.of(model)
         self.store = store
         self.evaluation_batch = evaluation_batch
+        self.stepper = stepper or Stepper()
 
     # Hooks
 
@@ -69,14 +75,13 @@ class Client(NumPyClient):
 
     def train(self, ctx: Context) -> None:
         """All local steps of a round."""
-        optimiser = LocalOptimiser(self.settings, ctx.lr)
+        step = self.stepper.start(self, ctx)
         losses, sizes = [], []
         for batch in ctx.data.shuffled(self.settings, ctx.stream("batches")):
-            losses.append(take_step(self, ctx, batch, optimiser))
+            losses.append(step(ctx, batch))
             sizes.append(len(batch.labels))
         # Read once, after the last step, so that a GPU never waits for the host.
-        each = zip(torch.stack(losses).tolist(), sizes, strict=True)
-        ctx.log("train_loss", sum(loss * size for loss, size in each) / sum(sizes))
+        log_mean_loss(ctx, torch.stack(losses).tolist(), sizes)
 
     def personalise(self, ctx: Context) -> None:
         """Fit the final global model to this client: one ordinary local update."""
@@ -191,6 +196,11 @@ class Client(NumPyClient):
         if self.store is None:
             raise ValueError(f"{type(self).__name__} keeps state: pass store=StateStore(folder)")
         return self.store
+
+
+def log_mean_loss(ctx: Context, losses: list[float], sizes: list[int]) -> None:
+    summed = sum(loss * size for loss, size in zip(losses, sizes, strict=True))
+    ctx.log("train_loss", summed / sum(sizes))
 
 
 def _detached(tensors: Tensors) -> Tensors:

@@ -70,7 +70,9 @@ class Context:
 
     def log(self, name: str, value: float | Tensor) -> None:
         """Report a number. The client sends the mean of all values logged under the name."""
-        self._logs.setdefault(name, []).append(torch.as_tensor(value).detach())
+        if not isinstance(value, Tensor):
+            value = torch.tensor(value, dtype=torch.float64)
+        self._logs.setdefault(name, []).append(value.detach())
 
     def logged(self) -> dict[str, float]:
         return {name: torch.stack(each).double().mean().item() for name, each in self._logs.items()}

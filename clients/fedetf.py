@@ -45,6 +45,8 @@ class EtfHead(nn.Module):
 class FedEtfClient(Client):
     """Needs a model with `features(x)` and an `EtfHead` as its `head`."""
 
+    stackable = True
+
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         if not isinstance(getattr(self.model, "head", None), EtfHead):

@@ -23,6 +23,8 @@ def require_sgd(settings: LocalTraining, method: str) -> None:
 
 
 class FedNovaClient(Client):
+    stackable = True
+
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         require_sgd(self.settings, "FedNova")

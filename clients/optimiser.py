@@ -33,7 +33,7 @@ class LocalOptimiser:
             sgd(
                 values,
                 gradients,
-                [*self._moment("velocity", active)] if settings.momentum else [None] * len(values),
+                [*self.velocities(active)] or [None] * len(values),
                 foreach=True,
                 weight_decay=settings.weight_decay,
                 momentum=settings.momentum,
@@ -63,11 +63,18 @@ class LocalOptimiser:
         for parameter in values:
             parameter.grad = None
 
+    def velocities(self, parameters: Mapping[str, Tensor]) -> list[Tensor]:
+        return self._moment("velocity", parameters) if self._settings.momentum else []
+
     def _moment(self, kind: str, parameters: Mapping[str, Tensor]) -> list[Tensor]:
+        moments = []
         for name, parameter in parameters.items():
             if (kind, name) not in self._moments:
                 self._moments[kind, name] = torch.zeros_like(parameter)
-        return [self._moments[kind, name] for name in parameters]
+            moment = self._moments[kind, name]
+            # A stack narrows as its clients finish.
+            moments.append(moment if moment.shape == parameter.shape else moment[: len(parameter)])
+        return moments
 
 
 def clip_gradients(gradients: list[Tensor], limit: float, client_axes: int) -> None:

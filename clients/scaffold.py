@@ -17,6 +17,8 @@ from clients.fednova import effective_steps, require_sgd
 
 
 class ScaffoldClient(Client):
+    stackable = True
+
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         require_sgd(self.settings, "SCAFFOLD")

@@ -1,7 +1,8 @@
 """One local step, for one client or for a stack of them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -22,32 +23,63 @@ class Objective(Protocol):
     def adjust_gradients(self, ctx: Context) -> None: ...
 
 
-def take_step(
-    objective: Objective, ctx: Context, batch: Batch, optimiser: LocalOptimiser
-) -> Tensor:
-    """Gradient, proximal term, clipping, the method's correction, update. Returns the loss."""
-    settings = objective.settings
-    losses = []
-    for part, share in _micro_batches(batch, settings.micro_batches):
-        with _lone_values_allowed(ctx.model) if part.labels.numel() == 1 else nullcontext():
-            loss = objective.loss(ctx, part)
-        if share is not None:
-            loss = loss * share
-        (loss.sum() if loss.ndim else loss).backward()
-        losses.append(loss.detach())
-    with torch.no_grad():
-        # FedProx (Li et al., arXiv 1812.06127): the gradient of (μ/2)‖w_k − w‖².
-        if mu := float(ctx.config.get("mu", 0.0)):
-            for name, value, gradient in ctx.gradients():
-                if name in ctx.received:
-                    gradient.add_(value - ctx.received[name], alpha=mu)
-        if settings.clip_norm is not None:
-            gradients = [gradient for _, _, gradient in ctx.gradients()]
-            clip_gradients(gradients, settings.clip_norm, batch.labels.ndim - 1)
-        objective.adjust_gradients(ctx)
-    optimiser.step(ctx.parameters)
-    ctx.steps += 1
-    return sum(losses[1:], losses[0])
+Step = Callable[[Context, Batch], Tensor]
+
+
+class Stepper:
+    """Takes the steps. One serves all the clients of a model, so what it compiles is reused."""
+
+    def __init__(self, *, bf16: bool = False, compiled: bool = False) -> None:
+        self._bf16 = bf16
+        self._loss = torch.compile(_loss_of, dynamic=True) if compiled else _loss_of
+
+    def start(self, objective: Objective, ctx: Context) -> Step:
+        """The step of one round, with a fresh optimiser. It returns the batch's loss."""
+        return partial(self.step, objective, LocalOptimiser(objective.settings, ctx.lr))
+
+    def step(
+        self, objective: Objective, optimiser: LocalOptimiser, ctx: Context, batch: Batch
+    ) -> Tensor:
+        """Gradient, proximal term, clipping, the method's correction, update."""
+        settings = objective.settings
+        losses = []
+        for part, share in _micro_batches(batch, settings.micro_batches):
+            with self._forward_mode(ctx.model, part):
+                loss = self._loss(objective, ctx, part)
+            if share is not None:
+                loss = loss * share
+            (loss.sum() if loss.ndim else loss).backward()
+            losses.append(loss.detach())
+        with torch.no_grad():
+            # FedProx (Li et al., arXiv 1812.06127): the gradient of (μ/2)‖w_k − w‖².
+            if mu := float(ctx.config.get("mu", 0.0)):
+                for name, value, gradient in ctx.gradients():
+                    if name in ctx.received:
+                        gradient.add_(value - ctx.received[name], alpha=mu)
+            if settings.clip_norm is not None:
+                gradients = [gradient for _, _, gradient in ctx.gradients()]
+                clip_gradients(gradients, settings.clip_norm, batch.labels.ndim - 1)
+            objective.adjust_gradients(ctx)
+        optimiser.step(ctx.parameters)
+        ctx.steps += 1
+        return sum(losses[1:], losses[0])
+
+    @contextmanager
+    def _forward_mode(self, model: nn.Module, batch: Batch) -> Iterator[None]:
+        if mask_padding := getattr(model, "mask_padding", None):
+            mask_padding(batch.mask)
+        device = batch.labels.device.type
+        with (
+            _lone_values_allowed(model) if batch.labels.numel() == 1 else nullcontext(),
+            torch.autocast(device, torch.bfloat16, cache_enabled=False)
+            if self._bf16
+            else nullcontext(),
+        ):
+            yield
+
+
+def _loss_of(objective: Objective, ctx: Context, batch: Batch) -> Tensor:
+    return objective.loss(ctx, batch)
 
 
 def _micro_batches(batch: Batch, count: int) -> Iterator[tuple[Batch, float | None]]:
@@ -55,10 +87,12 @@ def _micro_batches(batch: Batch, count: int) -> Iterator[tuple[Batch, float | No
     if count == 1:
         yield batch, None
         return
-    axis, size = batch.labels.ndim - 1, batch.labels.shape[-1]
-    inputs, labels = (t.tensor_split(min(count, size), axis) for t in (batch.inputs, batch.labels))
+    size = len(batch.labels)
+    inputs, labels = (
+        whole.tensor_split(min(count, size)) for whole in (batch.inputs, batch.labels)
+    )
     for part in map(Batch, inputs, labels):
-        yield part, part.labels.shape[-1] / size
+        yield part, len(part.labels) / size
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """The commands, as Python functions. Each checks its input before it imports torch."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from flwr_baselines.config.loader import Source, load_config
@@ -22,11 +22,13 @@ def run(
     resume: bool = False,
     allow_changed_code: bool = False,
     progress: bool = True,
+    on_round: Callable[[dict[str, Any]], None] | None = None,
 ) -> dict[str, Any]:
     """Train, and return the content of summary.json.
 
     `config` is a path, a recipe's name, a dictionary or a `Config`; `overrides` has dotted keys.
     With `resume`, `out` is continued if it holds this run, and else started.
+    `on_round` is called with each line of metrics.jsonl once it is written.
     Raises `InputError` before any training, or `RunError` if the run cannot go on.
     """
     checked = load_config(config, overrides)
@@ -39,7 +41,7 @@ def run(
     require_own_packages()
     from flwr_baselines.session import Sitting, sit
 
-    return sit(Sitting(checked, folder, continues, allow_changed_code, progress))
+    return sit(Sitting(checked, folder, continues, allow_changed_code, progress, on_round))
 
 
 def resume(

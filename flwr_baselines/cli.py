@@ -4,7 +4,7 @@ import json
 import logging
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import click
 import typer
@@ -43,6 +43,7 @@ NewOut = Annotated[
 Resume = Annotated[
     bool, typer.Option("--resume", help="Continue DIR if it holds this run; else start it.")
 ]
+Profiled = Annotated[bool, typer.Option("--profile", help="Show where a round's time goes.")]
 AllowChangedCode = Annotated[
     bool, typer.Option("--allow-changed-code", help="Resume although your modules have changed.")
 ]
@@ -57,13 +58,14 @@ def run(
     out: NewOut = None,
     resume: Resume = False,
     allow_changed_code: AllowChangedCode = False,
+    profile: Profiled = False,
 ) -> None:
     """Train a model.
 
     In place of CONFIG, the flags of FederatedLearningBaselines work too:
     --fed_type=fedavgm --epochs=4000 --num_clients=450 and so on.
     """
-    changes = parse_overrides(overrides or [])
+    changes = _changes(overrides, profile)
     if arguments[0].startswith("--"):
         config = flags.config_from_flags(arguments, changes)
     elif len(arguments) > 1:
@@ -76,26 +78,29 @@ def run(
 
 @app.command()
 def resume(
-    folder: Folder, overrides: Overrides = None, allow_changed_code: AllowChangedCode = False
+    folder: Folder,
+    overrides: Overrides = None,
+    allow_changed_code: AllowChangedCode = False,
+    profile: Profiled = False,
 ) -> None:
     """Continue a run from its newest checkpoint.
 
     --set may change rounds, and the runtime and checkpoint keys.
     """
-    changes = parse_overrides(overrides or [])
+    changes = _changes(overrides, profile)
     api.resume(folder, overrides=changes, allow_changed_code=allow_changed_code)
 
 
 @app.command()
 def evaluate(folder: Folder, overrides: Overrides = None) -> None:
     """Score a run's last and best models, and print the result as JSON."""
-    print(json.dumps(api.evaluate(folder, overrides=parse_overrides(overrides or [])), indent=2))
+    print(json.dumps(api.evaluate(folder, overrides=_changes(overrides)), indent=2))
 
 
 @app.command()
 def partition(config: ConfigName, out: Out, overrides: Overrides = None) -> None:
     """Write partition.json and partition.png, without training."""
-    checked, folder = load_config(config, parse_overrides(overrides or [])), RunFolder(out)
+    checked, folder = load_config(config, _changes(overrides)), RunFolder(out)
     require_absent(folder.partition_file, folder.partition_figure)
     require_own_packages()
     from flwr_baselines.inspection import write_partition
@@ -123,13 +128,14 @@ def server(
     out: NewOut = None,
     resume: Resume = False,
     allow_changed_code: AllowChangedCode = False,
+    profile: Profiled = False,
     cert: Annotated[Path | None, typer.Option(metavar="FILE", help="The TLS certificate.")] = None,
     key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its private key.")] = None,
     token_file: TokenFile = None,
     insecure: Insecure = False,
 ) -> None:
     """Be the server of clients that run as other processes."""
-    checked = load_config(config, parse_overrides(overrides or []))
+    checked = load_config(config, _changes(overrides, profile))
     endpoint = security.server_endpoint(address, cert, key, token_file, insecure)
     folder, continues = api.claim_folder(checked, out, resume)
     require_own_packages()
@@ -159,7 +165,7 @@ def client(
     insecure: Insecure = False,
 ) -> None:
     """Be one or more clients of a server."""
-    checked = load_config(config, parse_overrides(overrides or []))
+    checked = load_config(config, _changes(overrides))
     endpoint = security.client_endpoint(address, ca, token_file, insecure)
     chosen = parse_ids(ids)
     require_own_packages()
@@ -199,6 +205,10 @@ def list_names() -> None:
     }
     for title, names in tables.items():
         print(f"{title}\n{click.wrap_text(', '.join(names), 78, '  ', '  ')}")
+
+
+def _changes(overrides: list[str] | None, profile: bool = False) -> dict[str, Any]:
+    return parse_overrides(overrides or []) | ({"runtime.profile": True} if profile else {})
 
 
 def main() -> None:

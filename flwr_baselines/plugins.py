@@ -101,16 +101,23 @@ def blamed_on(key: str) -> Iterator[None]:
 
 def source_files(import_paths: Iterable[str]) -> dict[str, Path]:
     """The files of the users' modules among these, and of the neighbours that they import."""
-    libraries = [Path(sysconfig.get_path(kind)) for kind in ("purelib", "platlib", "stdlib")]
     files = {}
     for name in sorted({path.partition(":")[0] for path in import_paths}):
         origin = getattr(sys.modules.get(name), "__file__", None)
         if origin is None or name.split(".")[0] in _OURS:
             continue
         files[name] = path = Path(origin).resolve()
-        if name != "__main__" and not any(path.is_relative_to(folder) for folder in libraries):
+        if is_users(name, path):
             files.update(_neighbours(name, import_root(name, path)))
     return files
+
+
+def is_users(module: str, file: Path) -> bool:
+    """A module that can be imported, and is not part of an installed library."""
+    libraries = (
+        Path(sysconfig.get_path(kind)).resolve() for kind in ("purelib", "platlib", "stdlib")
+    )
+    return module != "__main__" and not any(file.is_relative_to(folder) for folder in libraries)
 
 
 def import_root(module: str, file: Path) -> Path:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from clients.protocol import Failure, Instruction, Update
 from flwr_baselines.assembly.experiment import Experiment, needs_server_set
 from flwr_baselines.errors import RunError
 from flwr_baselines.evaluation import Evaluator
+from flwr_baselines.profile import Profile
 from flwr_baselines.runtimes.base import Absence, Runtime
 from flwr_baselines.storage.checkpoints import Checkpoints, Progress
 from flwr_baselines.storage.files import to_json, write_whole
@@ -23,6 +24,8 @@ from strategies import ComposedStrategy, RoundReport, ServerSet, TensorStrategy
 from strategies.screening import first_not_finite
 
 _log = logging.getLogger(__name__)
+
+Listener = Callable[[dict[str, Any]], None]
 
 _CHECKPOINT_SECONDS = 30
 _RESERVED = (
@@ -54,13 +57,14 @@ class RoundServer(Server):
         folder: RunFolder,
         checkpoints: Checkpoints,
         saved: Progress | None,
-        on_round: Callable[[dict[str, Any]], None],
+        listeners: Sequence[Listener],
     ) -> None:
         super().__init__(client_manager=runtime.manager, strategy=experiment.strategy)
         self.evaluator = Evaluator(experiment, runtime)
         self._experiment, self._config = experiment, experiment.settled
         self._runtime, self._folder, self._checkpoints = runtime, folder, checkpoints
-        self._on_round = on_round
+        self._listeners = listeners
+        self.profile = Profile()
         self._line: dict[str, Any] = {}
         self._stored_versions: list[Any] = checkpoints.state_versions()
 
@@ -81,14 +85,17 @@ class RoundServer(Server):
             last_saved = time.monotonic()
             for server_round in range(self.progress.round + 1, num_rounds + 1):
                 self.fit_round(server_round, timeout)
-                scores = self._evaluate_if_due(server_round, num_rounds)
-                self._complete_round(self._line | scores, scores, time.monotonic() - origin)
-                every, waited = self._config.checkpoint.every, time.monotonic() - last_saved
-                if server_round % every == 0 if every else waited >= _CHECKPOINT_SECONDS:
-                    self._checkpoints.save(self.progress)
-                    last_saved = time.monotonic()
-                self._checkpoints.poll()
-                self._release_states(self.strategy.cohort)
+                with self.profile.phase("evaluation"):
+                    scores = self._evaluate_if_due(server_round, num_rounds)
+                with self.profile.phase("log and checkpoint"):
+                    self._complete_round(self._line | scores, scores, time.monotonic() - origin)
+                    every, waited = self._config.checkpoint.every, time.monotonic() - last_saved
+                    if server_round % every == 0 if every else waited >= _CHECKPOINT_SECONDS:
+                        self._checkpoints.save(self.progress)
+                        last_saved = time.monotonic()
+                    self._checkpoints.poll()
+                    self._release_states(self.strategy.cohort)
+                self.profile.rounds += 1
         finally:
             # Also after an interrupt or a fault: the round under way is dropped, no other.
             self._folder.rewind(self.progress.round)
@@ -101,10 +108,14 @@ class RoundServer(Server):
         first_try = time.monotonic()
         while True:
             started = time.monotonic()
-            assignments = self.strategy.plan(server_round)
+            with self.profile.phase("sampling"):
+                assignments = self.strategy.plan(server_round)
             sizes_up: list[int] = []
-            replies = _weighed(self._runtime.train(assignments), sizes_up)
-            report = self.strategy.aggregate(server_round, replies)
+            replies = self.profile.waiting_for(
+                "waiting for clients", self._runtime.train(assignments)
+            )
+            with self.profile.phase("aggregation"):
+                report = self.strategy.aggregate(server_round, _weighed(replies, sizes_up))
             needed = max(min(self._runtime.min_answers, len(assignments)), 1)
             if len(report.answered) >= needed:
                 break
@@ -133,6 +144,11 @@ class RoundServer(Server):
             self._line["kept"] = report.kept
         if report.failed:
             self._line["failed"] = [failure.client_id for failure in report.failed]
+
+    def time_per_round(self) -> dict[str, float]:
+        """By phase, over this sitting's rounds. Workers train while the server does the rest."""
+        seconds = {**self.profile.seconds, "a worker's training": self._runtime.training_seconds}
+        return {name: total / self.profile.rounds for name, total in seconds.items() if total}
 
     def _meet_clients(self) -> None:
         strategy = self.strategy
@@ -171,7 +187,8 @@ class RoundServer(Server):
         )
         self._folder.log_round(line)
         self.progress = progress.with_best("val_accuracy")
-        self._on_round(line)
+        for listener in self._listeners:
+            listener(line)
 
     def _release_states(self, trained: Iterable[int]) -> None:
         """Let go of client states that neither the run nor a checkpoint refers to any more."""

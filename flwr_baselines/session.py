@@ -18,7 +18,7 @@ from flwr_baselines.figures.run import draw_curves, draw_partition
 from flwr_baselines.interrupts import interruptible
 from flwr_baselines.runtimes import hardware
 from flwr_baselines.runtimes.engines import Simulated, Venue
-from flwr_baselines.server import RoundServer
+from flwr_baselines.server import Listener, RoundServer
 from flwr_baselines.storage import provenance
 from flwr_baselines.storage.checkpoints import Checkpoints, Progress, serialise
 from flwr_baselines.storage.files import to_json, write_whole
@@ -36,6 +36,7 @@ class Sitting:
     continues: bool = False
     allow_changed_code: bool = False
     progress: bool = True
+    on_round: Listener | None = None
 
 
 def sit(sitting: Sitting, venue: Venue | None = None) -> dict[str, Any]:
@@ -66,8 +67,9 @@ def sit(sitting: Sitting, venue: Venue | None = None) -> dict[str, Any]:
             stack.enter_context(_faults_explained())
             _prepare_folder(folder, experiment, done)
             display.announce(experiment.config, folder.path, done, venue.where)
+            listeners = [display.round, *filter(None, [sitting.on_round])]
             with venue.connect(experiment, folder) as runtime:
-                server = RoundServer(experiment, runtime, folder, checkpoints, saved, display.round)
+                server = RoundServer(experiment, runtime, folder, checkpoints, saved, listeners)
                 server.fit(config.rounds, timeout=None)
                 summary = _finish(experiment, server, folder)
         display.conclude(summary, folder.path)
@@ -124,9 +126,14 @@ def _finish(experiment: Experiment, server: RoundServer, folder: RunFolder) -> d
         "best": progress.best
         and {**progress.best, "test_accuracy": progress.best.get("test_accuracy")},
         "weights_sha256": weights_sha256(progress.weights),
-        **{key: facts[key] for key in ("partition_sha256", "data_sha256", "versions", "hardware")},
+        **{
+            key: facts[key]
+            for key in ("partition_sha256", "data_sha256", "tuning", "versions", "hardware")
+        },
         "wall_seconds": progress.seconds,
     }
+    if experiment.config.runtime.profile:
+        summary["profile"] = server.time_per_round()
     if experiment.settled.evaluation.personalise:
         summary["personalised"] = server.evaluator.personalise(progress.round, progress.weights)
     write_whole(folder.model_file, serialise(progress.weights), durable=True)
@@ -144,7 +151,8 @@ def _faults_explained() -> Iterator[None]:
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise RunError(
             f"out of memory ({str(error).partition('.')[0] or 'host'}); lower runtime.workers, "
-            "evaluation.batch_size or client.batch_size, or raise client.micro_batches"
+            "runtime.batch_clients, evaluation.batch_size or client.batch_size, "
+            "or raise client.micro_batches"
         ) from error
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else str(error)

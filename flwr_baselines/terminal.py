@@ -93,6 +93,10 @@ class Display:
         if (personal := summary.get("personalised")) and personal["clients"]:
             say(f"  personalised  {personal['after']:.1%}, from {personal['before']:.1%}")
         say(f"  weights       {summary['weights_sha256']}")
+        if profile := summary.get("profile"):
+            say("Milliseconds per round; workers train while the server does the rest")
+            for phase, seconds in profile.items():
+                say(f"  {phase:<21}{1000 * seconds:10.1f}")
         say(f"The model, metrics and figures are in {folder}")
 
 

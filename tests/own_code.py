@@ -98,3 +98,16 @@ class Unsound(Client):
             case 4:
                 raise OSError("the disk\x1b[2J is gone")
         return arrays, examples, metrics
+
+
+def linear(classes):
+    return nn.Sequential(nn.Flatten(), nn.Linear(1024, classes))
+
+
+def with_layer_norm(classes):
+    return nn.Sequential(nn.Flatten(), nn.LayerNorm(1024), nn.Linear(1024, classes))
+
+
+def with_softmax(classes):
+    """Its softmax has no weights, but would mix the channels of stacked clients."""
+    return nn.Sequential(nn.Flatten(), nn.Linear(1024, 2), nn.Softmax(1), nn.Linear(2, classes))

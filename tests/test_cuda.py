@@ -37,3 +37,19 @@ def test_ray_workers_that_share_a_gpu_give_the_local_hash():
     overrides = {**ON_GPU, "strategy": "scaffold"}
     on_ray = {**overrides, "runtime.engine": "ray", "runtime.workers": 2}
     assert tiny.weights_hash("ray", on_ray) == tiny.weights_hash("local", overrides)
+
+
+@pytest.mark.parametrize(
+    "runtime",
+    [
+        {"batch_clients": 3},
+        {"precision": "bf16"},
+        {"cuda_graphs": True},
+        {"cuda_graphs": True, "batch_clients": 3, "precision": "bf16"},
+    ],
+)
+def test_each_fast_path_passes_its_own_check_and_repeats(runtime):
+    overrides = {**ON_GPU, "strategy": "scaffold", "client.momentum": 0.5, "runtime": runtime}
+    summary = tiny.run("first", overrides)
+    assert summary["tuning"].items() >= runtime.items()
+    assert summary["weights_sha256"] == tiny.weights_hash("second", overrides)

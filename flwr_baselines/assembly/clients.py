@@ -1,6 +1,8 @@
 """The clients of a config, made on demand around one model and one copy of the data."""
 
+import copy
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -10,6 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from clients import Client, Examples, Layout, LocalTraining, Normalise, StateStore
+from clients.graphed import GraphedStepper
+from clients.protocol import Instruction, Tensors, Update
+from clients.stacking import Stack
+from clients.step import Stepper
 from flwr_baselines import plugins
 from flwr_baselines.assembly.data import build_augmentation
 from flwr_baselines.assembly.method import find_method
@@ -21,6 +27,20 @@ from partitions import Partition
 
 # A dataset goes onto a GPU if it takes at most this share of the memory; several workers may.
 _DEVICE_SHARE = 0.05
+
+
+# A client's id and the state that it starts from.
+Turn = tuple[int, Tensors]
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The `runtime` keys of these names, as decided for this model and hardware."""
+
+    batch_clients: int = 1
+    precision: str = "float32"
+    compile: bool = False
+    cuda_graphs: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,19 +58,18 @@ class ClientRecipe:
     seed: int
     rounds: int
     evaluation_batch: int
+    tuning: Tuning = Tuning()
 
 
 class ClientFactory:
     def __init__(
         self, recipe: ClientRecipe, device: torch.device, model: nn.Module | None = None
     ) -> None:
-        self.recipe = recipe
         self.device = device
         self.model = recipe.model.build(device) if model is None else model
         self.layout = Layout.of(self.model)
         config, dataset = recipe.client, recipe.dataset
-        keys = config.model_dump(include={field.name for field in fields(LocalTraining)})
-        self.settings = LocalTraining(**keys, rounds=recipe.rounds)
+        self._adopt(recipe)
 
         name = find_method(recipe.method).client if config.name == "auto" else config.name
         self.client_class = plugins.resolve(name, "client.name")
@@ -71,6 +90,32 @@ class ClientFactory:
             prepare=normalise,
         )
 
+    def like(self, recipe: ClientRecipe) -> "ClientFactory":
+        """Around the same model and data, with another partition, training or tuning."""
+        other = copy.copy(self)
+        other._adopt(recipe)
+        return other
+
+    def _adopt(self, recipe: ClientRecipe) -> None:
+        self.recipe, tuning = recipe, recipe.tuning
+        keys = recipe.client.model_dump(include={field.name for field in fields(LocalTraining)})
+        self.settings = LocalTraining(**keys, rounds=recipe.rounds)
+        kind = GraphedStepper if tuning.cuda_graphs else Stepper
+        self._stepper = kind(bf16=tuning.precision == "bf16", compiled=tuning.compile)
+        self._stack: Stack | None = None
+
+    def train(
+        self, instruction: Instruction, turns: Sequence[Turn]
+    ) -> list[tuple[Update, Tensors]]:
+        """In one stack, if the tuning has them."""
+        clients, states = [self.client(k) for k, _ in turns], [state for _, state in turns]
+        if self.recipe.tuning.batch_clients == 1 or len(turns) == 1:
+            return [
+                c.run_round(instruction, state) for c, state in zip(clients, states, strict=True)
+            ]
+        self._stack = self._stack or Stack(self.model, self.recipe.tuning.batch_clients)
+        return self._stack.run_round(clients, instruction, states)
+
     def client(self, client_id: int, store: StateStore | None = None) -> Client:
         share = self.recipe.partition.clients[client_id]
         client: Client = self.client_class(
@@ -83,6 +128,7 @@ class ClientFactory:
             layout=self.layout,
             store=store,
             evaluation_batch=self.recipe.evaluation_batch,
+            stepper=self._stepper,
             **self._further,
         )
         return client

@@ -20,6 +20,7 @@ from flwr_baselines.assembly.data import load_dataset
 from flwr_baselines.assembly.method import find_method, import_paths, settle
 from flwr_baselines.assembly.model import ModelRecipe, load_weights
 from flwr_baselines.assembly.strategy import build_strategy
+from flwr_baselines.assembly.tuning import choose_tuning
 from flwr_baselines.config.loader import load_config
 from flwr_baselines.config.schema import Config
 from flwr_baselines.datasets.dataset import Dataset
@@ -155,6 +156,7 @@ def _assemble(
     )
     factory = ClientFactory(client_recipe, device, model)
     _try_out(factory, len(dataset.classes))
+    factory = factory.like(replace(client_recipe, tuning=choose_tuning(settled, factory)))
     code = plugins.source_files(import_paths(settled, method))
     return Experiment(config, settled, dataset, partition, noisy, strategy, factory, code)
 

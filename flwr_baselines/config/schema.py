@@ -28,6 +28,7 @@ _NonNegative = Annotated[float, Checked(_non_negative)]
 _OptionalNonNegative = Annotated[float | None, Checked(optional(_non_negative))]
 _BelowOne = Annotated[float, Checked(_below_one)]
 _OptionalBelowOne = Annotated[float | None, Checked(optional(_below_one))]
+_Switch = Annotated[bool, Checked(switch)]
 _OptionalSwitch = Annotated[bool | None, Checked(optional(switch))]
 _AutoSwitch = Annotated[bool | _Auto, Checked(auto_or(switch))]
 _Seconds = Annotated[float, Checked(number(least=0, most=10**7))]
@@ -92,6 +93,12 @@ def _device(value: Any) -> str:
     if isinstance(value, str) and re.fullmatch(r"cuda:[0-9]{1,2}", value.lower()):
         return f"cuda:{int(value[5:])}"
     return str(choice(["auto", "cpu", "cuda"])(value))
+
+
+def _address(value: Any) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"auto|\S+:[0-9]{1,5}", value):
+        raise ValueError(f"expected HOST:PORT or auto, but found {values.show(value)}")
+    return value
 
 
 class Section(BaseModel):
@@ -322,6 +329,26 @@ class RuntimeConfig(Section):
     """Threads per process. Another number can change the last bits."""
     device: Annotated[str, Checked(_device)] = "auto"
     """cpu, cuda (all GPUs) or cuda:N; auto takes the GPUs if there are any."""
+    address: Annotated[str | None, Checked(optional(_address))] = None
+    """HOST:PORT of an existing Ray cluster, or auto, in place of a private Ray."""
+    batch_clients: Annotated[int | _Auto, Checked(auto_or(whole(1, 1000)))] = 1
+    """Clients trained in one pass; auto batches where that pays. It changes the last bits."""
+    precision: Annotated[str, Checked(choice(["auto", "float32", "bf16"]))] = "auto"
+    """bf16 trains under autocast; auto is float32 unless `fast` picks bf16."""
+    compile: _Switch = False
+    """Pass the local loss through torch.compile."""
+    cuda_graphs: _AutoSwitch = "auto"
+    """Replay the local step as a CUDA graph; auto is false unless `fast` picks it."""
+    fast: _Switch = False
+    """Use every trade of the last bits for speed that pays on this hardware."""
+    profile: _Switch = False
+    """Show where a round's time goes, as --profile does."""
+
+    @model_validator(mode="after")
+    def _a_cluster_needs_ray(self) -> Self:
+        if self.address is not None and self.engine != "ray":
+            raise KeyProblem("address", "names a Ray cluster, but runtime.engine is local")
+        return self
 
 
 class DeploymentConfig(Section):

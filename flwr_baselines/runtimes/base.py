@@ -18,6 +18,8 @@ class Absence(Failure):
 class Runtime(ABC):
     manager: ClientManager
     min_answers = 1
+    training_seconds = 0.0
+    """How long a worker has trained so far, on average. Zero where that is not known."""
 
     @abstractmethod
     def meet(self) -> tuple[list[ClientProxy], list[int] | None]:

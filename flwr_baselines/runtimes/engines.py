@@ -9,9 +9,10 @@ import torch
 from clients import StateStore
 from flwr_baselines.assembly.experiment import Experiment, assemble, building
 from flwr_baselines.config.schema import Config
+from flwr_baselines.errors import KeyProblem
 from flwr_baselines.runtimes import hardware
 from flwr_baselines.runtimes.base import Runtime
-from flwr_baselines.runtimes.ray_session import ray_session
+from flwr_baselines.runtimes.ray_session import joined_cluster, private_ray
 from flwr_baselines.runtimes.simulation import LocalPool, Simulation
 from flwr_baselines.storage.folder import RunFolder
 from partitions import Partition
@@ -37,14 +38,18 @@ class Venue(ABC):
 
 class Simulated(Venue):
     def __init__(self, config: Config) -> None:
-        self._config = runtime = config.runtime
+        self._config, self._cohort = config.runtime, config.clients_per_round
+        runtime = config.runtime
         self._workers = hardware.choose_devices(runtime.device)
         self.where = f"in this process ({self._workers[0]})"
-        if runtime.engine == "ray":
+        if runtime.address is not None:
+            self.where = f"on the Ray cluster at {runtime.address}"
             with building(config):
-                self._workers = hardware.place_workers(
-                    runtime, self._workers, config.clients_per_round, hardware.usable_cores()
-                )
+                self._workers = self._place_on_cluster(runtime.address)
+        elif runtime.engine == "ray":
+            with building(config):
+                cores = hardware.usable_cores()
+                self._workers = hardware.place_workers(runtime, self._workers, self._cohort, cores)
             count, devices = len(self._workers), ", ".join(dict.fromkeys(map(str, self._workers)))
             self.where = f"on {count} Ray worker{'s' * (count > 1)} ({devices})"
 
@@ -53,12 +58,26 @@ class Simulated(Venue):
 
     @contextmanager
     def connect(self, experiment: Experiment, folder: RunFolder) -> Iterator[Runtime]:
-        factory = experiment.factory
-        if self._config.engine == "local":
+        factory, config = experiment.factory, self._config
+        if config.engine == "local":
             yield Simulation(factory, LocalPool(factory), self.store(folder))
             return
-        with ray_session(len(self._workers)):
+        with joined_cluster(config.address) if config.address else private_ray(len(self._workers)):
             from flwr_baselines.runtimes.ray_pool import RayPool
 
-            with RayPool(factory.recipe, self._workers, self._config.threads) as pool:
+            with RayPool(experiment, self._workers, on_cluster=config.address is not None) as pool:
                 yield Simulation(factory, pool, self.store(folder))
+
+    def _place_on_cluster(self, address: str) -> list[torch.device]:
+        with joined_cluster(address) as resources:
+            cores, gpus = (int(resources.get(kind, 0)) for kind in ("CPU", "GPU"))
+        devices = self._workers[:1]
+        if devices[0].type == "cuda":
+            devices = [torch.device("cuda", 0)] * gpus  # Ray shows each worker only its own.
+        if not devices or cores < self._config.threads:
+            raise KeyProblem(
+                "runtime.address",
+                f"the cluster has {cores} CPUs and {gpus} GPUs, too few for a worker on "
+                f"{self._workers[0].type} with {self._config.threads} threads",
+            )
+        return hardware.place_workers(self._config, devices, self._cohort, cores)

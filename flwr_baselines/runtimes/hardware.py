@@ -15,7 +15,7 @@ import torch
 from flwr_baselines.config.schema import Config, RuntimeConfig
 from flwr_baselines.errors import KeyProblem
 
-_WORKERS_PER_GPU = 4
+WORKERS_PER_GPU = 4
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -42,12 +42,10 @@ def place_workers(
 ) -> list[torch.device]:
     """The device of each worker."""
     if config.workers == "auto":
-        per_gpu = [_WORKERS_PER_GPU * len(devices)] if devices[0].type == "cuda" else []
+        per_gpu = [WORKERS_PER_GPU * len(devices)] if devices[0].type == "cuda" else []
         count = max(min(cores // config.threads, cohort, *per_gpu), 1)
     elif (count := config.workers) > cores:
-        raise KeyProblem(
-            "runtime.workers", f"{count} is more than the {cores} cores that this process may use"
-        )
+        raise KeyProblem("runtime.workers", f"{count} is more than the {cores} cores at hand")
     return [devices[index % len(devices)] for index in range(count)]
 
 

@@ -7,6 +7,9 @@ first on a worker's path, where a user's `strategies.py` would shadow ours.
 import os
 import sys
 from dataclasses import dataclass
+from importlib.abc import MetaPathFinder, SourceLoader
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import spec_from_loader
 from typing import Any
 
 import ray.cloudpickle
@@ -19,13 +22,38 @@ class Surroundings:
     path: list[str]
     home: str | None
     threads: int
+    sources: dict[str, tuple[str, bytes]]
+    """The user's modules, each with its path, as they were when the run began."""
+    from_main: bytes
+    """What the config names in the server's script or notebook, pickled by value."""
+
+
+class _SentModules(MetaPathFinder, SourceLoader):  # type: ignore[misc]
+    """Imports the user's modules from memory, so that a node needs no copy of them."""
+
+    def __init__(self, sources: dict[str, tuple[str, bytes]]) -> None:
+        self._sources = sources
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name in self._sources:
+            return spec_from_loader(name, self)
+        if any(module.startswith(f"{name}.") for module in self._sources):
+            return PathFinder.find_spec(name, path) or ModuleSpec(name, None, is_package=True)
+        return None
+
+    def get_filename(self, name: str) -> str:
+        return self._sources[name][0]
+
+    def get_data(self, path: str) -> bytes:
+        return dict(self._sources.values())[path]
 
 
 class Actor:
     def start(
-        self, surroundings: Surroundings, device_name: str, packed: bytes, arrays: Any
+        self, device_name: str, surroundings: Surroundings, packed: bytes, arrays: Any
     ) -> None:
         sys.path[:] = [*surroundings.path, *(p for p in sys.path if p not in surroundings.path)]
+        sys.meta_path.insert(0, _SentModules(surroundings.sources))
         if surroundings.home is not None:
             os.environ["HOME"] = surroundings.home
 
@@ -37,6 +65,7 @@ class Actor:
 
         self._device = torch.device(device_name)
         hardware.compute_alike(surroundings.threads, self._device)
+        vars(sys.modules["__main__"]).update(ray.cloudpickle.loads(surroundings.from_main))
         recipe = wire.attach_data(ray.cloudpickle.loads(packed), arrays)
         self._worker = Worker(ClientFactory(recipe, self._device))
         self._token: int | None = None
@@ -47,4 +76,4 @@ class Actor:
 
         if token != self._token:
             self._token, self._shared = token, wire.unpack(shared, self._device)
-        return wire.pack(getattr(self._worker, method)(self._shared, wire.unpack(own)))
+        return wire.pack(self._worker.do(method, self._shared, wire.unpack(own)))

@@ -4,6 +4,7 @@ import itertools
 import logging
 import os
 import sys
+import time
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
@@ -13,9 +14,12 @@ import ray.cloudpickle
 import torch
 from ray import exceptions
 
-from flwr_baselines.assembly.clients import ClientRecipe
+from flwr_baselines import plugins
+from flwr_baselines.assembly.experiment import Experiment
+from flwr_baselines.assembly.method import find_method, import_paths
 from flwr_baselines.errors import RunError
 from flwr_baselines.runtimes import wire
+from flwr_baselines.runtimes.hardware import WORKERS_PER_GPU
 from flwr_baselines.runtimes.ray_actor import Actor, Surroundings
 from flwr_baselines.runtimes.worker import Job
 
@@ -23,33 +27,53 @@ _log = logging.getLogger(__name__)
 
 _LOST = (exceptions.RayActorError, exceptions.ObjectLostError, exceptions.OutOfMemoryError)
 _ATTEMPTS = 4
+_START_SECONDS = 60
+_NO_WORKER_SECONDS = 600
 # Results wait in memory until those before them are in, so jobs are reordered only this far.
 _WINDOW_PER_WORKER = 5
 
 
 class RayPool:
-    def __init__(self, recipe: ClientRecipe, devices: list[torch.device], threads: int) -> None:
+    def __init__(
+        self, experiment: Experiment, devices: list[torch.device], on_cluster: bool
+    ) -> None:
         self.size = len(devices)
         self._devices = devices
-        self._surroundings = Surroundings(list(sys.path), os.environ.get("HOME"), threads)
-        light, arrays = wire.detach_data(recipe, same_machine=True)
-        self._setup = ray.put(ray.cloudpickle.dumps(light)), ray.put(arrays)
+        surroundings = _surroundings(experiment, on_cluster)
+        self._options: dict[str, Any] = {"num_cpus": 0}
+        if on_cluster:
+            share = 1 / WORKERS_PER_GPU if devices[0].type == "cuda" else 0
+            self._options = {
+                "num_cpus": surroundings.threads,
+                "num_gpus": share,
+                "scheduling_strategy": "SPREAD",
+            }
+        light, arrays = wire.detach_data(experiment.factory.recipe, same_machine=not on_cluster)
+        self._setup = surroundings, ray.put(ray.cloudpickle.dumps(light)), ray.put(arrays)
         self._tokens = itertools.count()
-        self._actors: list[Any] = [None] * self.size
+        self._actors: dict[int, Any] = {}
+        self._starting: dict[Any, int] = {}
+        self._failed_starts: Counter[int] = Counter()
 
     def __enter__(self) -> Self:
         try:
-            self._start(range(self.size))
+            for slot in range(self.size):
+                self._start(slot)
+            # So that round 1 is timed like any other. A worker that takes longer joins later.
+            deadline = time.monotonic() + _START_SECONDS
+            while self._starting and (left := deadline - time.monotonic()) > 0:
+                for ref in ray.wait(list(self._starting), timeout=left)[0]:
+                    self._welcome(ref)
         except BaseException:
             self.__exit__()
             raise
         return self
 
     def __exit__(self, *error: object) -> None:
-        for actor in filter(None, self._actors):
+        for actor in self._actors.values():
             ray.kill(actor)
 
-    def map(self, jobs: Sequence[Job]) -> Iterator[Any]:
+    def map(self, jobs: Sequence[Job]) -> Iterator[tuple[Any, float]]:
         """The longest jobs of each window go first, so that the workers finish together."""
         window = _WINDOW_PER_WORKER * self.size
         waiting = deque(sorted(range(len(jobs)), key=lambda i: (i // window, -jobs[i].cost)))
@@ -59,20 +83,18 @@ class RayPool:
         attempts: Counter[int] = Counter()
 
         def send_jobs(oldest: int) -> None:
-            while waiting and waiting[0] // window <= oldest // window + 1:
+            ready = [slot for slot in self._actors if slot not in self._starting.values()]
+            while ready and waiting and waiting[0] // window <= oldest // window + 1:
                 load = Counter(slot for slot, _ in running.values())
-                slot = min(range(self.size), key=load.__getitem__)
+                slot = min(ready, key=load.__getitem__)
                 # A second job in line hides the round trip; the last ones go to whoever is free.
-                if load[slot] >= (2 if len(waiting) >= self.size else 1):
+                if load[slot] >= (2 if len(waiting) >= len(ready) else 1):
                     return
                 job = jobs[index := waiting.popleft()]
                 if id(job.shared) not in shared:
                     shared[id(job.shared)] = next(self._tokens), ray.put(wire.pack(job.shared))
-                call = self._actors[slot].run.remote
-                running[call(job.method, *shared[id(job.shared)], wire.pack(job.own()))] = (
-                    slot,
-                    index,
-                )
+                arguments = job.method, *shared[id(job.shared)], wire.pack(job.own())
+                running[self._actors[slot].run.remote(*arguments)] = slot, index
 
         def take_back(slot: int, cause: Exception) -> None:
             lost = [ref for ref, (holder, _) in running.items() if holder == slot]
@@ -85,38 +107,65 @@ class RayPool:
                 ) from cause
             _log.warning("A worker was lost. It is replaced, and its work is done again.")
             waiting.extendleft(reversed(indices))
-            self._start([slot])
+            self._start(slot)
 
         for oldest in range(len(jobs)):
             send_jobs(oldest)
             while oldest not in finished:
-                (ref,), _ = ray.wait(list(running))
-                try:
-                    result = _fetch(ref)
-                except _LOST as cause:
-                    take_back(running[ref][0], cause)
+                patience = None if running else _NO_WORKER_SECONDS
+                done, _ = ray.wait([*self._starting, *running], timeout=patience)
+                if not done:
+                    raise RunError(f"Ray has had no room for a worker for {patience} s")
+                if (ref := done[0]) in self._starting:
+                    self._welcome(ref)
                 else:
-                    finished[running.pop(ref)[1]] = result
+                    try:
+                        finished[running[ref][1]] = _fetch(ref)
+                        del running[ref]
+                    except _LOST as cause:
+                        take_back(running[ref][0], cause)
                 send_jobs(oldest)
             yield wire.unpack(finished.pop(oldest))
 
-    def _start(self, slots: Sequence[int], attempts: int = _ATTEMPTS) -> None:
-        starting = {}
-        for slot in slots:
-            if self._actors[slot] is not None:
-                ray.kill(self._actors[slot])
-            self._actors[slot] = ray.remote(Actor).options(num_cpus=0).remote()
-            device = str(self._devices[slot])
-            starting[slot] = self._actors[slot].start.remote(
-                self._surroundings, device, *self._setup
-            )
-        for slot, ref in starting.items():
-            try:
-                _fetch(ref)
-            except _LOST as cause:
-                if attempts == 1:
-                    raise RunError(f"a Ray worker cannot be started: {cause}") from cause
-                self._start([slot], attempts - 1)
+    def _start(self, slot: int) -> None:
+        """It does not wait: a cluster that has lost a node may have no room for a long time."""
+        if slot in self._actors:
+            ray.kill(self._actors[slot])
+        self._actors[slot] = ray.remote(Actor).options(**self._options).remote()
+        self._starting[self._actors[slot].start.remote(str(self._devices[slot]), *self._setup)] = (
+            slot
+        )
+
+    def _welcome(self, ref: Any) -> None:
+        slot = self._starting.pop(ref)
+        try:
+            _fetch(ref)
+            self._failed_starts[slot] = 0
+        except _LOST as cause:
+            self._failed_starts[slot] += 1
+            if self._failed_starts[slot] == _ATTEMPTS:
+                raise RunError(f"a Ray worker cannot be started: {cause}") from cause
+            self._start(slot)
+
+
+def _surroundings(experiment: Experiment, on_cluster: bool) -> Surroundings:
+    config = experiment.settled
+    files = {
+        name: path for name, path in experiment.user_code.items() if plugins.is_users(name, path)
+    }
+    named = [
+        path.partition(":") for path in import_paths(config, find_method(config.strategy.name))
+    ]
+    in_main = [name.partition(".")[0] for module, _, name in named if module == "__main__"]
+    return Surroundings(
+        path=list(sys.path),
+        home=None if on_cluster else os.environ.get("HOME"),
+        threads=config.runtime.threads,
+        sources={n: (str(p), p.read_bytes()) for n, p in files.items() if p.suffix == ".py"},
+        from_main=ray.cloudpickle.dumps(
+            {name: getattr(sys.modules["__main__"], name) for name in in_main}
+        ),
+    )
 
 
 def _fetch(ref: Any) -> Any:

@@ -1,9 +1,10 @@
-"""A private Ray that makes no outside connection and leaves nothing behind."""
+"""A private Ray that makes no outside connection and leaves nothing behind; or a user's cluster."""
 
 import logging
 import os
 import signal
 import site
+import socket
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,7 @@ from pathlib import Path
 
 import psutil
 
+from flwr_baselines.errors import KeyProblem
 from flwr_baselines.runtimes import janitor
 
 _QUIET = {
@@ -35,7 +37,7 @@ _LONGEST_TEMP_ROOT = 20
 
 
 @contextmanager
-def ray_session(cpus: int) -> Iterator[None]:
+def private_ray(cpus: int) -> Iterator[None]:
     """A Ray that the caller has already started is used as it is, and left running."""
     with _environment(_QUIET):
         import ray
@@ -76,6 +78,29 @@ def ray_session(cpus: int) -> Iterator[None]:
                 for process in (child, *child.children(recursive=True)):
                     clearer.stdin.write(b"%d\n" % process.pid)
         yield
+
+
+@contextmanager
+def joined_cluster(address: str) -> Iterator[dict[str, float]]:
+    """The cluster's resources, while this process is connected to it."""
+    with _environment({"RAY_USAGE_STATS_ENABLED": "0"}):
+        import ray
+    with ExitStack() as cleanup:
+        if not ray.is_initialized():
+            try:
+                if address != "auto":
+                    # Ray itself would try again for minutes.
+                    host, _, port = address.rpartition("/")[2].rpartition(":")
+                    socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+                cleanup.callback(ray.shutdown)
+                with _own_signal_handler(), warnings.catch_warnings():
+                    warnings.simplefilter("ignore")
+                    ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL)
+            except (OSError, OverflowError, RuntimeError) as error:
+                raise KeyProblem(
+                    "runtime.address", f"cannot join Ray at {address}: {error}"
+                ) from None
+        yield ray.cluster_resources()
 
 
 @contextmanager

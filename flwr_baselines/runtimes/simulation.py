@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
+from itertools import groupby
 from typing import Any, Protocol
 
 import torch
@@ -13,10 +14,10 @@ from torch import Tensor
 from clients import StateStore
 from clients.protocol import Assignment, Failure, Tensors, Update
 from clients.scoring import Tally
-from flwr_baselines.assembly.clients import ClientFactory
+from flwr_baselines.assembly.clients import ClientFactory, Turn
 from flwr_baselines.runtimes.base import Runtime
 from flwr_baselines.runtimes.virtual_proxy import VirtualProxy
-from flwr_baselines.runtimes.worker import Job, Turn, Worker
+from flwr_baselines.runtimes.worker import Job, Worker
 from strategies.handshake import meet_clients
 
 # Evaluation is cut this finely, so that no worker waits long for the last piece.
@@ -26,8 +27,8 @@ _PIECES_PER_WORKER = 8
 class Pool(Protocol):
     size: int
 
-    def map(self, jobs: Sequence[Job]) -> Iterator[Any]:
-        """The jobs' results, in their order."""
+    def map(self, jobs: Sequence[Job]) -> Iterator[tuple[Any, float]]:
+        """What `Worker.do` returns for each job, in their order."""
 
 
 class LocalPool:
@@ -38,9 +39,9 @@ class LocalPool:
     def __init__(self, factory: ClientFactory) -> None:
         self._worker = Worker(factory)
 
-    def map(self, jobs: Sequence[Job]) -> Iterator[Any]:
+    def map(self, jobs: Sequence[Job]) -> Iterator[tuple[Any, float]]:
         for job in jobs:
-            yield getattr(self._worker, job.method)(job.shared, job.own())
+            yield self._worker.do(job.method, job.shared, job.own())
 
 
 class Simulation(Runtime):
@@ -59,7 +60,11 @@ class Simulation(Runtime):
         return meet_clients(self.manager, len(self._shares), in_parallel=False)
 
     def train(self, assignments: Sequence[Assignment]) -> Iterator[Update | Failure]:
-        groups = [[assignment] for assignment in assignments]
+        # By id, not by who is free, so that the stacks are the same for any number of workers.
+        size, groups = self._factory.recipe.tuning.batch_clients, []
+        for _, same in groupby(assignments, lambda assignment: id(assignment.instruction)):
+            alike = list(same)
+            groups += [alike[start : start + size] for start in range(0, len(alike), size)]
         for group, results in zip(groups, self._visit("train", groups), strict=True):
             for assignment, (reply, state) in zip(group, results, strict=True):
                 if state:
@@ -88,7 +93,7 @@ class Simulation(Runtime):
             for weights in models
             for start in range(0, examples, step)
         ]
-        logits = torch.cat(list(self._pool.map(jobs))).to(self._factory.device)
+        logits = torch.cat([piece for piece, _ in self._pool.map(jobs)]).to(self._factory.device)
         return logits.view(len(models), examples, -1)
 
     def keep_states(self, client_id: int, versions: Collection[int]) -> None:
@@ -99,7 +104,10 @@ class Simulation(Runtime):
         for group in groups:
             cost = sum(len(self._shares[assignment.client_id].train) for assignment in group)
             jobs.append(Job(method, group[0].instruction, partial(self._turns, group), cost))
-        return self._pool.map(jobs)
+        for result, seconds in self._pool.map(jobs):
+            if method == "train":
+                self.training_seconds += seconds / self._pool.size
+            yield result
 
     def _turns(self, group: list[Assignment]) -> list[Turn]:
         return [(a.client_id, self._store.load(a.client_id, a.state_version)) for a in group]

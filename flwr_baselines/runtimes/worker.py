@@ -1,5 +1,6 @@
 """A simulation worker: it holds the data and one model, and plays whichever client it is given."""
 
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -11,10 +12,7 @@ from torch import Tensor
 
 from clients.protocol import Failure, Instruction, Tensors, Update, write_tensors
 from clients.scoring import Tally, predict
-from flwr_baselines.assembly.clients import ClientFactory
-
-# A client's id and the state that it starts from.
-Turn = tuple[int, Tensors]
+from flwr_baselines.assembly.clients import ClientFactory, Turn
 
 
 @dataclass(frozen=True)
@@ -34,10 +32,23 @@ class Worker:
         self._factory = factory
         self._splits = factory.splits()
 
+    def do(self, method: str, shared: Any, own: Any) -> tuple[Any, float]:
+        """A job's result, and the seconds that it took."""
+        started = time.perf_counter()
+        return getattr(self, method)(shared, own), time.perf_counter() - started
+
     def train(
         self, instruction: Instruction, turns: Sequence[Turn]
     ) -> list[tuple[Update | Failure, Tensors]]:
-        return [self._train_one(instruction, *turn) for turn in turns]
+        try:
+            return [*self._factory.train(instruction, turns)]
+        except (MemoryError, torch.OutOfMemoryError):
+            raise  # The machine's fault: leaving the client out would change the result.
+        except Exception as error:
+            if len(turns) == 1:
+                return [(Failure(turns[0][0], describe_error(error)), {})]
+        # Singly, so that one client's fault does not cost the others their round.
+        return [result for turn in turns for result in self.train(instruction, [turn])]
 
     def assess(self, instruction: Instruction, turns: Sequence[Turn]) -> list[dict[str, Tally]]:
         return [self._factory.client(k).assess(instruction, state) for k, state in turns]
@@ -49,16 +60,6 @@ class Worker:
         write_tensors(self._factory.model, weights)
         examples = replace(split, indices=split.indices[start:stop])
         return predict(self._factory.model, examples, self._factory.recipe.evaluation_batch)
-
-    def _train_one(
-        self, instruction: Instruction, client_id: int, state: Tensors
-    ) -> tuple[Update | Failure, Tensors]:
-        try:
-            return self._factory.client(client_id).run_round(instruction, state)
-        except (MemoryError, torch.OutOfMemoryError):
-            raise  # The machine's fault: leaving the client out would change the result.
-        except Exception as error:
-            return Failure(client_id, describe_error(error)), {}
 
 
 def describe_error(error: BaseException) -> str:

@@ -25,6 +25,7 @@ def record(experiment: Experiment) -> dict[str, Any]:
             module: {"path": str(path), "sha256": plugins.file_sha256(path)}
             for module, path in sorted(experiment.user_code.items())
         },
+        "tuning": vars(experiment.factory.recipe.tuning),
         "versions": _versions(),
         "hardware": hardware.describe(experiment.factory.device),
     }
@@ -54,10 +55,14 @@ def require_same(saved: dict[str, Any], now: dict[str, Any], run: Path, any_code
             f"your module {', '.join(changed)} has changed since the run in {run} began; "
             "restore it, or pass --allow-changed-code to go on all the same"
         )
-    before = saved["versions"] | {key: saved["hardware"][key] for key in ("cpu", "gpu")}
-    after = now["versions"] | now["hardware"]
+    before = (
+        saved["versions"]
+        | saved["tuning"]
+        | {key: saved["hardware"][key] for key in ("cpu", "gpu")}
+    )
+    after = now["versions"] | now["tuning"] | now["hardware"]
     if moved := [f"{k} {v}, now {after.get(k)}" for k, v in before.items() if after.get(k) != v]:
-        _log.warning("The run began on %s. The last bits may differ.", "; ".join(moved))
+        _log.warning("The run began with %s. The last bits may differ.", "; ".join(moved))
 
 
 def _versions() -> dict[str, str]:

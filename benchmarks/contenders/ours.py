@@ -1,0 +1,38 @@
+"""This project, on Ray. Further arguments are config overrides."""
+
+import sys
+import tempfile
+import time
+from typing import Any
+
+import flwr_baselines
+from benchmarks.workloads import LR, MEAN, STD, WORKERS, Result, Task
+from flwr_baselines.config.loader import parse_overrides
+
+
+def main(task: Task) -> None:
+    workload = task.workload
+    config = {
+        "rounds": workload.rounds,
+        "clients_per_round": workload.cohort,
+        "data": {"name": "npz", "root": task.folder / "data.npz", "mean": MEAN, "std": STD},
+        "partition": {"file": task.partition_file},
+        "model": workload.model,
+        "client": {"lr": LR, "batch_size": workload.batch},
+        "evaluation": {"every": 0},
+        "runtime": {"workers": WORKERS, "device": "cpu"},
+    }
+    ends: list[float] = []
+
+    def note(line: dict[str, Any]) -> None:
+        # The last round is followed by the one evaluation, which no contender is timed on.
+        ends.append(ends[-1] + line["seconds"] if "test_accuracy" in line else time.time())
+
+    with tempfile.TemporaryDirectory() as out:
+        overrides = parse_overrides(sys.argv[3:])
+        summary = flwr_baselines.run(config, out, overrides=overrides, on_round=note)
+    Result(ends, summary["test_accuracy"]).announce()
+
+
+if __name__ == "__main__":
+    main(Task.from_arguments())

@@ -1,0 +1,83 @@
+"""Running a program apart from the network, and watching the memory of all its processes."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from unittest.mock import patch
+
+import psutil
+
+from flwr_baselines.datasets.cache import cache_folder
+
+ROOT = Path(__file__).parents[1]
+
+
+@dataclass(frozen=True)
+class Watched:
+    output: str
+    started: float
+    memory: list[tuple[float, int]]
+    """The time, and the bytes of PSS summed over the program's processes."""
+
+    @property
+    def peak_megabytes(self) -> float:
+        return max(size for _, size in self.memory) / 1e6
+
+
+@contextmanager
+def quiet_environment() -> Iterator[dict[str, str]]:
+    """One thread a process; and Flower and Ray, as a peer starts them, keep to this machine."""
+    with tempfile.TemporaryDirectory() as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        yield {
+            **os.environ,
+            "HOME": home,
+            "FLWR_BASELINES_CACHE": str(cache_folder()),
+            "FLWR_TELEMETRY_ENABLED": "0",
+            "FLWR_DISABLE_UPDATE_CHECK": "1",
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "OMP_NUM_THREADS": "1",
+            "GLOO_SOCKET_IFNAME": "lo",
+        }
+
+
+def watch(arguments: Sequence[object], every: float) -> Watched:
+    """`python ARGUMENTS`. A look at the memory costs some milliseconds, so `every` is a trade."""
+    command = [sys.executable, *map(str, arguments)]
+    with quiet_environment() as environment, tempfile.TemporaryFile("w+") as log:
+        started, memory = time.time(), []
+        with psutil.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log) as process:
+            while process.poll() is None:
+                memory.append((time.time(), _pss(process)))
+                with suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
+                    process.wait(every)
+        log.seek(0)
+        if process.returncode:
+            sys.exit(f"{' '.join(command)} failed:\n{log.read()}")
+        return Watched(log.read(), started, memory)
+
+
+def _pss(root: psutil.Process) -> int:
+    total = 0
+    with suppress(psutil.Error):
+        for process in (root, *root.children(recursive=True)):
+            with suppress(psutil.Error):
+                total += process.memory_full_info().pss
+    return total
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    """A folder for generated data. It is also the cache meanwhile, so nothing is left behind."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        patch.dict(os.environ, FLWR_BASELINES_CACHE=folder),
+    ):
+        yield Path(folder)

@@ -1,0 +1,98 @@
+"""The speed benchmark's workloads, and the data, partition and model that all contenders share."""
+
+import json
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from partitions import Partition
+
+WORKERS = 2
+LR = 0.03
+MEAN, STD = (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """CIFAR-10 with crop and flip, FedAvg, one local epoch, and no evaluation on the way."""
+
+    model: str
+    clients: int
+    cohort: int
+    examples: int
+    batch: int
+    rounds: int
+    warm_up: int
+    """The first rounds, which are not timed."""
+
+
+WORKLOADS = {
+    "A": Workload("lenet", clients=450, cohort=10, examples=100, batch=20, rounds=60, warm_up=10),
+    "B": Workload("cnn", clients=1000, cohort=50, examples=50, batch=10, rounds=10, warm_up=2),
+    "C": Workload("resnet18", clients=450, cohort=10, examples=100, batch=20, rounds=3, warm_up=1),
+}
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a contender is given: a workload, and a folder with data.npz and its partition."""
+
+    name: str
+    folder: Path
+
+    @classmethod
+    def from_arguments(cls) -> "Task":
+        return cls(sys.argv[1], Path(sys.argv[2]))
+
+    @property
+    def workload(self) -> Workload:
+        return WORKLOADS[self.name]
+
+    @property
+    def partition_file(self) -> Path:
+        return self.folder / f"{self.name}.json"
+
+    def shares(self) -> list[NDArray[np.int64]]:
+        return [s.train for s in Partition.from_json(self.partition_file.read_bytes()).clients]
+
+    def split(self, name: str) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+        with np.load(self.folder / "data.npz") as file:
+            return file[f"x_{name}"], file[f"y_{name}"]
+
+    def model(self) -> nn.Module:
+        from flwr_baselines import plugins, registry
+
+        model: nn.Module = plugins.resolve(registry.MODELS[self.workload.model], "")(
+            10, 3, (32, 32)
+        )
+        return model
+
+    @torch.no_grad()
+    def accuracy(self, model: nn.Module) -> float:
+        images, labels = self.split("test")
+        logits = torch.cat([model.eval()(part) for part in normalised(images).split(250)])
+        return float((logits.argmax(1).numpy() == labels).mean())
+
+
+def normalised(images: NDArray[np.uint8]) -> torch.Tensor:
+    planes = torch.from_numpy(np.ascontiguousarray(images.transpose(0, 3, 1, 2)))
+    return (planes / 255 - torch.tensor(MEAN).view(3, 1, 1)) / torch.tensor(STD).view(3, 1, 1)
+
+
+@dataclass(frozen=True)
+class Result:
+    round_ends: list[float]
+    """By the wall clock."""
+    accuracy: float | None
+
+    def announce(self) -> None:
+        print(f"\nRESULT {json.dumps(asdict(self))}", flush=True)
+
+    @classmethod
+    def find(cls, output: str) -> "Result":
+        return cls(**json.loads(output.partition("\nRESULT ")[2].splitlines()[0]))

@@ -1,0 +1,41 @@
+"""Where the time of a round goes."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Profile:
+    """Seconds by phase. A phase inside another is not counted twice."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = defaultdict(float)
+        self.rounds = 0
+        self._open: list[str] = []
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        started = time.perf_counter()
+        self._open.append(name)
+        try:
+            yield
+        finally:
+            spent = time.perf_counter() - started
+            self.seconds[self._open.pop()] += spent
+            if self._open:
+                self.seconds[self._open[-1]] -= spent
+
+    def waiting_for(self, name: str, items: Iterable[T]) -> Iterator[T]:
+        """Charges the time that each item takes to arrive, but not what is done with it."""
+        iterator = iter(items)
+        while True:
+            with self.phase(name):
+                try:
+                    item = next(iterator)
+                except StopIteration:
+                    return
+            yield item
