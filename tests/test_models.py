@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -5,6 +7,7 @@ from torch import nn
 from flwr_baselines import registry
 from flwr_baselines.assembly.model import ModelRecipe
 from flwr_baselines.config.schema import ModelConfig
+from flwr_baselines.models import plain as plain_models
 
 
 def build(name, classes=10, channels=3, size=(32, 32), device="cpu", **keys):
@@ -73,3 +76,15 @@ def test_each_norm_is_what_its_name_says(name):
 def test_the_backbone_does_not_depend_on_the_head():
     linear, etf = (build("lenet", head=head).body.state_dict() for head in ("linear", "etf"))
     torch.testing.assert_close(linear, etf, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("examples", [1, 10])
+def test_the_wide_linear_layer_has_the_plain_ones_gradients(examples):
+    model, images = build("cnn"), torch.randn(examples, 3, 32, 32)
+    plain = plain_models.cnn(10, 3, (32, 32))
+    plain.load_state_dict(model.state_dict())
+    found, expected = (
+        torch.autograd.grad(each(images).square().sum(), list(each.parameters()))
+        for each in (copy.deepcopy(model), plain)
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)

@@ -80,6 +80,8 @@ def main(task: Task) -> None:
     )
     if rank == 0:
         Result(clock.ends, task.accuracy(trainable.network)).announce()
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

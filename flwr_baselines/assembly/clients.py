@@ -2,7 +2,8 @@
 
 import copy
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -144,17 +145,17 @@ class ClientFactory:
         }
 
 
-def as_tensor(array: NDArray[Any]) -> Tensor:
-    """Without a copy. Mapped files and Ray's objects are read-only, and nothing writes to them."""
-    if array.flags.writeable:
-        return torch.from_numpy(array)
+@contextmanager
+def read_only_allowed() -> Iterator[None]:
+    """Mapped files and Ray's objects are read-only, and nothing writes to tensors over them."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)
-        return torch.from_numpy(array)
+        yield
 
 
 def _images(array: NDArray[Any], device: torch.device) -> Tensor:
-    images = as_tensor(array)
+    with read_only_allowed():
+        images = torch.from_numpy(array)
     if device.type == "cuda":
         total = torch.cuda.get_device_properties(device).total_memory
         images = images.to(device) if array.nbytes <= _DEVICE_SHARE * total else images

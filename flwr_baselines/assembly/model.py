@@ -12,6 +12,7 @@ from clients.protocol import generator, seed_globals
 from flwr_baselines import plugins, registry
 from flwr_baselines.config.schema import ModelConfig
 from flwr_baselines.errors import KeyProblem
+from flwr_baselines.models.wide_linear import route_wide_layers
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class ModelRecipe:
             raise KeyProblem("model.name", f"{config.name} does not make a torch.nn.Module")
         if config.head == "etf":
             self._fit_etf_head(model)
+        if device.type == "cpu":
+            route_wide_layers(model)
         return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def _fit_etf_head(self, model: nn.Module) -> None:

@@ -34,6 +34,8 @@ _WINDOW_PER_WORKER = 5
 
 
 class RayPool:
+    remote = True
+
     def __init__(
         self, experiment: Experiment, devices: list[torch.device], on_cluster: bool
     ) -> None:
@@ -50,6 +52,7 @@ class RayPool:
             }
         light, arrays = wire.detach_data(experiment.factory.recipe, same_machine=not on_cluster)
         self._setup = surroundings, ray.put(ray.cloudpickle.dumps(light)), ray.put(arrays)
+        self._small_model = sum(t.nbytes for t in experiment.strategy.weights.values()) < 10**6
         self._tokens = itertools.count()
         self._actors: dict[int, Any] = {}
         self._starting: dict[Any, int] = {}
@@ -92,7 +95,10 @@ class RayPool:
                     return
                 job = jobs[index := waiting.popleft()]
                 if id(job.shared) not in shared:
-                    shared[id(job.shared)] = next(self._tokens), ray.put(wire.pack(job.shared))
+                    packed = wire.pack(job.shared)
+                    # Storing pays only if a worker would else be sent it twice, or it is large.
+                    once = len(jobs) > self.size or not self._small_model
+                    shared[id(job.shared)] = next(self._tokens), ray.put(packed) if once else packed
                 arguments = job.method, *shared[id(job.shared)], wire.pack(job.own())
                 running[self._actors[slot].run.remote(*arguments)] = slot, index
 

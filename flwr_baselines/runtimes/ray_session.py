@@ -29,6 +29,8 @@ _QUIET = {
     # Bookkeeping for a dashboard that is off; it grows with every call.
     "RAY_task_events_report_interval_ms": "0",
     "RAY_enable_metrics_collection": "0",
+    # The updates of a small model come back sooner in the reply than through the object store.
+    "RAY_max_direct_call_object_size": "4000000",
     # Ray lowers its workers' priority, which starves them on a shared machine.
     "RAY_worker_niceness": "0",
 }

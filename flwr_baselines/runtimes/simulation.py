@@ -16,6 +16,7 @@ from clients.protocol import Assignment, Failure, Tensors, Update
 from clients.scoring import Tally
 from flwr_baselines.assembly.clients import ClientFactory, Turn
 from flwr_baselines.runtimes.base import Runtime
+from flwr_baselines.runtimes.bundling import bundle, turns_per_job
 from flwr_baselines.runtimes.virtual_proxy import VirtualProxy
 from flwr_baselines.runtimes.worker import Job, Worker
 from strategies.handshake import meet_clients
@@ -26,6 +27,7 @@ _PIECES_PER_WORKER = 8
 
 class Pool(Protocol):
     size: int
+    remote: bool
 
     def map(self, jobs: Sequence[Job]) -> Iterator[tuple[Any, float]]:
         """What `Worker.do` returns for each job, in their order."""
@@ -35,6 +37,7 @@ class LocalPool:
     """One worker in this process. Tensors stay on their device, and no bytes are made."""
 
     size = 1
+    remote = False
 
     def __init__(self, factory: ClientFactory) -> None:
         self._worker = Worker(factory)
@@ -52,6 +55,7 @@ class Simulation(Runtime):
         self._factory, self._pool, self._store = factory, pool, store
         self._shares = factory.recipe.partition.clients
         self._splits = factory.splits()
+        self._model_bytes = sum(tensor.nbytes for tensor in factory.model.state_dict().values())
 
     def meet(self) -> tuple[list[ClientProxy], list[int] | None]:
         make_client = partial(self._factory.client, store=self._store)
@@ -60,20 +64,15 @@ class Simulation(Runtime):
         return meet_clients(self.manager, len(self._shares), in_parallel=False)
 
     def train(self, assignments: Sequence[Assignment]) -> Iterator[Update | Failure]:
-        # By id, not by who is free, so that the stacks are the same for any number of workers.
-        size, groups = self._factory.recipe.tuning.batch_clients, []
-        for _, same in groupby(assignments, lambda assignment: id(assignment.instruction)):
-            alike = list(same)
-            groups += [alike[start : start + size] for start in range(0, len(alike), size)]
-        for group, results in zip(groups, self._visit("train", groups), strict=True):
-            for assignment, (reply, state) in zip(group, results, strict=True):
-                if state:
-                    self._store.save(assignment.client_id, assignment.instruction.round, state)
-                yield reply
+        results = self._visit("train", assignments, self._factory.recipe.tuning.batch_clients)
+        for assignment, (reply, state) in zip(assignments, results, strict=True):
+            if state:
+                self._store.save(assignment.client_id, assignment.instruction.round, state)
+            yield reply
 
     def assess(self, assignments: Sequence[Assignment]) -> dict[int, dict[str, Tally]]:
-        results = self._visit("assess", [[assignment] for assignment in assignments])
-        return {a.client_id: found for a, (found,) in zip(assignments, results, strict=True)}
+        results = self._visit("assess", assignments, stack=1)
+        return {a.client_id: found for a, found in zip(assignments, results, strict=True)}
 
     def score_holdouts(self, server_round: int, weights: Tensors) -> dict[int, Tally]:
         """In large batches across clients: a dozen examples at a time would waste the device."""
@@ -99,15 +98,39 @@ class Simulation(Runtime):
     def keep_states(self, client_id: int, versions: Collection[int]) -> None:
         self._store.prune(client_id, versions)
 
-    def _visit(self, method: str, groups: list[list[Assignment]]) -> Iterator[Any]:
-        jobs = []
-        for group in groups:
-            cost = sum(len(self._shares[assignment.client_id].train) for assignment in group)
-            jobs.append(Job(method, group[0].instruction, partial(self._turns, group), cost))
-        for result, seconds in self._pool.map(jobs):
+    def _visit(self, method: str, assignments: Sequence[Assignment], stack: int) -> Iterator[Any]:
+        """Each client's result, in the order of the assignments."""
+        for _, same in groupby(assignments, lambda assignment: id(assignment.instruction)):
+            alike = list(same)
+            # By id, not by who is free, so that the stacks are the same for any number of workers.
+            stacks = [alike[start : start + stack] for start in range(0, len(alike), stack)]
+            yield from self._visit_stacks(method, stacks)
+
+    def _visit_stacks(self, method: str, stacks: list[list[Assignment]]) -> Iterator[Any]:
+        costs = [sum(len(self._shares[a.client_id].train) for a in stack) for stack in stacks]
+        per_job = turns_per_job(self._model_bytes * len(stacks[0])) if self._pool.remote else 1
+        bundles = bundle(costs, self._pool.size, per_job)
+        jobs = [
+            Job(
+                method,
+                stacks[0][0].instruction,
+                partial(self._turns, [stacks[position] for position in positions]),
+                cost=sum(costs[position] for position in positions),
+            )
+            for positions in bundles
+        ]
+        done: dict[int, list[Any]] = {}
+        due = 0
+        for positions, (results, seconds) in zip(bundles, self._pool.map(jobs), strict=True):
             if method == "train":
                 self.training_seconds += seconds / self._pool.size
-            yield result
+            done.update(zip(positions, results, strict=True))
+            while due in done:
+                yield from done.pop(due)
+                due += 1
 
-    def _turns(self, group: list[Assignment]) -> list[Turn]:
-        return [(a.client_id, self._store.load(a.client_id, a.state_version)) for a in group]
+    def _turns(self, stacks: list[list[Assignment]]) -> list[list[Turn]]:
+        load = self._store.load
+        return [
+            [(a.client_id, load(a.client_id, a.state_version)) for a in stack] for stack in stacks
+        ]

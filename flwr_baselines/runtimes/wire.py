@@ -1,29 +1,25 @@
 """Messages as Ray moves them best: NumPy arrays, which it shares without copying."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from clients.protocol import Instruction, Update
-from flwr_baselines.assembly.clients import ClientRecipe, as_tensor
+from flwr_baselines.assembly.clients import ClientRecipe, read_only_allowed
 from flwr_baselines.datasets.cache import open_entry
 
 
-@dataclass(frozen=True, slots=True)
-class _Packed:
-    array: NDArray[Any]
-
-
 def pack(message: Any) -> Any:
-    return _convert(message, Tensor, lambda tensor: _Packed(tensor.cpu().numpy()))
+    return _convert(message, Tensor, lambda tensor: tensor.cpu().numpy())
 
 
 def unpack(message: Any, device: torch.device | None = None) -> Any:
-    return _convert(message, _Packed, lambda packed: as_tensor(packed.array).to(device))
+    with read_only_allowed():
+        return _convert(message, np.ndarray, lambda array: torch.from_numpy(array).to(device))
 
 
 def detach_data(recipe: ClientRecipe, same_machine: bool) -> tuple[ClientRecipe, Any]:

@@ -14,6 +14,8 @@ from clients.protocol import Failure, Instruction, Tensors, Update, write_tensor
 from clients.scoring import Tally, predict
 from flwr_baselines.assembly.clients import ClientFactory, Turn
 
+Trained = tuple[Update | Failure, Tensors]
+
 
 @dataclass(frozen=True)
 class Job:
@@ -38,20 +40,15 @@ class Worker:
         return getattr(self, method)(shared, own), time.perf_counter() - started
 
     def train(
-        self, instruction: Instruction, turns: Sequence[Turn]
-    ) -> list[tuple[Update | Failure, Tensors]]:
-        try:
-            return [*self._factory.train(instruction, turns)]
-        except (MemoryError, torch.OutOfMemoryError):
-            raise  # The machine's fault: leaving the client out would change the result.
-        except Exception as error:
-            if len(turns) == 1:
-                return [(Failure(turns[0][0], describe_error(error)), {})]
-        # Singly, so that one client's fault does not cost the others their round.
-        return [result for turn in turns for result in self.train(instruction, [turn])]
+        self, instruction: Instruction, stacks: Sequence[Sequence[Turn]]
+    ) -> list[list[Trained]]:
+        return [self._train_stack(instruction, turns) for turns in stacks]
 
-    def assess(self, instruction: Instruction, turns: Sequence[Turn]) -> list[dict[str, Tally]]:
-        return [self._factory.client(k).assess(instruction, state) for k, state in turns]
+    def assess(
+        self, instruction: Instruction, stacks: Sequence[Sequence[Turn]]
+    ) -> list[list[dict[str, Tally]]]:
+        client = self._factory.client
+        return [[client(k).assess(instruction, state) for k, state in turns] for turns in stacks]
 
     def predict(self, weights: Tensors, span: tuple[str, int, int]) -> Tensor:
         name, start, stop = span
@@ -60,6 +57,17 @@ class Worker:
         write_tensors(self._factory.model, weights)
         examples = replace(split, indices=split.indices[start:stop])
         return predict(self._factory.model, examples, self._factory.recipe.evaluation_batch)
+
+    def _train_stack(self, instruction: Instruction, turns: Sequence[Turn]) -> list[Trained]:
+        try:
+            return [*self._factory.train(instruction, turns)]
+        except (MemoryError, torch.OutOfMemoryError):
+            raise  # The machine's fault: leaving the client out would change the result.
+        except Exception as error:
+            if len(turns) == 1:
+                return [(Failure(turns[0][0], describe_error(error)), {})]
+        # Singly, so that one client's fault does not cost the others their round.
+        return [result for turn in turns for result in self._train_stack(instruction, [turn])]
 
 
 def describe_error(error: BaseException) -> str:
