@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install run lint test gpu-check
+.PHONY: install run lint test reference gpu-check
 
 install: .venv/.installed
 
@@ -21,6 +21,9 @@ lint: install
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+reference: install
+	$(BIN)/python -m flwr_baselines.config.reference .
 
 gpu-check: install
 	$(BIN)/python -m benchmarks.gpu_check

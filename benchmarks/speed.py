@@ -12,8 +12,9 @@ import torch
 
 from benchmarks.watch import scratch, watch
 from benchmarks.workloads import WORKERS, WORKLOADS, Result, Task
-from flwr_baselines.assembly.data import load_dataset
-from flwr_baselines.config.schema import DataConfig
+from flwr_baselines.datasets.cifar import cifar10
+from flwr_baselines.datasets.folder import folder as image_folder
+from flwr_baselines.datasets.npz import npz
 from flwr_baselines.runtimes.hardware import describe
 from partitions import Partition, Share, dirichlet
 
@@ -39,7 +40,7 @@ def prepare(folder: Path, arrays: dict[str, Any]) -> None:
     test = rng.choice(len(arrays["y_test"]), _TEST_IMAGES, replace=False)
     arrays |= {name: arrays[name][test] for name in ("x_test", "y_test")}
     np.savez(folder / "data.npz", **arrays)
-    load_dataset(DataConfig(name="npz", root=str(folder / "data.npz")))  # Decoded once, untimed.
+    npz(str(folder / "data.npz"))  # Decoded once, untimed.
     for name, workload in WORKLOADS.items():
         dealt = dirichlet(arrays["y_train"], workload.clients, rng, alpha=1.0)
         shares = [Share(rng.permutation(own)[: workload.examples], own[:0]) for own in dealt]
@@ -98,9 +99,7 @@ def main() -> None:
         print('pfl is left out; `pip install ".[benchmark]"` brings it.')
         options.contenders.remove("pfl")
     print(describe(torch.device("cpu")), f"torch {torch.__version__}")
-    cifar = load_dataset(
-        DataConfig(name="folder" if options.data else "cifar10", root=options.data)
-    )
+    cifar = image_folder(str(Path(options.data).resolve())) if options.data else cifar10(None)
     with scratch() as folder:
         prepare(folder, dict(cifar.arrays))
         for name in options.workloads:

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
 import torch
 from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
@@ -14,11 +15,13 @@ from clients import protocol
 from clients.context import Context
 from clients.examples import Batch, Examples
 from clients.losses import cross_entropy
-from clients.protocol import Instruction, Layout, Tensors, Update
-from clients.scoring import Tally, predict
+from clients.protocol import Instruction, Layout, Role, Tensors, Update
+from clients.scoring import Scoring, Tally, predict
 from clients.settings import LocalTraining
 from clients.state import StateStore
 from clients.step import Stepper
+
+_LOCAL = "local/"
 
 
 class Client(NumPyClient):
@@ -32,30 +35,40 @@ class Client(NumPyClient):
     """That `train` is the ordinary one, and `loss` and `adjust_gradients` read only the batch and
     the context's model, parameters, constants, received, extras and config, whatever leading
     axes those have. Each subclass must state it again to train in a stack or a CUDA graph."""
+    has_own_model = False
+    """That `load_own_model` makes something other than the global model."""
+    holds_all_data = False
+    """That `data` should be the training examples of all clients together."""
 
     def __init__(
         self,
         model: nn.Module,
         data: Examples,
         holdout: Examples | None = None,
+        test: Examples | None = None,
         *,
         client_id: int,
         settings: LocalTraining | None = None,
         seed: int = 0,
         layout: Layout | None = None,
         store: StateStore | None = None,
-        evaluation_batch: int = 250,
+        initial_local: Tensors | None = None,
+        scoring: Scoring | None = None,
         stepper: Stepper | None = None,
     ) -> None:
         self.model = model
         self.data = data
         self.holdout = holdout
+        self.test = test
         self.client_id = client_id
         self.settings = settings or LocalTraining()
         self.seed = seed
         self.layout = layout or Layout.of(model)
         self.store = store
-        self.evaluation_batch = evaluation_batch
+        if initial_local is None:
+            initial_local = protocol.read_tensors(model, self.layout.names(Role.LOCAL))
+        self.initial_local = initial_local
+        self.scoring = scoring or Scoring()
         self.stepper = stepper or Stepper()
 
     # Hooks
@@ -83,6 +96,9 @@ class Client(NumPyClient):
         # Read once, after the last step, so that a GPU never waits for the host.
         log_mean_loss(ctx, torch.stack(losses).tolist(), sizes)
 
+    def load_own_model(self, ctx: Context) -> None:
+        """Before personal scores. The model holds the global weights and the local tensors."""
+
     def personalise(self, ctx: Context) -> None:
         """Fit the final global model to this client: one ordinary local update."""
         ordinary = Client(
@@ -100,13 +116,21 @@ class Client(NumPyClient):
         return self._finish(ctx)
 
     def assess(self, instruction: Instruction, state: Tensors) -> dict[str, Tally]:
-        """Score the model on the hold-out; if the instruction asks, again after personalising."""
-        if not self.holdout:
+        """Score the global model on the hold-out.
+
+        If the instruction says `own`: this client's own model, on its test share too. If it
+        says `personalise`: once more after that.
+        """
+        own = instruction.config.get("own")
+        splits = {"holdout": self.holdout, "test": self.test if own else None}
+        if not any(splits.values()):
             return {}
         ctx = self._begin(replace(instruction, config={}), state)
-        tallies = {"holdout": self._score(self.holdout)}
-        if instruction.config.get("personalise"):
-            self.model.train()
+        if own:
+            self.load_own_model(ctx)
+        tallies = {name: self._score(examples) for name, examples in splits.items() if examples}
+        if self.holdout and instruction.config.get("personalise"):
+            self._enter_training_mode()
             self.personalise(ctx)
             tallies["personalised"] = self._score(self.holdout)
         return tallies
@@ -127,8 +151,9 @@ class Client(NumPyClient):
             config=instruction.config,
             state={name: tensor.to(device, copy=True) for name, tensor in state.items()},
         )
-        protocol.write_tensors(self.model, ctx.received)
-        self.model.train()
+        local = {n: ctx.state.pop(_LOCAL + n, first) for n, first in self.initial_local.items()}
+        protocol.write_tensors(self.model, ctx.received | local)
+        self._enter_training_mode()
         # The client before this one may have failed in the middle of a step.
         for parameter in parameters.values():
             parameter.grad = None
@@ -137,21 +162,30 @@ class Client(NumPyClient):
             ctx.constants["class_counts"] = self.data.own_labels.cpu().bincount().to(device)
         return ctx
 
+    def _enter_training_mode(self) -> None:
+        self.model.train()
+        for name in self.layout.names(Role.FROZEN):
+            if name.endswith("running_mean"):
+                self.model.get_submodule(name.rpartition(".")[0]).eval()
+
     def _finish(self, ctx: Context) -> tuple[Update, Tensors]:
         with torch.no_grad():
             self.after_training(ctx)
-        update = Update(
-            self.client_id,
-            protocol.read_tensors(self.model, self.layout.shared),
-            len(self.data),
-            _detached(ctx.reply),
-            ctx.logged(),
-            has_state=bool(ctx.state),
-        )
-        return update, _detached(ctx.state)
+        shared = protocol.read_tensors(self.model, self.layout.shared)
+        local = protocol.read_tensors(self.model, self.initial_local) if self.initial_local else {}
+        state = _detached(ctx.state) | {_LOCAL + name: tensor for name, tensor in local.items()}
+        if self.scoring.after_training and self.holdout:
+            tally = self._score(self.holdout)
+            ctx.reply[protocol.AFTER_TRAINING] = torch.tensor(
+                np.stack([tally.examples, tally.correct])
+            )
+            ctx.log("after_training_accuracy", tally.accuracy)
+        extras, logs = _detached(ctx.reply), ctx.logged()
+        return Update(self.client_id, shared, len(self.data), extras, logs, bool(state)), state
 
     def _score(self, examples: Examples) -> Tally:
-        return Tally.of(predict(self.model, examples, self.evaluation_batch), examples.own_labels)
+        logits = predict(self.model, examples, self.scoring.batch_size)
+        return Tally.of(logits, examples.own_labels, self.scoring.metrics)
 
     # The same, at Flower's boundary
 
@@ -176,6 +210,8 @@ class Client(NumPyClient):
         self, parameters: NDArrays, config: dict[str, Scalar]
     ) -> tuple[float, int, dict[str, Scalar]]:
         instruction = Instruction.from_flower(parameters, config, self.layout)
+        if protocol.STATE_VERSION not in config and self.initial_local:
+            raise ValueError(f"local tensors are scored only given {protocol.STATE_VERSION!r}")
         tallies = self.assess(instruction, self._stored_state(config))
         plain = json.dumps({name: tally.to_plain() for name, tally in tallies.items()})
         if (own := tallies.get("holdout")) is None:

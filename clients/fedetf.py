@@ -57,7 +57,7 @@ class FedEtfClient(Client):
         super().personalise(ctx)
         model: Any = ctx.model.eval()
         with torch.no_grad():
-            batches = ctx.data.in_order(self.evaluation_batch)
+            batches = ctx.data.in_order(self.scoring.batch_size)
             features = torch.cat([model.features(batch.inputs) for batch in batches])
         # The backbone is frozen from here on, so its output is computed once.
         examples = Examples(features, ctx.data.own_labels)

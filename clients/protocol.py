@@ -20,6 +20,7 @@ CLIENT_ID = "client_id"
 EXAMPLES = "examples"
 ROUND = "server_round"
 STATE_VERSION = "state_version"
+AFTER_TRAINING = "after_training"  # an extra: examples and correct answers per class
 _EXTRAS = "extra_names"
 _HAS_STATE = "has_state"
 
@@ -58,15 +59,19 @@ class Layout:
     roles: dict[str, Role]
 
     @classmethod
-    def of(cls, model: nn.Module, local: Collection[str] = ()) -> "Layout":
+    def of(
+        cls, model: nn.Module, local: Collection[str] = (), frozen: Collection[str] = ()
+    ) -> "Layout":
+        """A parameter that needs no gradient is frozen too."""
         roles = {}
         for name, tensor in model.state_dict(keep_vars=True).items():
-            if name in local:
+            is_parameter = isinstance(tensor, nn.Parameter)
+            if name in frozen or (is_parameter and not tensor.requires_grad):
+                roles[name] = Role.FROZEN
+            elif name in local:
                 roles[name] = Role.LOCAL
-            elif isinstance(tensor, nn.Parameter):
-                roles[name] = Role.TRAINABLE if tensor.requires_grad else Role.FROZEN
             else:
-                roles[name] = Role.BUFFER
+                roles[name] = Role.TRAINABLE if is_parameter else Role.BUFFER
         return cls(roles)
 
     def names(self, *roles: Role) -> list[str]:

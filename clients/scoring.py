@@ -1,7 +1,7 @@
 """Scores as sums, which add up over clients without any prediction leaving one."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from clients.examples import Examples
+from clients.metrics import Metric
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scoring:
+    """How a client scores a model."""
+
+    batch_size: int = 250
+    metrics: Sequence[Metric] = ()
+    after_training: bool = False
+    """Also score the model that has just been trained, on the hold-out."""
 
 
 @torch.no_grad()
@@ -22,19 +33,22 @@ def predict(model: nn.Module, examples: Examples, batch_size: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Tally:
-    """Examples and correct answers per class, and the summed loss."""
+    """Examples and correct answers per class, the summed loss, and each metric's statistics."""
 
     examples: NDArray[np.int64]
     correct: NDArray[np.int64]
     summed_loss: float
+    statistics: dict[str, NDArray[Any]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, logits: Tensor, labels: Tensor) -> "Tally":
-        return cls.per_group(logits, labels, [len(labels)])[0]
+    def of(cls, logits: Tensor, labels: Tensor, metrics: Sequence[Metric] = ()) -> "Tally":
+        return cls.per_group(logits, labels, [len(labels)], metrics)[0]
 
     @classmethod
-    def per_group(cls, logits: Tensor, labels: Tensor, sizes: list[int]) -> list["Tally"]:
-        """One tally for each run of `sizes` consecutive examples."""
+    def per_group(
+        cls, logits: Tensor, labels: Tensor, sizes: list[int], metrics: Sequence[Metric] = ()
+    ) -> list["Tally"]:
+        """One tally for each run of `sizes` examples. The first carries the statistics of all."""
         logits, labels = logits.cpu().double(), labels.cpu()
         losses = functional.cross_entropy(logits, labels, reduction="none").numpy()
         right = (logits.argmax(1) == labels).numpy()
@@ -43,15 +57,21 @@ class Tally:
         cell = group * classes + labels.numpy()
         examples = np.bincount(cell, minlength=groups * classes).reshape(groups, classes)
         correct = np.bincount(cell[right], minlength=groups * classes).reshape(groups, classes)
-        return list(map(cls, examples, correct, np.bincount(group, losses, groups).tolist()))
+        first, *rest = map(cls, examples, correct, np.bincount(group, losses, groups).tolist())
+        statistics = {m.name: np.asarray(m.statistics(logits, labels)) for m in metrics}
+        return [replace(first, statistics=statistics), *rest]
 
     @classmethod
     def total(cls, tallies: Iterable["Tally"]) -> "Tally":
         each = list(tallies)
+        statistics: dict[str, Any] = {}
+        for name, values in (pair for tally in each for pair in tally.statistics.items()):
+            statistics[name] = statistics.get(name, 0) + values
         return cls(
             np.sum([tally.examples for tally in each], axis=0),
             np.sum([tally.correct for tally in each], axis=0),
             sum(tally.summed_loss for tally in each),
+            statistics,
         )
 
     @property
@@ -67,15 +87,18 @@ class Tally:
         return self.summed_loss / self.count
 
     def to_plain(self) -> list[object]:
-        return [self.examples.tolist(), self.correct.tolist(), self.summed_loss]
+        statistics = {name: values.tolist() for name, values in self.statistics.items()}
+        return [self.examples.tolist(), self.correct.tolist(), self.summed_loss, statistics]
 
     @classmethod
-    def from_plain(cls, plain: Any, classes: int) -> "Tally":
-        """Raises `ValueError` unless it is a possible tally."""
-        examples, correct, loss = plain
-        tally = cls(np.array(examples, np.int64), np.array(correct, np.int64), float(loss))
-        if not tally.examples.shape == tally.correct.shape == (classes,):
-            raise ValueError(f"a tally must have {classes} classes")
-        if (tally.correct < 0).any() or (tally.correct > tally.examples).any() or tally.count < 1:
+    def from_plain(cls, plain: Any, like: "Tally") -> "Tally":
+        """Raises `ValueError` unless it is a possible tally, of the same form as `like`."""
+        examples, correct, loss, given = plain
+        statistics = {name: np.array(given[name], float) for name in like.statistics}
+        counts = np.array([examples, correct], np.int64)
+        shapes = [(statistics[name].shape, own.shape) for name, own in like.statistics.items()]
+        if counts.shape[1:] != like.examples.shape or any(a != b for a, b in shapes):
+            raise ValueError("its tally has the wrong shape")
+        if (counts < 0).any() or (counts[1] > counts[0]).any() or not 0 < counts.max() < 2**40:
             raise ValueError("its counts are impossible")
-        return tally
+        return cls(counts[0], counts[1], float(loss), statistics)

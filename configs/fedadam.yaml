@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # Published: 85.0 ± 0.6%.
 extends: fedavg.yaml
 client:

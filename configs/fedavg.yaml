@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # The server-optimiser comparison of Legate's FederatedLearningBaselines.
 # Published for FedAvg: 72.8 ± 0.5% test accuracy at the best validation round, over four seeds.
 rounds: 4000

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # Published: 83.5 ± 0.7%. With batch norm in place of group norm it was found unstable.
 extends: fedavg.yaml
 client:

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # Handwritten digits over 20 unlike clients. It needs no download, and takes seconds.
 rounds: 50
 clients_per_round: 10

@@ -16,7 +16,7 @@ _os.environ.setdefault("GRPC_VERBOSITY", "none")
 
 if _TYPE_CHECKING:
     from clients import *  # noqa: F403
-    from flwr_baselines.api import evaluate, resume, run  # noqa: F401
+    from flwr_baselines.api import evaluate, report, resume, run, sweep  # noqa: F401
     from flwr_baselines.config.loader import load_config  # noqa: F401
     from flwr_baselines.config.schema import Config  # noqa: F401
     from flwr_baselines.deployment.flower_app import client_app, server_app  # noqa: F401
@@ -28,22 +28,24 @@ if _TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
-    "flwr_baselines.api": "evaluate resume run",
+    "flwr_baselines.api": "evaluate report resume run sweep",
     "flwr_baselines.config.loader": "load_config",
     "flwr_baselines.config.schema": "Config",
     "flwr_baselines.deployment.flower_app": "client_app server_app",
     "flwr_baselines.errors": "InputError RunError",
     "flwr_baselines.registry": "Method",
     "clients": """
-        Batch Client Context Crop CropFlip EtfHead Examples Failure FedEtfClient FedNovaClient
-        Instruction Layout LocalTraining Normalise Role ScaffoldClient StateStore Update
-        cross_entropy""",
+        Auroc BalancedAccuracy Batch CentralisedClient Client Context Crop CropFlip DittoClient
+        EtfHead Examples Failure FedDynClient FedEtfClient FedNovaClient Instruction Layout
+        LocalTraining MacroF1 Metric MoonClient Normalise Role ScaffoldClient Scoring StateStore
+        Update cross_entropy""",
     "partitions": "Partition Share corrupt_labels dirichlet dirichlet_per_class iid shards split",
     "strategies": """
-        AccuracyFilter Adagrad Adam ComposedStrategy Equal FedAdagrad FedAdam FedAvg FedAvgM FedCA
-        FedCM FedNova FedPdp FedProx FedYogi Federation Filter LossFilter Median Momentum Pdp
-        RoundReport Sampler Samples Scaffold ServerOptimizer ServerSet Sgd Stale TensorStrategy
-        Thompson TrimmedMean Ucb Uniform Weighted WeightedMean Weighting Yogi""",
+        AccuracyFilter Adagrad Adam Centralised ComposedStrategy Ditto Equal FedAdagrad FedAdam
+        FedAvg FedAvgM FedCA FedCM FedDyn FedNova FedPdp FedProx FedYogi Federation Filter
+        LossFilter Median Momentum Moon Pdp RoundReport Sampler Samples Scaffold ServerOptimizer
+        ServerSet Sgd Stale TensorStrategy Thompson TrimmedMean Ucb Uniform Weighted
+        WeightedMean Weighting Yogi""",
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 

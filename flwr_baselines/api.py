@@ -1,15 +1,17 @@
 """The commands, as Python functions. Each checks its input before it imports torch."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from flwr_baselines.config.loader import Source, load_config
 from flwr_baselines.config.schema import Config
 from flwr_baselines.continuation import require_continuable
-from flwr_baselines.errors import InputError
+from flwr_baselines.errors import InputError, RunError
 from flwr_baselines.shadowing import require_own_packages
 from flwr_baselines.storage.folder import RunFolder
+from flwr_baselines.sweeps.plan import read_plan
 
 Location = str | os.PathLike[str]
 
@@ -66,11 +68,61 @@ def evaluate(folder: Location, *, overrides: Mapping[str, Any] | None = None) ->
     """Score a run's last and best models again. Nothing is written."""
     stored = RunFolder(folder)
     config = load_config(stored.config(), overrides)
-    require_continuable(stored, config)
+    require_continuable(stored, config, complete=False)
     require_own_packages()
     from flwr_baselines.inspection import score_stored_run
 
     return score_stored_run(stored, config)
+
+
+def sweep(
+    file: Location,
+    out: Location,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    shard: tuple[int, int] = (1, 1),
+    jobs: int = 1,
+    progress: bool = True,
+) -> list[dict[str, Any]]:
+    """Run what is left of a sweep, write its report, and return the rows of results.csv.
+
+    `shard` (I, N) takes every Nth piece of the work. `jobs` runs go side by side.
+    """
+    plan, folder = read_plan(file, overrides or {}), Path(out).expanduser()
+    if not 0 <= shard[0] <= shard[1] or min(shard[1], jobs) < 1:
+        raise InputError("--shard I/N needs I from 0 to N, and --jobs at least 1")
+    if RunFolder(folder).holds_run():
+        raise InputError(f"{folder} holds a single run; choose another --out")
+    require_own_packages()
+    from flwr_baselines.reports.write import require_free_for_report, write_report
+    from flwr_baselines.sweeps.runner import index_lock, run_sweep
+
+    require_free_for_report(folder)
+    faults = run_sweep(plan, folder, shard, jobs, progress)
+    with index_lock(folder):
+        records = write_report([folder], folder, {}, progress)
+    if faults:
+        raise RunError(f"{len(faults)} runs broke off, and are tried again next time; {faults[0]}")
+    return records
+
+
+def report(
+    folders: Location | Sequence[Location],
+    out: Location,
+    *,
+    at: str | None = None,
+    baseline: str | None = None,
+    target: float | str | None = None,
+    progress: bool = True,
+) -> list[dict[str, Any]]:
+    """Write the report over run and sweep folders, and return the rows of results.csv."""
+    from flwr_baselines.reports.write import write_report
+
+    given = [folders] if isinstance(folders, str | os.PathLike) else folders
+    options = {"at": at, "baseline": baseline, "target": target}
+    return write_report(
+        [Path(f).expanduser() for f in given], Path(out).expanduser(), options, progress
+    )
 
 
 def claim_folder(
@@ -83,7 +135,7 @@ def claim_folder(
         return None, False
     folder = RunFolder(out)
     if resume and folder.holds_run():
-        require_continuable(folder, config)
+        require_continuable(folder, config, complete=False)
         return folder, True
     folder.require_unused()
     return folder, False

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,6 +20,7 @@ from flwr_baselines.errors import InputError, RunError
 from flwr_baselines.interrupts import interruptible
 from flwr_baselines.shadowing import require_own_packages
 from flwr_baselines.storage.folder import RunFolder, require_absent
+from flwr_baselines.sweeps.plan import read_plan
 from flwr_baselines.terminal import show_own_log
 
 app = typer.Typer(
@@ -188,6 +190,56 @@ def credentials(
     make_credentials(out, hosts or [])
     print(f"Server:  --cert {out}/server.pem --key {out}/server.key --token-file {out}/token")
     print(f"Clients: --ca {out}/ca.pem --token-file {out}/token")
+
+
+@app.command()
+def sweep(
+    file: Annotated[str, typer.Argument(metavar="SWEEP", help="A sweep file or a recipe.")],
+    overrides: Overrides = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The folder for its runs.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and list the cells.")] = False,
+    shard: Annotated[str, typer.Option(metavar="I/N", help="Do one Nth of the work.")] = "1/1",
+    jobs: Annotated[int, typer.Option(metavar="N", help="Runs side by side, a process each.")] = 1,
+) -> None:
+    """Run seeds × variants × a grid, and report on them. Repeat it to go on."""
+    if not (share := re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", shard)):
+        raise InputError(f"--shard {shard}: expected I/N, such as 2/8")
+    if dry_run:
+        plan = read_plan(file, _changes(overrides))
+        require_own_packages()
+        from flwr_baselines.sweeps.runner import list_cells
+
+        print(*(cells := list_cells(plan)), f"{len(cells):,} runs", sep="\n")
+    elif out is None:
+        raise InputError("sweep needs --out, the folder for its runs; or --dry-run")
+    else:
+        api.sweep(
+            file,
+            out,
+            overrides=_changes(overrides),
+            shard=(int(share[1]), int(share[2])),
+            jobs=jobs,
+        )
+
+
+@app.command()
+def report(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Runs and sweeps.")],
+    out: Out,
+    at: Annotated[
+        str | None, typer.Option(metavar="last|best|last5", help="The leading accuracy.")
+    ] = None,
+    baseline: Annotated[
+        str | None, typer.Option(metavar="VARIANT", help="For the speed-up.")
+    ] = None,
+    target: Annotated[
+        str | None, typer.Option(metavar="X|baseline", help="The accuracy to reach.")
+    ] = None,
+) -> None:
+    """Write a table and figures over runs, finished or not."""
+    api.report(folders, out, at=at, baseline=baseline, target=target)
 
 
 @app.command("list")

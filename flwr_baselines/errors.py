@@ -12,6 +12,10 @@ class RunError(RuntimeError):
     """The run cannot go on; its last checkpoint stays. The command line exits with 1."""
 
 
+class Diverged(RunError):
+    """The weights are no longer finite. Trying again would end the same way."""
+
+
 class KeyProblem(InputError):
     """A fault at a dotted config key. Whoever knows where the key was set adds that."""
 

@@ -17,7 +17,7 @@ from flwr_baselines.figures.run import draw_partition
 from flwr_baselines.runtimes import hardware
 from flwr_baselines.runtimes.engines import Simulated
 from flwr_baselines.session import reopen
-from flwr_baselines.storage.checkpoints import Checkpoints
+from flwr_baselines.storage.checkpoints import Checkpoints, Progress
 from flwr_baselines.storage.files import write_whole
 from flwr_baselines.storage.folder import RunFolder, writable
 from partitions import Partition
@@ -36,16 +36,23 @@ def score_stored_run(folder: RunFolder, config: Config) -> dict[str, Any]:
     with hardware.claimed(config) as device:
         venue = ServerAlone(config, folder) if folder.sites_file.exists() else Simulated(config)
         experiment = reopen(folder, config, device, venue, any_code=True)
-        models = _stored_models(folder, device)
+        with closing(Checkpoints(folder, None)) as checkpoints:
+            progress = checkpoints.load(device)
+        if progress is None:
+            raise InputError(f"{folder.path} has no model yet")
+        experiment.strategy.state_versions = progress.state_versions
         with venue.connect(experiment, folder) as runtime:
-            evaluator = Evaluator(experiment, runtime)
-            return {
-                name: {"round": number, **evaluator.score(number, weights)[0]}
-                for name, (number, weights) in models.items()
-            }
+            evaluator, scores = Evaluator(experiment, runtime), {}
+            for name, (number, weights) in _stored_models(folder, progress, device).items():
+                # The clients' own models are kept for the last round only, and in simulation only.
+                personal = name == "last" and isinstance(venue, Simulated)
+                scores[name] = {"round": number, **evaluator.score(number, weights, personal)[0]}
+            return scores
 
 
-def _stored_models(folder: RunFolder, device: torch.device) -> dict[str, tuple[int, Tensors]]:
+def _stored_models(
+    folder: RunFolder, progress: Progress, device: torch.device
+) -> dict[str, tuple[int, Tensors]]:
     """From the model files of a finished run; from the newest checkpoint of any other."""
     if folder.summary_file.exists():
         summary = folder.summary()
@@ -56,9 +63,5 @@ def _stored_models(folder: RunFolder, device: torch.device) -> dict[str, tuple[i
             return {name: (n, load_file(path, str(device))) for name, (n, path) in files.items()}
         except (OSError, SafetensorError) as error:
             raise InputError(f"a model file in {folder.path} cannot be read: {error}") from None
-    with closing(Checkpoints(folder, None)) as checkpoints:
-        progress = checkpoints.load(device)
-    if progress is None:
-        raise InputError(f"{folder.path} has no model yet")
     best = {"best": (progress.best["round"], progress.best_weights)} if progress.best else {}
     return {"last": (progress.round, progress.weights), **best}

@@ -65,6 +65,41 @@ METHODS = {
         summary="Updates normalised by local steps",
         keys=("lr", "optimizer", "sampler", "filter", "mu"),
     ),
+    "fedbn": Method(
+        defaults={"model.local": ["norm"], "model.norm": "batch"},
+        summary="Norm layers stay with the client",
+        keys=_PLAIN,
+    ),
+    "fedper": Method(
+        defaults={"model.local": ["head"]}, summary="The head stays with the client", keys=_PLAIN
+    ),
+    "ditto": Method(
+        "strategies:Ditto",
+        "clients:DittoClient",
+        summary="An own model, held near the global one",
+        keys=("lam", *_PLAIN),
+    ),
+    "feddyn": Method(
+        "strategies:FedDyn",
+        "clients:FedDynClient",
+        summary="Dynamic regularisation",
+        keys=("alpha",),
+    ),
+    "moon": Method(
+        "strategies:Moon",
+        "clients:MoonClient",
+        summary="A contrastive term on features",
+        keys=("tau", *_PLAIN),
+    ),
+    "local_only": Method(
+        defaults={"model.local": ["*"]}, summary="Each client trains alone", keys=()
+    ),
+    "centralised": Method(
+        "strategies:Centralised",
+        "clients:CentralisedClient",
+        summary="One model on everyone's data",
+        keys=(),
+    ),
 }
 
 PARTS = {
@@ -94,14 +129,27 @@ DATASETS = {
     "digits": "flwr_baselines.datasets.digits:digits",
     "folder": "flwr_baselines.datasets.folder:folder",
     "npz": "flwr_baselines.datasets.npz:npz",
+    "tiny_imagenet": "flwr_baselines.datasets.folder:tiny_imagenet",
     "none": None,
 }
 
+STOCK_MODELS = ("timm:", "torchvision:")
+
+BY_SITE = "natural"
 PARTITIONS = {
-    kind: f"partitions:{kind}" for kind in ("iid", "dirichlet", "dirichlet_per_class", "shards")
+    **{
+        kind: f"partitions:{kind}" for kind in ("iid", "dirichlet", "dirichlet_per_class", "shards")
+    },
+    BY_SITE: None,
+}
+
+METRICS = {
+    "macro_f1": "clients:MacroF1",
+    "balanced_accuracy": "clients:BalancedAccuracy",
+    "auroc": "clients:Auroc",
 }
 
 AUGMENTATIONS = {"crop": "clients:Crop", "crop_flip": "clients:CropFlip"}
 
-NEED_A_ROOT = {"folder", "npz"}
-DRAW_OWN_SIZES = {"dirichlet_per_class"}
+NEED_A_ROOT = {"folder", "npz", "tiny_imagenet"}
+DRAW_OWN_SIZES = {"dirichlet_per_class", BY_SITE}

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from flwr.server import History, Server
 
-from clients.protocol import Failure, Instruction, Update
-from flwr_baselines.assembly.experiment import Experiment, needs_server_set
-from flwr_baselines.errors import RunError
+from clients.protocol import AFTER_TRAINING, Failure, Instruction, Update
+from flwr_baselines.assembly.checks import needs_server_set
+from flwr_baselines.assembly.experiment import Experiment
+from flwr_baselines.errors import Diverged, RunError
 from flwr_baselines.evaluation import Evaluator
 from flwr_baselines.profile import Profile
 from flwr_baselines.runtimes.base import Absence, Runtime
@@ -70,9 +71,11 @@ class RoundServer(Server):
 
         self._meet_clients()
         if saved is None:
-            saved = Progress(0, self.strategy.weights, copy_tree(self.strategy.state_dict()))
-        else:
-            self._go_back_to(saved)
+            shape = self.strategy.clients, 2, len(experiment.dataset.classes)
+            own = np.zeros(shape, np.int64) if self._config.evaluation.after_training else None
+            state = copy_tree(self.strategy.state_dict())
+            saved = Progress(0, self.strategy.weights, state, after_training=own)
+        self._go_back_to(saved)
         self.progress = saved
         """The last round that is complete: what an interrupted run saves."""
 
@@ -84,6 +87,8 @@ class RoundServer(Server):
             self._checkpoints.wait()
             last_saved = time.monotonic()
             for server_round in range(self.progress.round + 1, num_rounds + 1):
+                if self._patience_spent():
+                    break
                 self.fit_round(server_round, timeout)
                 with self.profile.phase("evaluation"):
                     scores = self._evaluate_if_due(server_round, num_rounds)
@@ -115,7 +120,7 @@ class RoundServer(Server):
                 "waiting for clients", self._runtime.train(assignments)
             )
             with self.profile.phase("aggregation"):
-                report = self.strategy.aggregate(server_round, _weighed(replies, sizes_up))
+                report = self.strategy.aggregate(server_round, self._noted(replies, sizes_up))
             needed = max(min(self._runtime.min_answers, len(assignments)), 1)
             if len(report.answered) >= needed:
                 break
@@ -131,7 +136,7 @@ class RoundServer(Server):
                 failure.reason,
             )
         if culprit := first_not_finite(self.strategy.weights):
-            raise RunError(f"round {server_round}: the global {culprit} is not finite. {_DIVERGED}")
+            raise Diverged(f"round {server_round}: the global {culprit} is not finite. {_DIVERGED}")
         self._line = {
             "round": server_round,
             "clients": list(self.strategy.cohort),
@@ -159,20 +164,56 @@ class RoundServer(Server):
         strategy.start(sizes)
 
     def _go_back_to(self, progress: Progress) -> None:
+        self._after_training = copy_tree(progress.after_training)
         self.strategy.weights = progress.weights
         self.strategy.load_state_dict(copy_tree(progress.strategy))
+
+    def _noted(
+        self, replies: Iterable[Update | Failure], sizes: list[int]
+    ) -> Iterator[Update | Failure]:
+        """Takes note of each update's size, and takes out the tally that is not the strategy's."""
+        for reply in replies:
+            if isinstance(reply, Update):
+                sizes.append(_bytes(reply))
+                tally, table = reply.extras.pop(AFTER_TRAINING, None), self._after_training
+                if tally is not None and table is not None and tally.shape == table.shape[1:]:
+                    table[reply.client_id] = tally.cpu().long().numpy()
+            yield reply
 
     def _evaluate_if_due(self, server_round: int, last_round: int) -> dict[str, float]:
         every = self._config.evaluation.every
         if server_round == last_round or (every and server_round % every == 0):
-            return self.score(server_round)
+            return self._score(server_round)
         return {}
 
-    def score(self, server_round: int) -> dict[str, float]:
+    def _score(self, server_round: int) -> dict[str, float]:
         scores, holdouts = self.evaluator.score(server_round, self.strategy.weights)
-        rows = self.evaluator.client_rows(holdouts)
+        rows = self.evaluator.client_rows(holdouts, self._after_training)
         write_whole(self._folder.clients_file, "".join(map(to_json, rows)))
         return scores
+
+    def scored_progress(self) -> Progress:
+        """A run that was cut down may end on a round that had no evaluation."""
+        progress = self.progress
+        return (
+            progress
+            if progress.scores
+            else self._with_scores(progress, self._score(progress.round))
+        )
+
+    def _with_scores(self, progress: Progress, scores: dict[str, float]) -> Progress:
+        if self._experiment.selection.improves(scores, progress.best):
+            best = {"round": progress.round, **scores}
+            progress = replace(progress, best=best, best_weights=progress.weights)
+        return replace(progress, scores=scores)
+
+    def _patience_spent(self) -> bool:
+        evaluation, progress = self._config.evaluation, self.progress
+        if not (evaluation.patience and progress.best and progress.scores):
+            return False
+        return bool(
+            progress.round - progress.best["round"] >= evaluation.patience * evaluation.every
+        )
 
     def _complete_round(
         self, line: dict[str, Any], scores: dict[str, float], seconds: float
@@ -182,11 +223,11 @@ class RoundServer(Server):
             round=line["round"],
             weights=self.strategy.weights,
             strategy=copy_tree(self.strategy.state_dict()),
+            after_training=copy_tree(self._after_training),
             seconds=seconds,
-            scores=scores,
         )
         self._folder.log_round(line)
-        self.progress = progress.with_best("val_accuracy")
+        self.progress = self._with_scores(progress, scores)
         for listener in self._listeners:
             listener(line)
 
@@ -211,19 +252,12 @@ def _too_few_answers(server_round: int, report: RoundReport, needed: int) -> Run
     outcome = "every client failed"
     if report.answered:
         outcome = f"{len(report.answered)} clients answered, where {needed} are needed"
-    hint = f". {_DIVERGED}" if "not finite" in first.reason else ""
+    message = f"round {server_round}: {outcome}; client {first.client_id}: {first.reason}"
     if isinstance(first, Absence):
-        hint = ". Once they are back, repeat the command with --resume"
-    return RunError(
-        f"round {server_round}: {outcome}; client {first.client_id}: {first.reason}{hint}"
+        return RunError(f"{message}. Once they are back, repeat the command with --resume")
+    return (
+        Diverged(f"{message}. {_DIVERGED}") if "not finite" in first.reason else RunError(message)
     )
-
-
-def _weighed(replies: Iterable[Update | Failure], sizes: list[int]) -> Iterator[Update | Failure]:
-    for reply in replies:
-        if isinstance(reply, Update):
-            sizes.append(_bytes(reply))
-        yield reply
 
 
 def _bytes(message: Instruction | Update) -> int:

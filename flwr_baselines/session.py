@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +13,20 @@ from flwr_baselines import plugins
 from flwr_baselines.assembly.experiment import Experiment
 from flwr_baselines.config.loader import to_yaml
 from flwr_baselines.config.schema import Config
-from flwr_baselines.errors import InputError, RunError
+from flwr_baselines.continuation import require_continuable
+from flwr_baselines.errors import Diverged, InputError, RunError
 from flwr_baselines.figures.run import draw_curves, draw_partition
 from flwr_baselines.interrupts import interruptible
 from flwr_baselines.runtimes import hardware
 from flwr_baselines.runtimes.engines import Simulated, Venue
 from flwr_baselines.server import Listener, RoundServer
 from flwr_baselines.storage import provenance
-from flwr_baselines.storage.checkpoints import Checkpoints, Progress, serialise
+from flwr_baselines.storage.checkpoints import Checkpoints, serialise
 from flwr_baselines.storage.files import to_json, write_whole
 from flwr_baselines.storage.folder import FORMAT, RunFolder
 from flwr_baselines.storage.trees import weights_sha256
 from flwr_baselines.terminal import Display
+from flwr_baselines.trackers import Trackers
 from partitions import Partition
 
 
@@ -61,13 +63,14 @@ def sit(sitting: Sitting, venue: Venue | None = None) -> dict[str, Any]:
         if done > config.rounds:
             raise InputError(f"rounds: {config.rounds} is fewer than the {done} already run")
         display = stack.enter_context(Display(sitting.progress))
-        if done == config.rounds and folder.summary_file.exists():
+        if _is_finished(folder, done, config.rounds):
             summary = folder.summary()
         else:
-            stack.enter_context(_faults_explained())
+            stack.enter_context(_faults_explained(folder))
             _prepare_folder(folder, experiment, done)
             display.announce(experiment.config, folder.path, done, venue.where)
-            listeners = [display.round, *filter(None, [sitting.on_round])]
+            trackers = stack.enter_context(closing(Trackers(experiment.config, folder)))
+            listeners = [display.round, trackers.log, *filter(None, [sitting.on_round])]
             with venue.connect(experiment, folder) as runtime:
                 server = RoundServer(experiment, runtime, folder, checkpoints, saved, listeners)
                 server.fit(config.rounds, timeout=None)
@@ -81,9 +84,8 @@ def reopen(
 ) -> Experiment:
     """The experiment of a stored run, if its data, partition and code are still the same."""
     if not folder.provenance_file.exists() and not folder.checkpoints.exists():
-        return venue.assemble(
-            config, device, None
-        )  # It was killed while the folder was being set up.
+        # It was killed while the folder was being set up.
+        return venue.assemble(config, device, None)
     saved = folder.provenance()
     plugins.search_also([Path.cwd(), *provenance.code_folders(saved)])
     stored = None
@@ -93,14 +95,22 @@ def reopen(
         except (OSError, ValueError) as error:
             raise InputError(f"{folder.partition_file} is missing or damaged ({error})") from None
     experiment = venue.assemble(config, device, stored)
+    require_continuable(folder, experiment.config, complete=True)
     provenance.require_same(saved, provenance.record(experiment), folder.path, any_code)
     return experiment
+
+
+def _is_finished(folder: RunFolder, done: int, rounds: int) -> bool:
+    if not folder.summary_file.exists() or (summary := folder.summary())["rounds"] != done:
+        return False
+    return done == rounds or bool(summary["stopped_early"])
 
 
 def _prepare_folder(folder: RunFolder, experiment: Experiment, done: int) -> None:
     if done:
         folder.rewind(done)
     folder.summary_file.unlink(missing_ok=True)  # It marks a run as finished.
+    folder.diverged_file.unlink(missing_ok=True)
     write_whole(folder.config_file, to_yaml(experiment.config), durable=True)
     if not done:
         write_whole(folder.partition_file, experiment.partition_json, durable=True)
@@ -113,14 +123,12 @@ def _prepare_folder(folder: RunFolder, experiment: Experiment, done: int) -> Non
 
 
 def _finish(experiment: Experiment, server: RoundServer, folder: RunFolder) -> dict[str, Any]:
-    progress: Progress = server.progress
-    if not progress.scores:
-        # The run was cut down to a round that had no evaluation.
-        progress = replace(progress, scores=server.score(progress.round)).with_best("val_accuracy")
+    progress = server.scored_progress()
     facts = folder.provenance()
     summary = {
         "format": FORMAT,
         "rounds": progress.round,
+        "stopped_early": progress.round < experiment.config.rounds,
         "test_accuracy": None,
         **progress.scores,
         "best": progress.best
@@ -128,7 +136,14 @@ def _finish(experiment: Experiment, server: RoundServer, folder: RunFolder) -> d
         "weights_sha256": weights_sha256(progress.weights),
         **{
             key: facts[key]
-            for key in ("partition_sha256", "data_sha256", "tuning", "versions", "hardware")
+            for key in (
+                "partition_sha256",
+                "data_sha256",
+                "selection",
+                "tuning",
+                "versions",
+                "hardware",
+            )
         },
         "wall_seconds": progress.seconds,
     }
@@ -145,9 +160,12 @@ def _finish(experiment: Experiment, server: RoundServer, folder: RunFolder) -> d
 
 
 @contextmanager
-def _faults_explained() -> Iterator[None]:
+def _faults_explained(folder: RunFolder) -> Iterator[None]:
     try:
         yield
+    except Diverged as error:
+        write_whole(folder.diverged_file, f"{error}\n")
+        raise
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise RunError(
             f"out of memory ({str(error).partition('.')[0] or 'host'}); lower runtime.workers, "

@@ -84,8 +84,8 @@ class Display:
 
     def conclude(self, summary: dict[str, Any], folder: Path) -> None:
         self.__exit__()
-        say = self._console.print
-        say(f"Finished {summary['rounds']} rounds in {clock(summary['wall_seconds'])}")
+        say, early = self._console.print, ", for lack of improvement" * summary["stopped_early"]
+        say(f"Finished {summary['rounds']} rounds in {clock(summary['wall_seconds'])}{early}")
         if accuracy := _accuracies(summary):
             say(f"  last round    {accuracy}")
         if best := summary["best"]:

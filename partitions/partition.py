@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from partitions.sizes import Indices, exact
+from partitions.sizes import Indices, apportion, exact
 
 Rule = Callable[[Indices, int, np.random.Generator], Sequence[Indices]]
 
@@ -18,6 +18,7 @@ class Share:
 
     train: Indices
     holdout: Indices
+    test: Indices = field(default_factory=lambda: np.empty(0, np.int64))
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,10 @@ class Partition:
     server: Indices
 
     def to_json(self) -> str:
-        clients = [{"train": s.train.tolist(), "holdout": s.holdout.tolist()} for s in self.clients]
+        clients = [
+            {name: own.tolist() for name, own in vars(share).items() if name != "test" or len(own)}
+            for share in self.clients
+        ]
         return json.dumps({"clients": clients, "server": self.server.tolist()}) + "\n"
 
     @classmethod
@@ -34,7 +38,10 @@ class Partition:
         saved = json.loads(text)
         try:
             clients = [
-                Share(_indices(client["train"]), _indices(client.get("holdout", [])))
+                Share(
+                    _indices(client["train"]),
+                    *(_indices(client.get(n, [])) for n in ("holdout", "test")),
+                )
                 for client in saved["clients"]
             ]
             return cls(clients, _indices(saved.get("server", [])))
@@ -50,7 +57,7 @@ class Partition:
         for client, share in enumerate(self.clients):
             if len(share.train) == 0:
                 raise ValueError(f"client {client} has no training examples")
-        lists = [part for share in self.clients for part in (share.train, share.holdout)]
+        lists = [part for share in self.clients for part in vars(share).values()]
         _check_disjoint([*lists, self.server], examples)
 
 
@@ -61,31 +68,51 @@ def split(
     rng: np.random.Generator,
     *,
     holdout: float = 0.1,
+    test: float = 0.0,
     server_per_class: int = 0,
     keep: float = 1.0,
 ) -> Partition:
     """Set the server's examples aside, share the rest by `rule`, and cut each hold-out.
 
-    `keep` is the share of its examples that each client keeps at all.
+    `holdout` and `test` are shares of what a client keeps, and `keep` is the share of
+    its examples that it keeps at all.
     """
-    server = _server_set(labels, server_per_class, rng)
+    server = server_set(labels, server_per_class, rng)
     rest = np.setdiff1d(np.arange(len(labels)), server)
     dealt = [_indices(own) for own in rule(labels[rest], clients, rng)]
     if len(dealt) != clients:
         raise ValueError(f"the rule made {len(dealt):,} clients, not {clients:,}")
     _check_disjoint(dealt, len(rest))
-    partition = Partition([cut_share(rest[own], rng, holdout, keep) for own in dealt], server)
+    partition = Partition([cut_share(rest[own], rng, holdout, test, keep) for own in dealt], server)
     partition.check(len(labels))
     return partition
 
 
-def cut_share(own: Indices, rng: np.random.Generator, holdout: float, keep: float) -> Share:
+def cut_share(
+    own: Indices, rng: np.random.Generator, holdout: float, test: float, keep: float
+) -> Share:
     kept = rng.permutation(own)[: max(int(len(own) * exact(keep)), 1)]
-    cut = max(int(len(kept) * (1 - exact(holdout))), 1)
-    return Share(kept[:cut], kept[cut:])
+    first = max(int(len(kept) * (1 - exact(holdout) - exact(test))), 1)
+    second = max(len(kept) - int(len(kept) * exact(test)), first) if holdout else first
+    return Share(kept[:first], kept[first:second], kept[second:])
 
 
-def _server_set(labels: Indices, per_class: int, rng: np.random.Generator) -> Indices:
+def deal_by_class(
+    labels: Indices, examples: Indices, held: list[Indices], rng: np.random.Generator
+) -> list[Indices]:
+    """Share `examples` out so that each client gets of a class in proportion to what it holds."""
+    classes = int(labels.max()) + 1
+    counts = np.array([np.bincount(labels[own], minlength=classes) for own in held], float)
+    owners = np.empty(len(examples), np.int64)
+    for label in np.unique(labels[examples]):
+        places = rng.permutation(np.flatnonzero(labels[examples] == label))
+        shares = counts[:, label] if counts[:, label].any() else counts.sum(axis=1)
+        owners[places] = np.repeat(np.arange(len(held)), apportion(len(places), shares))
+    ends = np.bincount(owners, minlength=len(held)).cumsum()
+    return np.split(examples[np.argsort(owners, kind="stable")], ends[:-1])
+
+
+def server_set(labels: Indices, per_class: int, rng: np.random.Generator) -> Indices:
     if per_class == 0:
         return np.empty(0, np.int64)
     classes, counts = np.unique(labels, return_counts=True)

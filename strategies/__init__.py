@@ -1,15 +1,19 @@
 """The server side: Flower `Strategy` classes, and the parts that they are made of."""
 
 from strategies.base import RoundReport, TensorStrategy
+from strategies.centralised import Centralised
 from strategies.composed import ComposedStrategy
+from strategies.ditto import Ditto
 from strategies.fedadam import Adam, FedAdam
 from strategies.fedavg import FedAvg, Sgd
 from strategies.fedavgm import FedAvgM, Momentum
 from strategies.fedca import AccuracyFilter, FedCA, LossFilter
 from strategies.fedcm import FedCM, Thompson, Ucb
+from strategies.feddyn import FedDyn
 from strategies.fednova import FedNova
 from strategies.fedopt import Adagrad, FedAdagrad, FedYogi, Yogi
 from strategies.fedprox import FedPdp, FedProx
+from strategies.moon import Moon
 from strategies.parts import Federation, Filter, Sampler, ServerOptimizer, ServerSet, Weighting
 from strategies.robust import Median, TrimmedMean
 from strategies.samplers import Uniform, Weighted
@@ -20,7 +24,9 @@ __all__ = [
     "AccuracyFilter",
     "Adagrad",
     "Adam",
+    "Centralised",
     "ComposedStrategy",
+    "Ditto",
     "Equal",
     "FedAdagrad",
     "FedAdam",
@@ -28,6 +34,7 @@ __all__ = [
     "FedAvgM",
     "FedCA",
     "FedCM",
+    "FedDyn",
     "FedNova",
     "FedPdp",
     "FedProx",
@@ -37,6 +44,7 @@ __all__ = [
     "LossFilter",
     "Median",
     "Momentum",
+    "Moon",
     "Pdp",
     "RoundReport",
     "Sampler",

@@ -175,8 +175,15 @@ class TensorStrategy(Strategy):
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, EvaluateIns]]:
         """Under Flower's own loop, every client scores every round's model on its hold-out."""
-        ins = EvaluateIns(parameters, {protocol.ROUND: server_round})
-        return [(proxy, ins) for proxy in self.proxies]
+        return [
+            (
+                proxy,
+                EvaluateIns(
+                    parameters, {protocol.ROUND: server_round, protocol.STATE_VERSION: version}
+                ),
+            )
+            for proxy, version in zip(self.proxies, self.state_versions.tolist(), strict=False)
+        ]
 
     def aggregate_evaluate(
         self,

@@ -100,6 +100,8 @@ class Filter(Part, ABC):
 
 class Weighting(Part, ABC):
     weighs_by_size: ClassVar[bool] = False
+    streams: ClassVar[bool] = True
+    """That it does not keep the updates."""
 
     @abstractmethod
     def average(self, updates: Iterable[Update], current: Tensors) -> Tensors:

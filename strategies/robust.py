@@ -14,6 +14,8 @@ from strategies.parts import Weighting
 
 
 class _MiddleMean(Weighting):
+    streams = False
+
     @abstractmethod
     def cut(self, count: int) -> int:
         """How many of `count` values to drop at each end."""

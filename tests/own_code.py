@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
-from flwr_baselines import Client, Filter, Sampler, ScaffoldClient, ServerOptimizer
+from flwr_baselines import Client, Filter, Metric, Sampler, ScaffoldClient, ServerOptimizer
 
 
 def stripes(count):
@@ -111,3 +111,13 @@ def with_layer_norm(classes):
 def with_softmax(classes):
     """Its softmax has no weights, but would mix the channels of stacked clients."""
     return nn.Sequential(nn.Flatten(), nn.Linear(1024, 2), nn.Softmax(1), nn.Linear(2, classes))
+
+
+class Errors(Metric):
+    name, lower_is_better = "errors", True
+
+    def statistics(self, logits, labels):
+        return np.array([(logits.argmax(1) != labels).sum()])
+
+    def value(self, summed):
+        return summed[0]

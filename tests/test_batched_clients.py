@@ -13,7 +13,15 @@ from safetensors.torch import load_file
 from torch import nn
 
 import flwr_baselines
-from clients import Client, CropFlip, Examples, FedNovaClient, LocalTraining, ScaffoldClient
+from clients import (
+    Client,
+    CropFlip,
+    Examples,
+    FedDynClient,
+    FedNovaClient,
+    LocalTraining,
+    ScaffoldClient,
+)
 from clients.graphed import GraphedStepper
 from clients.stacking import Stack
 from clients.step import Stepper
@@ -83,11 +91,19 @@ def test_every_local_setting_carries_over_to_a_stack(changes):
     assert_stack_agrees(model, clients_of(model, settings=replace(SETTINGS, **changes)))
 
 
-@pytest.mark.parametrize("kind", [ScaffoldClient, FedNovaClient])
+@pytest.mark.parametrize("kind", [ScaffoldClient, FedNovaClient, FedDynClient])
 def test_a_methods_hooks_serve_a_stack_unchanged(kind):
     model = network("lenet")
     extras = {name: torch.randn_like(p) for name, p in model.named_parameters()}
     assert_stack_agrees(model, clients_of(model, kind), extras)
+
+
+def test_local_and_frozen_tensors_keep_their_roles_in_a_stack():
+    recipe = ModelRecipe(
+        ModelConfig(name="resnet20", norm="batch", local="head", freeze="norm"), 5, 3, (16, 16), 0
+    )
+    model = recipe.build(torch.device("cpu")).double()
+    assert_stack_agrees(model, clients_of(model, layout=recipe.layout(model)))
 
 
 def test_a_lone_value_in_batch_norm_is_treated_as_when_alone():

@@ -36,7 +36,7 @@ def test_any_encoding_and_line_end_reads_as_the_clean_file(encoding, line_end):
         ("  ", "\u00a0\u00a0"),
         ("strategy:\n  name: fedadam", "strategy: fedadam\ndata:\nmodel: {}"),
         ("  lr: 0.001\n", "  <<: {lr: 0.001, wsm: false}\n"),
-        ("client:\n  lr: 0.001\n", "client.lr: 0.001\nclient:\n"),
+        ("client:\n  lr: 0.001\n", "client.lr: 0.001\nclient:\n  lr: 5\n"),
     ],
 )
 def test_any_usual_spelling_reads_as_the_clean_file(old, new):
@@ -52,7 +52,7 @@ def test_any_usual_spelling_reads_as_the_clean_file(old, new):
         ("data:\n  rounds: 1", r"c.yaml:2: data.rounds: .* rounds, not indented"),
         ("rounds: 1\nrounds: 2", "c.yaml:2: rounds: is also given on line 1"),
         ("rounds: 1\nRounds: 2", "c.yaml:2: .*given twice"),
-        ("client: {lr: 1}\nclient.lr: 2", "c.yaml:2: client.lr: is also given at c.yaml:1"),
+        ("client:\n  lr: 1\n  LR: 2", "c.yaml:3: client.lr: is given twice, also at c.yaml:2"),
         ("client:\n\tlr: 1", "c.yaml:2: .*tabs.*spaces"),
         ("client:\n  lr: 0,03", "c.yaml:2: client.lr: .*write 0.03"),
         ("client: {lr: 0,03}", "c.yaml:1: client.lr: must be above 0"),

@@ -4,11 +4,12 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 import tiny
-from processes import alive, command, rounds_done, started, wait_until
+from processes import alive, command, ends, rounds_done, started, wait_until
 
 import flwr_baselines
 
@@ -95,3 +96,25 @@ def test_the_seed_decides_and_the_saved_config_repeats():
 def test_the_local_engine_never_imports_ray():
     script = "import sys, tiny; tiny.run('out'); sys.exit('ray' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_two_runs_side_by_side_finish_500_rounds_and_leave_nothing_behind():
+    long = {
+        **RAY,
+        "runtime.workers": 1,
+        "rounds": 500,
+        "clients_per_round": 1,
+        "evaluation.every": 0,
+    }
+    config = tiny.write_config("c.yaml", long)
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp") as temp,
+        started(config, "--out", "first", env=os.environ | {"TMPDIR": temp}) as first,
+        started(config, "--out", "second", env=os.environ | {"TMPDIR": temp}) as second,
+    ):
+        wait_until(lambda: rounds_done("first") >= 5, first)
+        family = first.children(recursive=True) + second.children(recursive=True)
+        assert list(Path(temp).iterdir())
+        ends(first), ends(second)
+        assert not alive(family) and not list(Path(temp).iterdir())
+    assert tiny.outcome("first") == tiny.outcome("second")

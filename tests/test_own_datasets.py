@@ -113,7 +113,7 @@ def test_a_photo_is_turned_upright(tmp_path):
     [
         ("train/ant/broken.png", "broken.png cannot be read as an image"),
         ("train/loose.png", "loose.png has no class"),
-        ("test/Ant/1.png", "Ant is in test/ but not in train/; did you mean ant"),
+        ("test/Ant/1.png", "Ant has no training images; did you mean ant"),
     ],
 )
 def test_a_fault_in_a_folder_is_named(tmp_path, name, message):
@@ -146,3 +146,9 @@ def test_data_is_read_even_where_no_cache_can_be_written(tmp_path, monkeypatch, 
     monkeypatch.setenv("FLWR_BASELINES_CACHE", str(tmp_path / "file"))
     assert np.array_equal(saved().arrays["x_train"], CLEAN["x_train"])
     assert "cannot be cached" in caplog.text
+
+
+def test_an_image_too_large_to_train_on_is_refused_with_the_numbers(tmp_path):
+    picture("train/ant/1.png", 0, "L", (5000, 2))
+    with pytest.raises(InputError, match=r"2×5000 .* 4,096\. Set data\.size"):
+        folder(str(tmp_path))

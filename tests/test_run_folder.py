@@ -244,3 +244,20 @@ def test_workers_are_spread_over_the_gpus_several_to_each():
     runtime = flwr_baselines.Config().runtime
     assert hardware.place_workers(runtime, gpus, cohort=10, cores=16) == gpus * 4
     assert hardware.place_workers(runtime, gpus, cohort=3, cores=16) == [*gpus, gpus[0]]
+
+
+def test_a_cohort_that_cannot_fit_in_memory_is_refused_with_the_numbers():
+    crowd = {"partition.clients": 10**6, "clients_per_round": 10**6, "model": "resnet18"}
+    with pytest.raises(
+        InputError, match=r"1,000,000 models take 44,6\d\d\.\d GB of this machine's"
+    ):
+        tiny.run("out", {**crowd, "strategy.weighting": "median"})
+
+
+def test_running_out_of_gpu_memory_names_the_settings_to_lower(monkeypatch):
+    def exhausted(self, ctx):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
+
+    monkeypatch.setattr(flwr_baselines.Client, "train", exhausted)
+    with pytest.raises(RunError, match=r"CUDA out of memory.*lower runtime\.workers"):
+        tiny.run("out")

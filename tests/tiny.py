@@ -3,10 +3,13 @@
 import json
 from pathlib import Path
 
+import torch
 import yaml
 from torch import nn
 
 import flwr_baselines
+from flwr_baselines.assembly.model import ModelRecipe
+from flwr_baselines.config.schema import ModelConfig
 
 CONFIG = {
     "rounds": 4,
@@ -60,3 +63,15 @@ def lines(out, name="metrics.jsonl"):
 def timeless(out):
     """The metrics of a run, without what depends on the clock."""
     return [{k: v for k, v in line.items() if k != "seconds"} for line in lines(out)]
+
+
+def start_model():
+    recipe = ModelRecipe(ModelConfig(**CONFIG["model"]), 10, 1, (32, 32), seed=0)
+    return recipe.build(torch.device("cpu"))
+
+
+def outcome(out):
+    """All that a run found, for comparing two. The weights alone would miss the local ones."""
+    summary = json.loads(Path(out, "summary.json").read_text())
+    losses = [line["train_loss"] for line in lines(out)]
+    return summary["weights_sha256"], summary.get("personal_val_loss"), losses

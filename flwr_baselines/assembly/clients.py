@@ -12,16 +12,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from clients import Client, Examples, Layout, LocalTraining, Normalise, StateStore
+from clients import Client, Examples, LocalTraining, Normalise, StateStore
 from clients.graphed import GraphedStepper
 from clients.protocol import Instruction, Tensors, Update
+from clients.scoring import Tally
 from clients.stacking import Stack
 from clients.step import Stepper
 from flwr_baselines import plugins
 from flwr_baselines.assembly.data import build_augmentation
 from flwr_baselines.assembly.method import find_method
 from flwr_baselines.assembly.model import ModelRecipe
-from flwr_baselines.config.schema import ClientConfig, DataConfig
+from flwr_baselines.assembly.scores import build_scoring
+from flwr_baselines.config.schema import ClientConfig, DataConfig, EvaluationConfig
 from flwr_baselines.datasets.dataset import Dataset, Labels
 from flwr_baselines.errors import KeyProblem
 from partitions import Partition
@@ -58,7 +60,8 @@ class ClientRecipe:
     partition: Partition
     seed: int
     rounds: int
-    evaluation_batch: int
+    evaluation: EvaluationConfig
+    initial_local: Tensors
     tuning: Tuning = Tuning()
 
 
@@ -68,7 +71,8 @@ class ClientFactory:
     ) -> None:
         self.device = device
         self.model = recipe.model.build(device) if model is None else model
-        self.layout = Layout.of(self.model)
+        self.layout = recipe.model.layout(self.model)
+        self.scoring = build_scoring(recipe.evaluation)
         config, dataset = recipe.client, recipe.dataset
         self._adopt(recipe)
 
@@ -83,7 +87,7 @@ class ClientFactory:
             _images(dataset.arrays["x_train"], device),
             torch.tensor(recipe.labels, device=device),
             prepare=normalise,
-            augment=build_augmentation(recipe.data, dataset.channels),
+            augment=build_augmentation(recipe.data, dataset),
         )
         self.test = Examples(
             _images(dataset.arrays["x_test"], device),
@@ -104,6 +108,7 @@ class ClientFactory:
         kind = GraphedStepper if tuning.cuda_graphs else Stepper
         self._stepper = kind(bf16=tuning.precision == "bf16", compiled=tuning.compile)
         self._stack: Stack | None = None
+        self._everyone: NDArray[np.int64] | None = None
 
     def train(
         self, instruction: Instruction, turns: Sequence[Turn]
@@ -119,20 +124,32 @@ class ClientFactory:
 
     def client(self, client_id: int, store: StateStore | None = None) -> Client:
         share = self.recipe.partition.clients[client_id]
+        if self.client_class.holds_all_data:
+            if self._everyone is None:
+                self._everyone = np.concatenate([s.train for s in self.recipe.partition.clients])
+            share = replace(share, train=self._everyone)
         client: Client = self.client_class(
             self.model,
-            replace(self.pool, indices=share.train),
-            replace(self.pool, indices=share.holdout),
+            *(
+                replace(self.pool, indices=rows)
+                for rows in (share.train, share.holdout, share.test)
+            ),
             client_id=client_id,
             settings=self.settings,
             seed=self.recipe.seed,
             layout=self.layout,
             store=store,
-            evaluation_batch=self.recipe.evaluation_batch,
+            initial_local=self.recipe.initial_local,
+            scoring=self.scoring,
             stepper=self._stepper,
             **self._further,
         )
         return client
+
+    def blank_tally(self) -> Tally:
+        """One of the form that all tallies of this experiment have."""
+        logits = torch.zeros(1, len(self.recipe.dataset.classes))
+        return Tally.of(logits, torch.zeros(1, dtype=torch.int64), self.scoring.metrics)
 
     def splits(self) -> dict[str, Examples]:
         """What a global model is scored on. The hold-outs are joined in client order."""

@@ -1,19 +1,33 @@
 """The dataset and the augmentation of a config."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 
 from clients.examples import Augmentation
 from flwr_baselines import plugins, registry
 from flwr_baselines.assembly.method import name_and_keys
-from flwr_baselines.config.schema import DataConfig
+from flwr_baselines.config.schema import Config, DataConfig
 from flwr_baselines.datasets.conform import conform
 from flwr_baselines.datasets.dataset import Dataset, Format
 from flwr_baselines.datasets.npz import from_arrays
 from flwr_baselines.errors import KeyProblem
+from flwr_baselines.models import stock
+
+_memories: list[dict[str, Dataset]] = []
 
 
-def load_dataset(config: DataConfig) -> Dataset:
+@contextmanager
+def remembering_datasets() -> Iterator[None]:
+    """Meanwhile each dataset is read once, and its files are not checked again."""
+    _memories.append({})
+    try:
+        yield
+    finally:
+        _memories.pop()
+
+
+def load_dataset(config: Config) -> Dataset:
     """A dataset that a model can be trained on."""
     dataset = read_dataset(config)
     if dataset is None or not len(dataset.labels):
@@ -21,30 +35,44 @@ def load_dataset(config: DataConfig) -> Dataset:
             "data",
             "there are no training images; only a server, whose sites bring theirs, can do without",
         )
-    require_as_stated(dataset, config)
+    require_as_stated(dataset, config.data)
     return dataset
 
 
-def read_dataset(config: DataConfig, form: Format | None = None) -> Dataset | None:
-    """Whatever is there, in the config's format and normalisation unless `form` is given."""
-    if registry.DATASETS.get(config.name, config.name) is None:
+def read_dataset(config: Config, form: Format | None = None) -> Dataset | None:
+    """Whatever is there, in the format that the config asks for unless `form` is given."""
+    data = config.data
+    if (reader := registry.DATASETS.get(data.name, data.name)) is None:
         return None
-    form = form or Format(None if config.size is None else (config.size, config.size))
-    reader = plugins.resolve(registry.DATASETS.get(config.name, config.name), "data.name")
-    dataset = plugins.construct(reader, "data", config.further, {"root": config.root, "form": form})
-    if isinstance(dataset, Mapping):
-        with plugins.blamed_on("data.name"):
-            dataset = from_arrays(dataset)
-    if not isinstance(dataset, Dataset):
-        raise KeyProblem(
-            "data.name", f"{config.name} must return a dict of x_train, y_train, x_test and y_test"
+    size = None if data.size is None else (data.size, data.size)
+    form = form or Format(size, 3 if config.model.name.startswith(registry.STOCK_MODELS) else None)
+    offered = {
+        "root": data.root,
+        "form": form,
+        "by_site": config.partition.kind == registry.BY_SITE,
+    }
+    memory, key = _memories[-1] if _memories else {}, repr((reader, data.further, offered))
+    if key not in memory:
+        dataset = plugins.construct(
+            plugins.resolve(reader, "data.name"), "data", data.further, offered
         )
-    return normalised(conform(dataset, form), config)
+        if isinstance(dataset, Mapping):
+            with plugins.blamed_on("data.name"):
+                dataset = from_arrays(dataset)
+        if not isinstance(dataset, Dataset):
+            problem = f"{data.name} must return a dict of x_train, y_train, x_test and y_test"
+            raise KeyProblem("data.name", problem)
+        memory[key] = conform(dataset, form)
+    return normalised(memory[key], config)
 
 
-def normalised(dataset: Dataset, config: DataConfig) -> Dataset:
+def normalised(dataset: Dataset, config: Config) -> Dataset:
+    """The config's normalisation, or else the stock model's, or else the data's own."""
+    if config.model.name.startswith(registry.STOCK_MODELS):
+        mean, std = stock.normalisation(config.model.name)
+        dataset = replace(dataset, mean=mean, std=std)
     for key in ("mean", "std"):
-        if (stated := getattr(config, key)) is not None:
+        if (stated := getattr(config.data, key)) is not None:
             if len(stated) not in (1, dataset.channels):
                 problem = f"has {len(stated)} numbers for images of {dataset.channels} channels"
                 raise KeyProblem(f"data.{key}", problem)
@@ -60,10 +88,11 @@ def require_as_stated(dataset: Dataset, config: DataConfig) -> None:
             raise KeyProblem(f"data.{key}", f"is {stated}, but {config.name} has {found}")
 
 
-def build_augmentation(config: DataConfig, channels: int) -> Augmentation | None:
+def build_augmentation(config: DataConfig, dataset: Dataset) -> Augmentation | None:
     spec = config.augment
     if isinstance(spec, bool):
-        if not spec or channels < 3:
+        # Grey images stay grey when a stock model is given three copies of them.
+        if not spec or all(channel == dataset.moments[0] for channel in dataset.moments):
             return None
         spec = "crop_flip"
     name, keys = name_and_keys(spec)

@@ -11,14 +11,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from clients import Layout
-from clients.scoring import predict
-from flwr_baselines import plugins
+from clients.protocol import Role, read_tensors, to_device
+from flwr_baselines import plugins, registry
+from flwr_baselines.assembly import checks
 from flwr_baselines.assembly import partition as partitioning
 from flwr_baselines.assembly.clients import ClientFactory, ClientRecipe
 from flwr_baselines.assembly.data import load_dataset
-from flwr_baselines.assembly.method import find_method, import_paths, settle
-from flwr_baselines.assembly.model import ModelRecipe, load_weights
+from flwr_baselines.assembly.method import complete, find_method, import_paths, settle
+from flwr_baselines.assembly.model import ModelRecipe, load_start
+from flwr_baselines.assembly.scores import Selection, choose_selection
 from flwr_baselines.assembly.strategy import build_strategy
 from flwr_baselines.assembly.tuning import choose_tuning
 from flwr_baselines.config.loader import load_config
@@ -26,7 +27,7 @@ from flwr_baselines.config.schema import Config
 from flwr_baselines.datasets.dataset import Dataset
 from flwr_baselines.errors import KeyProblem
 from partitions import Partition, Share
-from strategies import ComposedStrategy, TensorStrategy
+from strategies import TensorStrategy
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,22 @@ class Experiment:
     user_code: dict[str, Path]
     with_own_data: Sequence[int] = ()
     """Deployed clients that bring their own data, and leave their share of `dataset` unused."""
+    sites_tested: bool = False
+    """Whether a deployed client has a test share."""
+
+    @property
+    def has_global_model(self) -> bool:
+        return not self.factory.layout.names(Role.LOCAL)
+
+    @cached_property
+    def has_personal_scores(self) -> bool:
+        tested = self.sites_tested or any(len(s.test) for s in self.partition.clients)
+        return tested or self.factory.client_class.has_own_model or not self.has_global_model
+
+    @cached_property
+    def selection(self) -> Selection:
+        wanted, metrics = self.settled.evaluation.select, self.factory.scoring.metrics
+        return choose_selection(wanted, metrics, self.has_global_model, self.has_personal_scores)
 
     @cached_property
     def partition_json(self) -> bytes:
@@ -68,6 +85,18 @@ class OwnData:
 
     dataset: Dataset
     shares: Mapping[int, Share]
+    is_stand_in: bool = False
+
+    @classmethod
+    def stand_in(cls) -> "OwnData":
+        """To try a config out before its data is at hand."""
+        return cls(Dataset.empty(["0", "1"], (32, 32), 3), {}, is_stand_in=True)
+
+    def partition(self, clients: int) -> Partition:
+        nothing = np.empty(0, np.int64)
+        return Partition(
+            [self.shares.get(k, Share(nothing, nothing)) for k in range(clients)], nothing
+        )
 
 
 def assemble(
@@ -93,11 +122,6 @@ def building(config: Config) -> Iterator[None]:
         raise config._origins.locate(problem) from None
 
 
-def needs_server_set(strategy: TensorStrategy) -> bool:
-    part = strategy.filter if isinstance(strategy, ComposedStrategy) else None
-    return part is not None and part.needs_server_set
-
-
 def _assemble(
     config: Config,
     device: torch.device,
@@ -105,41 +129,42 @@ def _assemble(
     own: OwnData | None,
     starts: bool,
 ) -> Experiment:
+    method = find_method(config.strategy.name)
+    config = complete(config, method)
+    dataset = load_dataset(config) if own is None else own.dataset
     if own is not None:
-        nothing = np.empty(0, np.int64)
-        clients = range(config.partition.clients)
-        partition = Partition(
-            [own.shares.get(k, Share(nothing, nothing)) for k in clients], nothing
-        )
+        partition = own.partition(config.partition.clients)
     elif partition is None and config.partition.file is not None:
         partition = partitioning.read_partition(Path(config.partition.file))
     if partition is not None:
-        config = _with_clients_of(partition, config)
-    method = find_method(config.strategy.name)
-    settled = settle(config, method)
-    seed = settled.seed
-    dataset = load_dataset(settled.data) if own is None else own.dataset
+        config = _with_clients(len(partition.clients), config)
+    elif config.partition.kind == registry.BY_SITE:
+        config = _with_clients(partitioning.count_sites(dataset), config)
+    settled, seed = settle(config, method), config.seed
 
     recipe = ModelRecipe(settled.model, len(dataset.classes), dataset.channels, dataset.size, seed)
     model = recipe.build(device)
-    if settled.model.weights is not None and starts:
-        load_weights(model, settled.model.weights)
+    layout = recipe.layout(model)
+    # Local tensors never come from the server, so everyone needs their start.
+    if starts or layout.names(Role.LOCAL):
+        load_start(model, settled.model)
     strategy = build_strategy(
         settled.strategy,
         method,
         model,
-        Layout.of(model),
+        layout,
         clients=settled.partition.clients,
         clients_per_round=settled.clients_per_round,
         seed=seed,
     )
+    checks.require_workable(strategy)
 
-    filtered = needs_server_set(strategy)
+    filtered = checks.needs_server_set(strategy)
     if partition is None:
-        per_class = partitioning.server_per_class(settled.partition, dataset.labels, filtered)
-        partition = partitioning.draw_partition(settled.partition, dataset.labels, seed, per_class)
+        per_class = partitioning.server_per_class(settled.partition, dataset, filtered)
+        partition = partitioning.draw_partition(settled.partition, dataset, seed, per_class)
     if own is None:
-        _require_sufficient(partition, settled, len(dataset.labels), filtered)
+        checks.require_sufficient(partition, settled, len(dataset.labels), filtered)
     labels, noisy = partitioning.noisy_labels(settled.partition, dataset, partition, seed)
 
     client_recipe = ClientRecipe(
@@ -152,55 +177,26 @@ def _assemble(
         partition=partition,
         seed=seed,
         rounds=settled.rounds,
-        evaluation_batch=settled.evaluation.batch_size,
+        evaluation=settled.evaluation,
+        initial_local=to_device(read_tensors(model, layout.names(Role.LOCAL)), torch.device("cpu")),
     )
     factory = ClientFactory(client_recipe, device, model)
-    _try_out(factory, len(dataset.classes))
+    if own is not None and not own.is_stand_in and factory.client_class.holds_all_data:
+        raise KeyProblem(
+            "strategy", "it needs all the data in one place, but sites bring their own"
+        )
+    checks.try_out(factory, len(dataset.classes))
     factory = factory.like(replace(client_recipe, tuning=choose_tuning(settled, factory)))
     code = plugins.source_files(import_paths(settled, method))
-    return Experiment(config, settled, dataset, partition, noisy, strategy, factory, code)
+    experiment = Experiment(config, settled, dataset, partition, noisy, strategy, factory, code)
+    experiment.selection  # noqa: B018 (a wrong evaluation.select is bad input)
+    return experiment
 
 
-def _require_sufficient(
-    partition: Partition, config: Config, examples: int, filtered: bool
-) -> None:
-    with plugins.blamed_on("partition.file"):
-        partition.check(examples)
-    if filtered and not len(partition.server):
-        raise KeyProblem(
-            "partition.server_per_class" if config.partition.file is None else "partition.file",
-            "the filter scores models on the server's examples, and this partition gives it "
-            "none; set partition.server_per_class to at least 1",
-        )
-    if config.evaluation.personalise and not any(len(s.holdout) for s in partition.clients):
-        raise KeyProblem(
-            "partition.holdout",
-            "personalised models are scored on the hold-out, and there is none; "
-            "raise it, or set evaluation.personalise to false",
-        )
-
-
-def _with_clients_of(partition: Partition, config: Config) -> Config:
-    clients = len(partition.clients)
+def _with_clients(clients: int, config: Config) -> Config:
     if config.clients_per_round > clients:
         raise KeyProblem(
             "clients_per_round",
             f"{config.clients_per_round} is more than the {clients} clients of the partition",
         )
     return load_config(config, {"partition.clients": clients})
-
-
-def _try_out(factory: ClientFactory, classes: int) -> None:
-    """So that a client, an augmentation or a model that cannot work is bad input, not a crash."""
-    with plugins.blamed_on("client"):
-        data = factory.client(0).data
-    blank = data.inputs.new_zeros((2, *data.inputs.shape[1:]))
-    sample = replace(data, inputs=blank, labels=data.labels.new_zeros(2), indices=None)
-    with plugins.blamed_on("model.name"):
-        shape = tuple(predict(factory.model, sample, 2).shape)
-    if shape != (2, classes):
-        raise KeyProblem(
-            "model.name", f"gives {shape} for 2 images, but the data has {classes} classes"
-        )
-    with plugins.blamed_on("data.augment"):
-        next(sample.shuffled(factory.settings, np.random.default_rng(0)))

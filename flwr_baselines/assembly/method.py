@@ -8,7 +8,12 @@ from flwr_baselines.config.schema import Config
 from flwr_baselines.config.values import is_import_path
 from flwr_baselines.registry import Method
 
-_WITHOUT_A_METHOD = {"model.head": "linear", "client.wsm": False, "evaluation.personalise": False}
+_WITHOUT_A_METHOD = {
+    "model.head": "linear",
+    "model.local": [],
+    "client.wsm": False,
+    "evaluation.personalise": False,
+}
 
 
 def find_method(name: str) -> Method:
@@ -17,11 +22,21 @@ def find_method(name: str) -> Method:
     return found if isinstance(found, Method) else Method(strategy=found)
 
 
+def complete(config: Config, method: Method) -> Config:
+    """The config with the method's defaults for the keys that it leaves out. `auto` stays."""
+    flat, stated = flatten(config), flatten(config, exclude_unset=True)
+    unstated = {
+        k: v for k, v in method.defaults.items() if k not in stated and flat.get(k) != "auto"
+    }
+    return load_config(config, unstated)
+
+
 def settle(config: Config, method: Method) -> Config:
-    """The config with the method's choices in place of `auto` and of absent keys."""
-    flat = flatten(config)
-    choices = {**_WITHOUT_A_METHOD, **method.defaults}
-    return load_config(config, {k: v for k, v in choices.items() if flat.get(k, "auto") == "auto"})
+    """The complete config, with the method's choices in place of `auto` too."""
+    flat, choices = flatten(config), {**_WITHOUT_A_METHOD, **method.defaults}
+    return load_config(
+        complete(config, method), {k: v for k, v in choices.items() if flat.get(k) == "auto"}
+    )
 
 
 def import_paths(config: Config, method: Method) -> list[str]:
@@ -31,9 +46,14 @@ def import_paths(config: Config, method: Method) -> list[str]:
         *(config.data.name, config.data.augment, config.partition.kind, config.model.name),
         *(config.client.name, strategy.name, method.strategy, method.client),
         *(getattr(strategy, kind) for kind in registry.PARTS),
+        *config.evaluation.metrics,
     ]
     names = [each["name"] if isinstance(each, dict) else each for each in named]
-    return [name for name in names if is_import_path(name)]
+    return [
+        name
+        for name in names
+        if is_import_path(name) and not name.startswith(registry.STOCK_MODELS)
+    ]
 
 
 def name_and_keys(spec: str | dict[str, Any]) -> tuple[str, dict[str, Any]]:

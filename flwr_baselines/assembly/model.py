@@ -1,18 +1,25 @@
 """The model of a config. Every process builds the same one from the seed."""
 
+import logging
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import nn
 
-from clients import EtfHead
-from clients.protocol import generator, seed_globals
+from clients import EtfHead, Layout
+from clients.protocol import Tensors, generator, seed_globals
 from flwr_baselines import plugins, registry
 from flwr_baselines.config.schema import ModelConfig
-from flwr_baselines.errors import KeyProblem
+from flwr_baselines.errors import KeyProblem, suggest
+from flwr_baselines.models import stock
 from flwr_baselines.models.wide_linear import route_wide_layers
+
+_log = logging.getLogger(__name__)
+
+_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 
 
 @dataclass(frozen=True)
@@ -25,22 +32,38 @@ class ModelRecipe:
 
     def build(self, device: torch.device) -> nn.Module:
         """Initialised on the CPU, so that the start does not depend on the device."""
+        seed_globals(generator(self.seed, "model"), torch.device("cpu"))
+        model = self._backbone()
+        if self.config.head == "etf":
+            self._fit_etf_head(model)
+        frozen = _matching(model, self.config.freeze, "model.freeze")
+        for name, parameter in model.named_parameters():
+            if name in frozen:
+                parameter.requires_grad_(False)
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            raise KeyProblem("model.freeze" if frozen else "model.name", "leaves nothing to train")
+        if device.type == "cpu":
+            route_wide_layers(model)
+        return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def layout(self, model: nn.Module) -> Layout:
+        local = _matching(model, self.config.local, "model.local")
+        return Layout.of(model, local, _matching(model, self.config.freeze, "model.freeze"))
+
+    def _backbone(self) -> nn.Module:
         config = self.config
+        if config.name.startswith(registry.STOCK_MODELS):
+            return stock.stock_model(config.name, self.classes)
         target = plugins.resolve(registry.MODELS.get(config.name, config.name), "model.name")
         offered = {
             **dict.fromkeys(("classes", "num_classes"), self.classes),
             **dict.fromkeys(("channels", "in_channels"), self.channels),
             **{"size": self.size, "norm": config.norm, "width": config.width},
         }
-        seed_globals(generator(self.seed, "model"), torch.device("cpu"))
         model = plugins.construct(target, "model", config.further, offered)
         if not isinstance(model, nn.Module):
             raise KeyProblem("model.name", f"{config.name} does not make a torch.nn.Module")
-        if config.head == "etf":
-            self._fit_etf_head(model)
-        if device.type == "cpu":
-            route_wide_layers(model)
-        return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return model
 
     def _fit_etf_head(self, model: nn.Module) -> None:
         head = getattr(model, "head", None)
@@ -51,12 +74,33 @@ class ModelRecipe:
             model.head = EtfHead(head.in_features, self.classes, rng, self.config.etf_dim)
 
 
-def load_weights(model: nn.Module, path: str) -> None:
-    try:
-        saved = load_file(path)
-    except (OSError, SafetensorError) as error:
-        raise KeyProblem("model.weights", f"{path} is not a safetensors file: {error}") from None
+def load_start(model: nn.Module, config: ModelConfig) -> None:
+    """The weights that the config starts from, if it names any."""
+    if config.weights is not None:
+        try:
+            saved = load_file(config.weights)
+        except (OSError, SafetensorError) as error:
+            problem = f"{config.weights} is not a safetensors file: {error}"
+            raise KeyProblem("model.weights", problem) from None
+        _load(model, saved, config.weights)
+    elif isinstance(model, stock.StockClassifier) and config.pretrained:
+        _load(model, stock.pretrained_weights(config.name), config.name)
+
+
+def _load(model: nn.Module, saved: Tensors, source: str) -> None:
     own = model.state_dict()
+    if isinstance(model, stock.StockClassifier) and not any(n.startswith("body.") for n in saved):
+        saved = {model.own_name(name): tensor for name, tensor in saved.items()}
+
+    def head_of(tensors: Tensors) -> dict[str, torch.Size]:
+        return {name: t.shape for name, t in tensors.items() if name.startswith("head.")}
+
+    if head_of(saved) != head_of(own):
+        _log.info("The head in %s does not fit this task, so a new one takes its place.", source)
+        saved = {n: t for n, t in saved.items() if n not in head_of(saved)}
+        saved |= {name: own[name] for name in head_of(own)}
+    # Files from before PyTorch counted batches lack the counters.
+    saved = {n: t for n, t in own.items() if n.endswith("num_batches_tracked")} | saved
     faults = [
         *(f"it lacks {name}" for name in own if name not in saved),
         *(f"the model has no {name}" for name in saved if name not in own),
@@ -68,5 +112,25 @@ def load_weights(model: nn.Module, path: str) -> None:
     ]
     if faults:
         more = f", and {len(faults) - 1} more" if len(faults) > 1 else ""
-        raise KeyProblem("model.weights", f"{path} does not fit the model: {faults[0]}{more}")
+        raise KeyProblem("model.weights", f"{source} does not fit the model: {faults[0]}{more}")
     model.load_state_dict(saved)
+
+
+def _matching(model: nn.Module, patterns: list[str] | str, key: str) -> set[str]:
+    """The `state_dict` entries that the patterns name, themselves or by a layer around them."""
+    names, layers = list(model.state_dict()), dict(model.named_modules())
+    matched: set[str] = set()
+    for pattern in patterns if isinstance(patterns, list) else []:
+        if pattern == "norm":
+            found = [n for n in names if isinstance(layers.get(n.rpartition(".")[0]), _NORMS)]
+        else:
+            found = [n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
+        if not found:
+            hint = suggest(
+                pattern, [layer for layer in layers if 0 < len(layer.split(".")) <= 2][1:]
+            )
+            if pattern == "norm":
+                hint = "choose one with norm layers, such as resnet20"
+            raise KeyProblem(key, f"{pattern} matches nothing in this model; {hint}")
+        matched.update(found)
+    return matched

@@ -1,5 +1,6 @@
-"""The partition of a config, drawn from the seed or read from a file."""
+"""The partition of a config: drawn from the seed, given by the data's sites, or read."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -7,34 +8,78 @@ import numpy as np
 from clients.protocol import generator
 from flwr_baselines import plugins, registry
 from flwr_baselines.config.schema import PartitionConfig
-from flwr_baselines.datasets.dataset import Dataset, Labels
+from flwr_baselines.datasets.dataset import TEST, TRAIN, VAL, Dataset, Labels
 from flwr_baselines.errors import KeyProblem
 from partitions import Partition, Share, corrupt_labels, split
-from partitions.partition import cut_share
+from partitions.partition import cut_share, deal_by_class, server_set
+from partitions.sizes import Indices
 
 
-def server_per_class(config: PartitionConfig, labels: Labels, needs_server_set: bool) -> int:
+def server_per_class(config: PartitionConfig, dataset: Dataset, needs_server_set: bool) -> int:
     if config.server_per_class != "auto":
         return config.server_per_class
-    return min(500, int(np.bincount(labels).min()) // 10) if needs_server_set else 0
+    counts = np.bincount(dataset.labels[dataset.uses == TRAIN])
+    return min(500, int(counts.min()) // 10) if needs_server_set else 0
 
 
-def draw_partition(config: PartitionConfig, labels: Labels, seed: int, per_class: int) -> Partition:
+def count_sites(dataset: Dataset) -> int:
+    if "owner" not in dataset.arrays:
+        raise KeyProblem(
+            "partition.kind",
+            "natural needs data that has sites: <site>/ folders, or an npz with owner_train",
+        )
+    return int(dataset.arrays["owner"].max()) + 1
+
+
+def draw_partition(
+    config: PartitionConfig, dataset: Dataset, seed: int, per_class: int
+) -> Partition:
+    labels, rng = np.asarray(dataset.labels), generator(seed, "partition")
+    train, supplied = (np.flatnonzero(dataset.uses == use) for use in (TRAIN, VAL))
+    if config.kind == registry.BY_SITE:
+        with plugins.blamed_on("partition"):
+            server = train[server_set(labels[train], per_class, rng)]
+        rest = np.setdiff1d(np.arange(len(labels)), server)
+        owners = np.asarray(dataset.arrays["owner"])[rest]
+        ends = np.bincount(owners, minlength=config.clients).cumsum()
+        sites = np.split(rest[np.argsort(owners, kind="stable")], ends[:-1])
+        return Partition(
+            [site_share(config, dataset, seed, *site) for site in enumerate(sites)], server
+        )
+
     target = plugins.resolve(registry.PARTITIONS.get(config.kind, config.kind), "partition.kind")
     offered = config.model_dump(
         include={"alpha", "shards_per_client", "quantity_beta", "min_samples"}
     )
     keywords = plugins.arguments(target, "partition", config.further, offered)
     with plugins.blamed_on("partition"):
-        return split(
-            np.asarray(labels),
+        drawn = split(
+            labels[train],
             plugins.with_keys(target, keywords),
             config.clients,
-            generator(seed, "partition"),
-            holdout=config.holdout,
+            rng,
+            holdout=0 if len(supplied) else config.holdout,
+            test=config.test,
             server_per_class=per_class,
             keep=config.keep,
         )
+    shares = [Share(train[s.train], train[s.holdout], train[s.test]) for s in drawn.clients]
+    if len(supplied):
+        dealt = deal_by_class(labels, supplied, [share.train for share in shares], rng)
+        shares = [replace(share, holdout=own) for share, own in zip(shares, dealt, strict=True)]
+    return Partition(shares, train[drawn.server])
+
+
+def site_share(
+    config: PartitionConfig, dataset: Dataset, seed: int, client_id: int, rows: Indices
+) -> Share:
+    """A site's own val/ and test/ replace the random ones. No other site has a say in it."""
+    train, val, test = (rows[dataset.uses[rows] == use] for use in (TRAIN, VAL, TEST))
+    rng = generator(seed, "own data", client_id=client_id)
+    cut = cut_share(
+        train, rng, 0 if len(val) else config.holdout, 0 if len(test) else config.test, config.keep
+    )
+    return Share(cut.train, val if len(val) else cut.holdout, test if len(test) else cut.test)
 
 
 def read_partition(path: Path) -> Partition:
@@ -59,9 +104,3 @@ def noisy_labels(
             share=config.noisy_clients,
             rate=config.noise_rate,
         )
-
-
-def lone_share(config: PartitionConfig, examples: int, seed: int, client_id: int) -> Share:
-    """The split of a site's own examples. It does not depend on any other site."""
-    rng = generator(seed, "own data", client_id=client_id)
-    return cut_share(np.arange(examples), rng, config.holdout, config.keep)

@@ -32,6 +32,11 @@ _KEYS: dict[str, tuple[str, Any]] = {
     "model": ("model.name", "resnet18"),
     "width": ("model.width", 2),
     "device": ("runtime.device", None),
+    "wandb": ("tracking.wandb", None),
+    "wandb_project": ("tracking.project", None),
+    "wandb_entity": ("tracking.entity", None),
+    "wandb_run_name": ("tracking.run_name", None),
+    "offline": ("tracking.offline", None),
     "num_classes": ("data.classes", None),
     "num_channels": ("data.channels", None),
 }
@@ -79,7 +84,7 @@ def config_from_flags(arguments: Sequence[str], overrides: Mapping[str, Any]) ->
     settings |= {
         "frac": ("clients_per_round", max(int(Fraction(str(other["frac"])) * clients), 1)),
         "iid": ("partition.kind", kind),
-        "norm": ("model.norm", other["norm"]),
+        "norm": ("model.norm", other["norm"] if "norm" in given else None),
     }
     if other["quantity_skew"]:
         settings["quantity_beta"] = ("partition.quantity_beta", other["quantity_beta"])
@@ -119,6 +124,8 @@ def _parse(arguments: Sequence[str]) -> dict[str, Any]:
             raise InputError(f"--{name}: unknown flag; {alternative(flag)}")
         if not equals:
             text = rest.pop(0) if rest and not rest[0].startswith("--") else ""
+        if not text and not equals and flag in ("wandb", "offline"):
+            text = "true"
         if not text:
             raise InputError(f"--{name}: needs a value")
         given[flag] = parse_scalar(text)

@@ -44,10 +44,10 @@ def to_yaml(config: Config) -> str:
     return yaml.dump(config.model_dump(), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
-def flatten(config: Config) -> dict[str, Any]:
-    """The config's values by dotted key."""
+def flatten(config: Config, **dump: Any) -> dict[str, Any]:
+    """The config's values by dotted key. `dump` is passed to `model_dump`."""
     flat: dict[str, Any] = {}
-    for name, value in config.model_dump().items():
+    for name, value in config.model_dump(**dump).items():
         flat |= {f"{name}.{k}": v for k, v in value.items()} if name in SECTIONS else {name: value}
     return flat
 
@@ -61,23 +61,28 @@ class Layers:
         self._places: dict[str, str] = {}
         self._folders: list[str] = []
 
+    def copy(self) -> "Layers":
+        return copy.deepcopy(self)
+
     def add_source(self, source: Source) -> None:
         if isinstance(source, Config):
-            self.values = source.model_dump()
+            self.values = source.model_dump(exclude_unset=True)
             self._source, self._places = source._origins.source, dict(source._origins.places)
             self._folders += source._origins.folders
         elif isinstance(source, Mapping):
-            self._add_extending(source, lambda path: "config", Path(), ())
+            self.add_extending(source, lambda path: "config", Path(), ())
         else:
             self.add_file(find_file(source))
 
     def add_file(self, path: Path, chain: tuple[Path, ...] = ()) -> None:
         settings, lines = read_yaml(path)
+        if settings.keys() & {"variants", "seeds", "grid"}:
+            raise InputError(f"{path}: is a sweep, not a config; run it with `sweep`")
 
         def place(keys: KeyPath) -> str:
             return f"{path}:{lines[keys]}" if keys in lines else str(path)
 
-        self._add_extending(settings, place, path.parent, (*chain, path.resolve()))
+        self.add_extending(settings, place, path.parent, (*chain, path.resolve()))
         self._source = str(path)
 
     def add(self, layer: Mapping[str, Any], place: Place, beside: Path | None = None) -> None:
@@ -87,11 +92,10 @@ class Layers:
         seen: dict[KeyPath, KeyPath] = {}
         for key in sorted(layer, key=lambda key: str(key).count(".")):
             for path, value, written in _assignments(str(key), layer[key], (), (), place):
-                if path in seen and len(written) + len(seen[path]) > 2:
-                    problem = f"is also given at {place(seen[path])}; keep one"
+                # A dotted key wins over a section; two spellings of one key are a slip.
+                if path in seen and list(map(len, written)) == list(map(len, seen[path])):
+                    problem = f"is given twice, also at {place(seen[path])}; keep one"
                     raise InputError(f"{place(written)}: {'.'.join(path)}: {problem}")
-                if path in seen and written[0].lower() == seen[path][0].lower():
-                    raise InputError(f"{place(written)}: {key}: is given twice; keep one")
                 seen[path] = written
                 if path in _PATH_KEYS and beside is not None:
                     value = _find_beside(value, beside)
@@ -106,8 +110,8 @@ class Layers:
         config._origins = origins
         return config
 
-    def _add_extending(
-        self, layer: Mapping[str, Any], place: Place, beside: Path, chain: tuple[Path, ...]
+    def add_extending(
+        self, layer: Mapping[str, Any], place: Place, beside: Path, chain: tuple[Path, ...] = ()
     ) -> None:
         settings = dict(layer)
         for key in [key for key in settings if str(key).lower() == "extends"]:
@@ -169,6 +173,8 @@ def _canonical(name: str, parent: KeyPath) -> str:
     """Our own keys may come in any letter case, and with hyphens."""
     section = Config if not parent else SECTIONS.get(parent[0]) if len(parent) == 1 else None
     plain = name.lower().replace("-", "_")
+    if parent == ("strategy",) and plain == "lambda":
+        return "lam"
     if section is not None and plain == "name" and section.selector:
         return section.selector
     return plain if section is not None and plain in section.model_fields else name

@@ -79,12 +79,14 @@ def _augment(value: Any) -> Any:
         return _spec(registry.AUGMENTATIONS)(value)
 
 
-def _per_channel(check: values.Check) -> values.Check:
-    def check_each(value: Any) -> list[float]:
-        return [
-            check(each)
-            for each in (value if isinstance(value, list | tuple) and value else [value])
-        ]
+def _list_of(check: values.Check, least: int = 0) -> values.Check:
+    """A lone value is a list of one."""
+
+    def check_each(value: Any) -> list[Any]:
+        items = value if isinstance(value, list | tuple) else [] if value is None else [value]
+        if len(items) < least:
+            raise ValueError("is an empty list")
+        return [check(item) for item in items]
 
     return check_each
 
@@ -132,8 +134,8 @@ def _refuse_further_keys(section: Section, prefix: str) -> None:
 class DataConfig(Section):
     selector = "name"
     name: Annotated[str, Checked(choice(registry.DATASETS, or_import=True))] = "cifar10"
-    """cifar10, cifar100, mnist, fmnist, digits, folder, npz, or module:Name. A server whose
-    sites bring their own data may have none."""
+    """cifar10, cifar100, mnist, fmnist, digits, folder, npz, tiny_imagenet, or module:Name. A
+    server whose sites bring their own data may have none."""
     root: _OptionalPath = None
     """Where the data is, or is downloaded to. By default, the user's cache folder."""
     augment: Annotated[bool | _Spec, Checked(_augment)] = True
@@ -141,9 +143,9 @@ class DataConfig(Section):
     module:Name."""
     size: Annotated[int | None, Checked(optional(whole(1, 4096)))] = None
     """Resize images to a square of this side. By default they keep their commonest size."""
-    mean: Annotated[list[float] | None, Checked(optional(_per_channel(_share)))] = None
+    mean: Annotated[list[float] | None, Checked(optional(_list_of(_share, 1)))] = None
     """Subtracted from pixels on the scale from 0 to 1: one number, or one per channel."""
-    std: Annotated[list[float] | None, Checked(optional(_per_channel(_positive)))] = None
+    std: Annotated[list[float] | None, Checked(optional(_list_of(_positive, 1)))] = None
     """What they are then divided by."""
     classes: _OptionalCount = None
     """If given, the data must have this many classes."""
@@ -160,7 +162,8 @@ class DataConfig(Section):
 class PartitionConfig(Section):
     selector = "kind"
     kind: Annotated[str, Checked(choice(registry.PARTITIONS, or_import=True))] = "dirichlet"
-    """iid, dirichlet, dirichlet_per_class, shards, or module:Name."""
+    """iid, dirichlet, dirichlet_per_class, shards, natural (one client per site), or
+    module:Name."""
     clients: _Count = 100
     """The number of clients."""
     alpha: _Positive = 0.1
@@ -173,6 +176,8 @@ class PartitionConfig(Section):
     """The smallest client, hold-out included, wherever sizes are drawn."""
     holdout: _BelowOne = 0.1
     """The share of each client's data that is kept for validation. May be 0."""
+    test: _BelowOne = 0.0
+    """The share of each client's data on which its own model is tested."""
     server_per_class: Annotated[int | _Auto, Checked(auto_or(whole(0)))] = "auto"
     """Training examples per class set aside for the server. auto is 0, or with a filter the
     lesser of 500 and a tenth of the smallest class."""
@@ -184,6 +189,18 @@ class PartitionConfig(Section):
     """The share of clients whose training labels are corrupted."""
     noise_rate: Annotated[float, Checked(_share)] = 1.0
     """The share of such a client's training labels that become another class."""
+
+    @property
+    def data_decides_clients(self) -> bool:
+        return self.file is not None or self.kind == registry.BY_SITE
+
+    @model_validator(mode="after")
+    def _something_to_train_on(self) -> Self:
+        if self.holdout + self.test >= 1:
+            raise KeyProblem(
+                "test", f"with a hold-out of {self.holdout}, it leaves nothing to train on"
+            )
+        return self
 
     @model_validator(mode="after")
     def _one_source_of_sizes(self) -> Self:
@@ -200,7 +217,8 @@ _NORMS = ("group", "batch", "instance", "none")
 class ModelConfig(Section):
     selector = "name"
     name: Annotated[str, Checked(choice(registry.MODELS, or_import=True))] = "resnet18"
-    """lenet, cnn, vgg11, resnet18, 20, 34, 50, 101 or 152, vit, swin, or module:Name."""
+    """lenet, cnn, vgg11, resnet18, 20, 34, 50, 101 or 152, vit, swin, timm:NAME,
+    torchvision:NAME, or module:Name."""
     norm: Annotated[str, Checked(choice(_NORMS))] = "group"
     """group, batch, instance or none; for VGG and the ResNets."""
     head: Annotated[str, Checked(choice(["auto", "linear", "etf"]))] = "auto"
@@ -211,6 +229,16 @@ class ModelConfig(Section):
     """The dimension of the ETF head. By default, the number of classes."""
     weights: _OptionalPath = None
     """A safetensors file to start from."""
+    pretrained: _Switch = True
+    """Whether a timm or torchvision model starts from its published weights."""
+    local: Annotated[list[str] | _Auto, Checked(auto_or(_list_of(values.text)))] = "auto"
+    """Tensors that stay with each client: norm, head, or name patterns. auto is the method's."""
+    freeze: Annotated[list[str], Checked(_list_of(values.text))] = []
+    """Tensors that never change, named likewise."""
+
+    @property
+    def _names_own_code(self) -> bool:
+        return super()._names_own_code and not self.name.startswith(registry.STOCK_MODELS)
 
 
 _SCHEDULES = ("constant", "exponential", "step", "cosine")
@@ -272,7 +300,13 @@ class StrategyConfig(Section):
     bias_correction: _OptionalSwitch = None
     """false gives FedAdam as Reddi et al. write it."""
     mu: _OptionalNonNegative = None
-    """The weight of the clients' proximal term."""
+    """The weight of the clients' proximal term; under moon, of the contrastive term."""
+    tau: _OptionalPositive = None
+    """MOON's temperature."""
+    lam: _OptionalNonNegative = None
+    """Ditto's λ. It may be written lambda."""
+    alpha: _OptionalPositive = None
+    """FedDyn's α."""
     sampler: Annotated[_Spec | None, _part("sampler")] = None
     """uniform, weighted, ucb, thompson, or module:Name."""
     filter: Annotated[_Spec | None, _part("filter")] = None
@@ -312,6 +346,38 @@ class EvaluationConfig(Section):
     """Examples per forward pass."""
     personalise: _AutoSwitch = "auto"
     """After the last round, fit and score each client's own copy; auto is the method's choice."""
+    after_training: _Switch = False
+    """Each client also scores the model that it has just trained, on its hold-out."""
+    metrics: Annotated[list[_Spec], Checked(_list_of(_spec(registry.METRICS)))] = []
+    """Scores besides accuracy and loss: macro_f1, balanced_accuracy, auroc, module:Name."""
+    select: Annotated[str, Checked(lambda value: values.text(value).lower())] = "accuracy"
+    """The validation score that the best round, early stopping and a sweep's tuning go by."""
+    patience: _OptionalCount = None
+    """Stop after this many evaluations without a new best."""
+
+    @model_validator(mode="after")
+    def _patience_needs_evaluations(self) -> Self:
+        if self.patience and not self.every:
+            raise KeyProblem("patience", "needs evaluations on the way, but evaluation.every is 0")
+        return self
+
+
+_OptionalText = Annotated[str | None, Checked(optional(values.text))]
+
+
+class TrackingConfig(Section):
+    tensorboard: _Switch = False
+    """Write TensorBoard events into the run folder."""
+    wandb: _Switch = False
+    """Log to Weights & Biases."""
+    project: _OptionalText = "flwr-baselines"
+    """The W&B project."""
+    entity: _OptionalText = None
+    """The W&B team or user."""
+    run_name: _OptionalText = None
+    """The run's name in W&B. By default, its folder's."""
+    offline: _Switch = False
+    """Keep the W&B run on disk, for `wandb sync`."""
 
 
 class CheckpointConfig(Section):
@@ -397,6 +463,7 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     runtime: RuntimeConfig = RuntimeConfig()
     deployment: DeploymentConfig = DeploymentConfig()
+    tracking: TrackingConfig = TrackingConfig()
 
     _origins: Origins = PrivateAttr(default_factory=Origins)
 
@@ -408,7 +475,10 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _cohort_fits(self) -> Self:
-        if self.partition.file is None and self.clients_per_round > self.partition.clients:
+        if (
+            not self.partition.data_decides_clients
+            and self.clients_per_round > self.partition.clients
+        ):
             raise KeyProblem(
                 "clients_per_round",
                 f"{self.clients_per_round} is more than the {self.partition.clients} of "

@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -68,30 +69,43 @@ def switch(value: Any) -> bool:
     return bool(found)
 
 
-def choice(names: Iterable[str], *, or_import: bool = False) -> Check:
-    def check(value: Any) -> str:
-        known = list(names)
-        if or_import and is_import_path(value):
+@dataclass(frozen=True)
+class Choice:
+    """One of the names, in any letter case and with or without its underscores."""
+
+    names: list[str]
+    or_import: bool
+
+    def __call__(self, value: Any) -> str:
+        if self.or_import and is_import_path(value):
             if not _IMPORT_PATH.fullmatch(value.strip()) or ".py:" in value:
                 raise ValueError(f"expected module:Name, without folder or .py, but found {value}")
             return str(value.strip())
-        word = value.strip().lower() if isinstance(value, str) else None
-        for name in known:
-            if word is not None and re.sub(r"[-_ ]", "", word) == name.replace("_", ""):
+        word = value.strip().lower() if isinstance(value, str) else ""
+        for name in self.names:
+            if re.sub(r"[-_ ]", "", word) == name.replace("_", ""):
                 return name
-        raise ValueError(f"{show(value)} is not known; {suggest(word or '', known)}")
+        raise ValueError(f"{show(value)} is not known; {suggest(word, self.names)}")
 
-    return check
+
+def choice(names: Iterable[str], *, or_import: bool = False) -> Check:
+    return Choice(list(names), or_import)
+
+
+def text(value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int) or not str(value).strip():
+        raise ValueError(f"expected a name, but found {show(value)}")
+    return str(value).strip()
 
 
 def path(value: Any) -> str:
     """Made absolute, so that a saved config means the same from any working directory."""
     if isinstance(value, bool) or not isinstance(value, str | int | os.PathLike) or value == "":
         raise ValueError(f"expected a path, but found {show(value)}")
-    text = os.path.expandvars(os.path.expanduser(str(value)))  # noqa: PTH111
-    if "\\" in text and not os.path.lexists(text):
-        text = text.replace("\\", "/")
-    return str(Path(text).resolve())
+    spelt = os.path.expandvars(os.path.expanduser(str(value)))  # noqa: PTH111
+    if "\\" in spelt and not os.path.lexists(spelt):
+        spelt = spelt.replace("\\", "/")
+    return str(Path(spelt).resolve())
 
 
 def optional(check: Check) -> Check:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from flwr_baselines.datasets.cache import cached
-from flwr_baselines.datasets.dataset import Dataset, Format
+from flwr_baselines.datasets.dataset import TEST, Dataset, Format
 from flwr_baselines.datasets.images import reshape_all
 from flwr_baselines.errors import InputError
 
@@ -32,6 +32,22 @@ def conform(dataset: Dataset, form: Format) -> Dataset:
         return Dataset.of({**dataset.arrays, **images}, dataset.classes)
 
     return cached("resized", [dataset.sha256, height, width, channels], [], convert)
+
+
+def with_test_share(dataset: Dataset) -> Dataset:
+    """A site's test images, among those that its one client holds."""
+    arrays = dataset.arrays
+    if not len(arrays["y_test"]):
+        return dataset
+
+    def join(entry: Path | None) -> Dataset:
+        joined = {
+            f"{v}_train": np.concatenate([arrays[f"{v}_train"], arrays[f"{v}_test"]]) for v in "xy"
+        }
+        uses = np.concatenate([dataset.uses, np.full(len(arrays["y_test"]), TEST)])
+        return Dataset.of({**arrays, **joined, "use": uses}, dataset.classes)
+
+    return cached("site", dataset.sha256, [], join)
 
 
 def relabel(dataset: Dataset, classes: Sequence[str]) -> Dataset:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ Labels = NDArray[np.int64]
 # Per channel: the number of values, their sum and their sum of squares. These are exact, so
 # sites that add theirs up find the very statistics of the pooled data.
 Moments = list[list[int]]
+
+TRAIN, VAL, TEST = range(3)
 
 _BLOCK_BYTES = 2**24
 
@@ -28,7 +31,11 @@ class Format:
 
 @dataclass(frozen=True)
 class Dataset:
-    """`arrays` has x_train, y_train, x_test and y_test. Images are N×H×W×C bytes."""
+    """`arrays` has x_train, y_train, x_test and y_test. Images are N×H×W×C bytes.
+
+    x_train is all that the clients hold. It may come with `owner`, each image's site, and with
+    `use`, which marks those that were supplied as a hold-out or as a site's own test share.
+    """
 
     arrays: Mapping[str, NDArray[Any]]
     classes: list[str]
@@ -47,12 +54,21 @@ class Dataset:
             digest.update(f"{name}{arrays[name].shape}".encode())
             for block in _blocks(arrays[name]):
                 digest.update(np.ascontiguousarray(block).data)
-        moments = _moments(arrays["x_train"])
+        moments = _moments(arrays["x_train"], arrays.get("use"))
         return cls(arrays, list(classes), *statistics(moments), moments, digest.hexdigest())
+
+    @classmethod
+    def empty(cls, classes: Sequence[str], size: tuple[int, int], channels: int) -> "Dataset":
+        x, y = np.empty((0, *size, channels), np.uint8), np.empty(0, np.int64)
+        return cls.of({"x_train": x, "y_train": y, "x_test": x, "y_test": y}, classes)
 
     @property
     def labels(self) -> Labels:
         return self.arrays["y_train"]
+
+    @cached_property
+    def uses(self) -> NDArray[Any]:
+        return np.asarray(self.arrays.get("use", np.full(len(self.labels), TRAIN)))
 
     @property
     def channels(self) -> int:
@@ -69,15 +85,15 @@ def _blocks(array: NDArray[Any]) -> list[NDArray[Any]]:
     return [array[start : start + rows] for start in range(0, len(array), rows)]
 
 
-def _moments(images: Images) -> Moments:
+def _moments(images: Images, uses: NDArray[Any] | None) -> Moments:
+    counts, start = np.zeros((images.shape[3], 256), object), 0
+    for block in _blocks(images):
+        counted = block if uses is None else block[uses[start : start + len(block)] == TRAIN]
+        start += len(block)
+        for channel, own in enumerate(counts):
+            own += np.bincount(counted[..., channel].ravel(), minlength=256).astype(object)
     levels = np.arange(256, dtype=object)
-    moments = []
-    for channel in range(images.shape[3]):
-        counts = np.zeros(256, object)
-        for block in _blocks(images):
-            counts += np.bincount(block[..., channel].ravel(), minlength=256).astype(object)
-        moments.append([int((counts * levels**power).sum()) for power in range(3)])
-    return moments
+    return [[int((own * levels**power).sum()) for power in range(3)] for own in counts]
 
 
 def statistics(moments: Moments) -> tuple[list[float], list[float]]:

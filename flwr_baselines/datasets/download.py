@@ -5,6 +5,9 @@ import http.client
 import logging
 import os
 import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from flwr_baselines.errors import InputError
@@ -12,7 +15,25 @@ from flwr_baselines.errors import InputError
 _log = logging.getLogger(__name__)
 
 
+_allowed: ContextVar[bool] = ContextVar("downloads", default=True)
+
+
+class NotDownloaded(InputError):
+    """The data is absent, and a dry run fetches nothing."""
+
+
+@contextmanager
+def without_downloads() -> Iterator[None]:
+    token = _allowed.set(False)
+    try:
+        yield
+    finally:
+        _allowed.reset(token)
+
+
 def download(url: str, target: Path, md5: str) -> None:
+    if not _allowed.get():
+        raise NotDownloaded(f"{target} has not been downloaded yet")
     _log.info("Downloading %s", url)
     partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     digest = hashlib.md5(usedforsecurity=False)

@@ -1,51 +1,95 @@
-"""A user's images, as train/<class>/* and test/<class>/*."""
+"""A user's images, as <split>/<class>/* or <site>/<split>/<class>/*; and Tiny-ImageNet."""
 
 import logging
 import os
 import unicodedata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from flwr_baselines.datasets.cache import cached
-from flwr_baselines.datasets.dataset import Dataset, Format, in_class_order
+from flwr_baselines.datasets.dataset import TEST, TRAIN, VAL, Dataset, Format, in_class_order
 from flwr_baselines.datasets.images import common_shape, decode_all
 from flwr_baselines.errors import InputError, suggest
 
 _log = logging.getLogger(__name__)
 
-_SPLITS = ("train", "test")
+_SPLITS = {"train": TRAIN, "val": VAL, "valid": VAL, "validation": VAL, "test": TEST}
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir"}
 
-# The images of one split, each with the name of its class.
-Listing = list[tuple[Path, str]]
+
+class _Item(NamedTuple):
+    path: Path
+    label: str
+    use: int = TRAIN
+    owner: int = 0
 
 
-def folder(root: str, form: Format | None = None) -> Dataset:
-    base = Path(root)
-    if not base.is_dir():
-        raise InputError(f"data.root: there is no folder {base}")
-    splits = _list_splits(base)
-    files = [path for listing in splits.values() for path, _ in listing]
-    if not files:
+def folder(root: str, form: Format | None = None, by_site: bool = False) -> Dataset:
+    base = _existing(root)
+    if (base / "wnids.txt").is_file():
+        return tiny_imagenet(root, form)
+    inside = _subfolders(base)
+    sites = in_class_order(name for name in inside if name.lower() not in _SPLITS)
+    # Without being told, only a train/ inside tells a site from a class.
+    if _splits_in(base).get(TRAIN) or not (
+        by_site or any(_splits_in(inside[s]).get(TRAIN) for s in sites)
+    ):
+        items = _list_site(base, 0)
+        pool, sites = [item for item in items if item.use != TEST], []
+        test = [item for item in items if item.use == TEST]
+    else:
+        pool = [item for k, site in enumerate(sites) for item in _list_site(inside[site], k)]
+        if empty := set(range(len(sites))) - {item.owner for item in pool if item.use == TRAIN}:
+            raise InputError(f"the site {inside[sites[min(empty)]]} has no training images")
+        central = _splits_in(base).get(TEST)
+        test = _list_classes(central, TEST, 0) if central else [i for i in pool if i.use == TEST]
+    if not pool and not test:
         raise InputError(f"data.root: {base} has no images under train/<class>/")
-    wanted = form or Format()
-    return cached("folder", [str(base), wanted], files, lambda e: _decode(splits, wanted, e))
+    return _load(base, pool, test, bool(sites), form or Format())
 
 
-def _list_splits(root: Path) -> dict[str, Listing]:
-    """A folder with neither train/ nor test/ is a training set."""
-    inside = {entry.name.lower(): Path(entry.path) for entry in _entries(root) if entry.is_dir()}
-    if not inside.keys() & _SPLITS:
-        inside = {"train": root}
-    return {split: _list_classes(inside[split]) if split in inside else [] for split in _SPLITS}
+def tiny_imagenet(root: str, form: Format | None = None) -> Dataset:
+    """The official test images have no labels, so val/ is the test set, as in the literature."""
+    base = _existing(root)
+    base = inner if (inner := base / "tiny-imagenet-200").is_dir() else base
+    try:
+        lines = (base / "val" / "val_annotations.txt").read_text("utf-8-sig").splitlines()
+        rows = [line.split()[:2] for line in lines if line.strip()]
+        test = [_Item(base / "val" / "images" / file, label) for file, label in rows]
+        return _load(base, _list_classes(base / "train", TRAIN, 0), test, False, form or Format())
+    except (FileNotFoundError, UnicodeDecodeError) as error:
+        raise InputError(
+            f"data.root: {base} is not the unpacked tiny-imagenet-200: {error}"
+        ) from None
 
 
-def _list_classes(parent: Path) -> Listing:
+def _existing(root: str) -> Path:
+    if not Path(root).is_dir():
+        raise InputError(f"data.root: there is no folder {root}")
+    return Path(root)
+
+
+def _subfolders(parent: Path) -> dict[str, Path]:
+    return {_name(entry): Path(entry.path) for entry in _entries(parent) if entry.is_dir()}
+
+
+def _splits_in(parent: Path) -> dict[int, Path]:
+    inside = _subfolders(parent).items()
+    return {_SPLITS[name.lower()]: path for name, path in inside if name.lower() in _SPLITS}
+
+
+def _list_site(root: Path, owner: int) -> list[_Item]:
+    """A folder with no splits in it is a training set."""
+    splits = _splits_in(root) or {TRAIN: root}
+    return [item for use in sorted(splits) for item in _list_classes(splits[use], use, owner)]
+
+
+def _list_classes(parent: Path, use: int, owner: int) -> list[_Item]:
     endings = {end for end, kind in Image.registered_extensions().items() if kind in Image.OPEN}
-    listing, others = [], []
+    items, others = [], []
     for entry in _entries(parent):
         for path in _files(entry):
             if path.suffix.lower() not in endings:
@@ -53,11 +97,15 @@ def _list_classes(parent: Path) -> Listing:
             elif not entry.is_dir():
                 raise InputError(f"{path} has no class; move it into {parent.name}/<class>/")
             else:
-                # macOS stores accents apart from their letters.
-                listing.append((path, unicodedata.normalize("NFC", entry.name)))
-    if others:
+                items.append(_Item(path, _name(entry), use, owner))
+    if others := [path for path in others if path.suffix.lower() not in (".txt", ".md")]:
         _log.warning("Skipped %d files that are not images, such as %s.", len(others), others[0])
-    return listing
+    return items
+
+
+def _name(entry: os.DirEntry[str]) -> str:
+    """macOS stores accents apart from their letters."""
+    return unicodedata.normalize("NFC", entry.name)
 
 
 def _entries(parent: Path) -> list[os.DirEntry[str]]:
@@ -65,7 +113,7 @@ def _entries(parent: Path) -> list[os.DirEntry[str]]:
         wanted = [
             e for e in entries if not e.name.startswith(".") and e.name.lower() not in _LITTER
         ]
-    return sorted(wanted, key=lambda entry: unicodedata.normalize("NFC", entry.name))
+    return sorted(wanted, key=_name)
 
 
 def _files(entry: os.DirEntry[str]) -> list[Path]:
@@ -76,21 +124,36 @@ def _files(entry: os.DirEntry[str]) -> list[Path]:
     return [Path(entry.path)]
 
 
-def _decode(splits: dict[str, Listing], form: Format, entry: Path | None) -> Dataset:
-    leading = splits["train"] or splits["test"]
-    classes = in_class_order(name for _, name in leading)
+def _load(root: Path, pool: list[_Item], test: list[_Item], by_site: bool, form: Format) -> Dataset:
+    files = [item.path for item in (*pool, *test)]
+    if (annotations := root / "val" / "val_annotations.txt").is_file():
+        files.append(annotations)
+    identity = [str(root), form, by_site]
+    return cached(
+        "folder", identity, files, lambda entry: _decode(pool, test, by_site, form, entry)
+    )
+
+
+def _decode(
+    pool: list[_Item], test: list[_Item], by_site: bool, form: Format, entry: Path | None
+) -> Dataset:
+    leading = [item for item in pool if item.use == TRAIN] or test
+    classes = in_class_order(item.label for item in leading)
     labels = {name: label for label, name in enumerate(classes)}
-    for split, listing in splits.items():
-        if stray := next((item for item in listing if item[1] not in labels), None):
-            raise InputError(
-                f"{stray[0].parent}: the class {stray[1]} is in {split}/ but not in train/; "
-                + suggest(stray[1], classes)
-            )
-    _log.info("Decoding %s images, once.", f"{sum(map(len, splits.values())):,}")
-    shape = common_shape([path for path, _ in leading], form)
+    if stray := next((item for item in (*pool, *test) if item.label not in labels), None):
+        raise InputError(
+            f"{stray.path.parent}: the class {stray.label} has no training images; "
+            + suggest(stray.label, classes)
+        )
+    _log.info("Decoding %s images, once.", f"{len(pool) + len(test):,}")
+    shape = common_shape([item.path for item in leading], form)
     arrays: dict[str, Any] = {}
-    for split, listing in splits.items():
+    for split, items in (("train", pool), ("test", test)):
         file = entry and entry / f"x_{split}.npy"
-        arrays[f"x_{split}"] = decode_all([path for path, _ in listing], shape, file)
-        arrays[f"y_{split}"] = np.array([labels[name] for _, name in listing], np.int64)
+        arrays[f"x_{split}"] = decode_all([item.path for item in items], shape, file)
+        arrays[f"y_{split}"] = np.array([labels[item.label] for item in items], np.int64)
+    if any(item.use != TRAIN for item in pool):
+        arrays["use"] = np.array([item.use for item in pool], np.int8)
+    if by_site:
+        arrays["owner"] = np.array([item.owner for item in pool], np.int64)
     return Dataset.of(arrays, classes)

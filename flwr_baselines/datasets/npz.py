@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flwr_baselines.datasets.cache import cached
-from flwr_baselines.datasets.dataset import Dataset, Images
+from flwr_baselines.datasets.dataset import TEST, TRAIN, VAL, Dataset, Images
 from flwr_baselines.errors import InputError
 
 
@@ -52,7 +52,7 @@ def from_arrays(given: Mapping[str, Any]) -> Dataset:
     classes = np.unique(_labels(f"y_{leading}", named[f"y_{leading}"]))
     scale = _scale(f"x_{leading}", named[f"x_{leading}"])
     arrays: dict[str, NDArray[Any]] = {}
-    for split in ("train", "test"):
+    for split in ("train", "test", *(["val"] if named.keys() >= {"x_val", "y_val"} else [])):
         x, y = f"x_{split}", f"y_{split}"
         labels = _labels(y, named[y])
         if named[x].size and _scale(x, named[x]) != scale:
@@ -65,7 +65,39 @@ def from_arrays(given: Mapping[str, Any]) -> Dataset:
         if unknown := set(labels.tolist()) - set(classes.tolist()):
             raise ValueError(f"{y} has the label {min(unknown)!r}, which y_train never has")
         arrays[y] = np.searchsorted(classes, labels).astype(np.int64)
-    return Dataset.of(arrays, [str(label) for label in classes.tolist()])
+    return Dataset.of(_pooled(arrays, named), [str(label) for label in classes.tolist()])
+
+
+def _pooled(
+    arrays: dict[str, NDArray[Any]], named: dict[str, NDArray[Any]]
+) -> dict[str, NDArray[Any]]:
+    """With a supplied hold-out, and test images that have owners, among what the clients hold."""
+    owned = "owner_train" in named
+    splits = {"train": TRAIN}
+    if "x_val" in arrays:
+        splits["val"] = VAL
+    if owned and "owner_test" in named:
+        splits["test"] = TEST
+    pooled = {name: arrays[name] for name in ("x_train", "y_train", "x_test", "y_test")}
+    if len(splits) > 1:
+        pooled |= {f"{v}_train": np.concatenate([arrays[f"{v}_{s}"] for s in splits]) for v in "xy"}
+        pooled["use"] = np.repeat(
+            np.array([*splits.values()], np.int8), [len(arrays[f"y_{s}"]) for s in splits]
+        )
+    if owned:
+        sites, owners = np.unique(_labels("owner_train", named["owner_train"])), []
+        for split in splits:
+            name = f"owner_{split}"
+            own = _labels(name, named.get(name, np.empty(0)))
+            if len(own) != len(arrays[f"y_{split}"]) or not set(own.tolist()) <= set(
+                sites.tolist()
+            ):
+                raise ValueError(
+                    f"{name} must give each image of x_{split} an owner from owner_train"
+                )
+            owners.append(np.searchsorted(sites, own))
+        pooled["owner"] = np.concatenate(owners).astype(np.int64)
+    return pooled
 
 
 def _labels(name: str, labels: NDArray[Any]) -> NDArray[Any]:

@@ -22,6 +22,7 @@ HELLO, VERDICT, TERMS, KEEP = "hello", "refusal", "terms", "keep_versions"
 
 _MUST_MATCH: tuple[str, ...] = ("seed", "partition.", "model.", "client.", "strategy.")
 _MUST_MATCH += ("data.augment", "data.size", "data.mean", "data.std")
+_MUST_MATCH += ("evaluation.metrics", "evaluation.after_training")
 # Paths differ between machines; what they hold is compared by hash, or comes from the server.
 _EXEMPT = ("partition.file", "model.weights")
 
@@ -49,6 +50,8 @@ class Holding(BaseModel):
     examples: Annotated[int, Field(ge=1, le=10**9)]
     sha256: str
     own: Description | None
+    tested: bool
+    """Whether it has a test share."""
 
 
 class Hello(BaseModel):
@@ -100,9 +103,7 @@ class Terms(BaseModel):
 
     def apply(self, dataset: Dataset | None) -> Dataset:
         """A dataset of the agreed form, with the agreed labels and normalisation."""
-        if dataset is None:
-            x, y = np.empty((0, *self.size, self.channels), np.uint8), np.empty(0, np.int64)
-            dataset = Dataset.of({"x_train": x, "y_train": y, "x_test": x, "y_test": y}, [])
+        dataset = dataset or Dataset.empty([], self.size, self.channels)
         return replace(relabel(dataset, self.classes), mean=self.mean, std=self.std)
 
 

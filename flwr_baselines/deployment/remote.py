@@ -37,6 +37,7 @@ class Remote(Runtime):
         self._config = experiment.config.deployment
         self.min_answers = self._config.min_answers
         self._terms = terms.model_dump_json()
+        self._blank_tally = experiment.factory.blank_tally()
         self._keep: dict[int, str] = {}
 
     def meet(self) -> tuple[list[ClientProxy], list[int]]:
@@ -100,9 +101,8 @@ class Remote(Runtime):
     def _read_tallies(self, reply: EvaluateRes | Absence) -> dict[str, Tally]:
         if isinstance(reply, Absence) or reply.status.code != Code.OK:
             raise ValueError(reply.reason if isinstance(reply, Absence) else reply.status.message)
-        classes = len(self._experiment.dataset.classes)
         plain = json.loads(str(reply.metrics["tallies"]))
-        return {name: Tally.from_plain(each, classes) for name, each in plain.items()}
+        return {name: Tally.from_plain(each, self._blank_tally) for name, each in plain.items()}
 
     def _ask_all(self, assignments: Sequence[Assignment], call: Call) -> Iterator[tuple[int, Any]]:
         """All at once, under one deadline. The replies come in id order."""

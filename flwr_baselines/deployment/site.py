@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from flwr import common
 from flwr.client import Client as FlowerClient
@@ -19,8 +20,9 @@ from flwr_baselines import __version__
 from flwr_baselines.assembly.clients import ClientFactory
 from flwr_baselines.assembly.data import read_dataset
 from flwr_baselines.assembly.experiment import OwnData, assemble, building
-from flwr_baselines.assembly.partition import lone_share
+from flwr_baselines.assembly.partition import site_share
 from flwr_baselines.config.schema import Config, DataConfig
+from flwr_baselines.datasets.conform import with_test_share
 from flwr_baselines.deployment import handshake
 from flwr_baselines.deployment.handshake import Description, Hello, Holding, Terms
 from flwr_baselines.errors import InputError
@@ -53,10 +55,11 @@ class Site:
                 experiment.dataset.sha256, experiment.partition_sha256
             )
         else:
-            own = read_dataset(self._source)
+            with building(config):
+                own = read_dataset(self._source)
             if own is None or not len(own.labels):
                 raise InputError(f"--data: {data} has no training images")
-            self._own, self._sha256 = own, own.sha256
+            self._own, self._sha256 = with_test_share(own), own.sha256
         with building(config):
             self._settings = handshake.shared_settings(self._config)
             self._code = handshake.code_hashes(config)
@@ -73,16 +76,18 @@ class Site:
     def hello(self, client_id: int, instance: str) -> Hello:
         if self._source is None:
             assert self._factory is not None
-            share, own = self._factory.recipe.partition.clients[client_id], None
+            client, own = self._factory.client(client_id), None
+            examples, tested = len(client.data), bool(client.test)
         else:
             share, own = self._own_share(client_id), Description.of(self._own)
+            examples, tested = len(share.train), len(share.test) > 0
         return Hello(
             client_id=client_id,
             instance=instance,
             version=__version__,
             settings=self._settings,
             code=self._code,
-            holding=Holding(examples=len(share.train), sha256=self._sha256, own=own),
+            holding=Holding(examples=examples, sha256=self._sha256, own=own, tested=tested),
         )
 
     def act(
@@ -103,23 +108,25 @@ class Site:
 
     def _factory_on(self, terms: Terms, client_id: int) -> ClientFactory:
         if self._source is not None and terms != self._terms:
-            dataset = terms.apply(read_dataset(self._source, terms.form))
+            dataset = terms.apply(
+                with_test_share(read_dataset(self._source, terms.form) or self._own)
+            )
             own = OwnData(dataset, {client_id: self._own_share(client_id)})
             self._factory = assemble(self._config, self._device, own=own, starts=False).factory
             self._terms = terms
         assert self._factory is not None
         return self._factory
 
-    def _own_source(self, path: Path) -> DataConfig:
+    def _own_source(self, path: Path) -> Config:
         if not path.exists():
             raise InputError(f"--data: there is no {path}")
         kind = "folder" if path.is_dir() and not any(path.glob("*.npz")) else "npz"
-        return DataConfig(name=kind, root=str(path), size=self._config.data.size)
+        data = DataConfig(name=kind, root=str(path), size=self._config.data.size)
+        return Config(data=data, model=self._config.model)
 
     def _own_share(self, client_id: int) -> Share:
-        return lone_share(
-            self._config.partition, len(self._own.labels), self._config.seed, client_id
-        )
+        config, rows = self._config, np.arange(len(self._own.labels))
+        return site_share(config.partition, self._own, config.seed, client_id, rows)
 
 
 class SiteClient(FlowerClient):

@@ -10,13 +10,14 @@ from dataclasses import replace
 import torch
 
 from clients import StateStore
+from flwr_baselines import registry
+from flwr_baselines.assembly.checks import needs_server_set
 from flwr_baselines.assembly.data import normalised, read_dataset, require_as_stated
 from flwr_baselines.assembly.experiment import (
     Experiment,
     OwnData,
     assemble,
     building,
-    needs_server_set,
 )
 from flwr_baselines.config.schema import Config
 from flwr_baselines.datasets.dataset import Dataset
@@ -32,10 +33,6 @@ from flwr_baselines.runtimes.simulation import LocalPool, Simulation
 from flwr_baselines.storage.files import to_json, write_whole
 from flwr_baselines.storage.folder import FORMAT, RunFolder
 from partitions import Partition
-
-_TRIAL_TERMS = Terms(
-    run="0" * 32, classes=["0", "1"], size=(32, 32), channels=3, mean=[0] * 3, std=[1] * 3
-)
 
 
 class ServerAlone(Venue):
@@ -64,7 +61,7 @@ class ServerAlone(Venue):
 
     def _own_data(self) -> Dataset | None:
         with building(self._config):
-            return read_dataset(self._config.data)
+            return read_dataset(self._config)
 
     def _own_runtime(self, experiment: Experiment, folder: RunFolder) -> Runtime:
         factory = experiment.factory
@@ -75,15 +72,17 @@ class ServerAlone(Venue):
     ) -> Experiment:
         config = self._config
         if data is not None and len(data.labels):
-            return self._without_unused_shares(assemble(config, device, stored))
+            return self._with_holdings(assemble(config, device, stored))
         with building(config):
-            dataset = normalised(terms.apply(read_dataset(config.data, terms.form)), config.data)
+            dataset = normalised(terms.apply(read_dataset(config, terms.form)), config)
             require_as_stated(dataset, config.data)
-        return assemble(config, device, stored, own=OwnData(dataset, {}))
+        return self._with_holdings(assemble(config, device, stored, own=OwnData(dataset, {})))
 
-    def _without_unused_shares(self, experiment: Experiment) -> Experiment:
+    def _with_holdings(self, experiment: Experiment) -> Experiment:
         own = [k for k, holding in enumerate(self._holdings) if holding.own is not None]
-        return replace(experiment, with_own_data=own)
+        return replace(
+            experiment, with_own_data=own, sites_tested=any(h.tested for h in self._holdings)
+        )
 
 
 class Deployed(ServerAlone):
@@ -111,7 +110,7 @@ class Deployed(ServerAlone):
             self._terms = self._terms or Terms.of(experiment.dataset, uuid.uuid4().hex)
             if not self._holdings:
                 self._gather()
-            return self._without_unused_shares(experiment)
+            return self._with_holdings(experiment)
         if self._terms is None:
             self._try_out(device)
             self._gather()
@@ -139,12 +138,11 @@ class Deployed(ServerAlone):
     def _try_out(self, device: torch.device) -> None:
         """Find the config's faults before anyone is kept waiting."""
         config = self._config
-        own = OwnData(_TRIAL_TERMS.apply(None), {})
         try:
-            strategy = assemble(config, device, own=own, starts=False).strategy
+            strategy = assemble(config, device, own=OwnData.stand_in(), starts=False).strategy
         except ValueError:
-            if handshake.code_hashes(config):
-                return  # A user's code may fit only the real data, which is not known yet.
+            if config.model.name not in registry.MODELS:
+                return  # Such a model may fit only the real data, which is not known yet.
             raise
         if needs_server_set(strategy):
             raise config._origins.locate(
@@ -199,13 +197,15 @@ class Deployed(ServerAlone):
             )
         if holding.own is None:
             expected = handshake.share_sha256(shared.dataset.sha256, shared.partition_sha256)
-            size = len(shared.partition.clients[client_id].train)
+            size = len(shared.factory.client(client_id).data)
             same = (holding.sha256, holding.examples) == (expected, size)
             return (
                 None
                 if same
                 else "its copy of the dataset or the partition differs from the server's"
             )
+        if shared.factory.client_class.holds_all_data:
+            return "this method needs all the data in one place, so it cannot use --data"
         if strange := sorted(set(holding.own.classes) - set(shared.dataset.classes)):
             return f"it has the class {strange[0]}, which the server's data lacks"
         if len(holding.own.moments) not in (1, shared.dataset.channels):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib as mpl
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
@@ -44,6 +45,7 @@ def figure(size: tuple[float, float], *paths: Path) -> Iterator[Figure]:
         for path in paths:
             buffer = io.BytesIO()
             drawn.savefig(buffer, format=path.suffix[1:])
+            drawn.set_layout_engine("none")  # The next format need not be laid out again.
             write_whole(path, buffer.getvalue())
 
 
@@ -57,11 +59,16 @@ def class_map(axes: Axes, values: NDArray[Any], classes: Sequence[str], **option
     image = axes.imshow(
         values.T, aspect="auto", interpolation="antialiased" if smooth else "nearest", **options
     )
-    axes.set(xlabel="client", ylabel="class")
+    axes.set(xlabel="clients, grouped by their commonest class", ylabel="class")
     whole_ticks(axes.xaxis)
     if len(classes) <= _MOST_NAMES:
         axes.set_yticks(range(len(classes)), [shortened(name, 20) for name in classes])
     return image
+
+
+def grouped(counts: NDArray[Any]) -> NDArray[Any]:
+    """An order of the clients by their commonest class, which turns speckle into structure."""
+    return np.lexsort((-counts.max(axis=1) / counts.sum(axis=1).clip(1), counts.argmax(axis=1)))
 
 
 def shortened(name: str, length: int) -> str:

@@ -80,11 +80,13 @@ class Simulation(Runtime):
             return {}
         logits, labels = self.predict([weights], "holdout")[0], self._splits["holdout"].own_labels
         sizes = [len(share.holdout) for share in self._shares]
-        return dict(enumerate(Tally.per_group(logits, labels, sizes)))
+        return dict(
+            enumerate(Tally.per_group(logits, labels, sizes, self._factory.scoring.metrics))
+        )
 
     def predict(self, models: Sequence[Tensors], split: str) -> Tensor:
         # Pieces are whole batches, so the batches are the same for any number of workers.
-        examples, batch = len(self._splits[split]), self._factory.recipe.evaluation_batch
+        examples, batch = len(self._splits[split]), self._factory.scoring.batch_size
         pieces = math.ceil(_PIECES_PER_WORKER * self._pool.size / len(models))
         step = examples if self._pool.size == 1 else batch * math.ceil(examples / batch / pieces)
         jobs = [

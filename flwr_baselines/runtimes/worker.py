@@ -56,7 +56,7 @@ class Worker:
         assert split.indices is not None
         write_tensors(self._factory.model, weights)
         examples = replace(split, indices=split.indices[start:stop])
-        return predict(self._factory.model, examples, self._factory.recipe.evaluation_batch)
+        return predict(self._factory.model, examples, self._factory.scoring.batch_size)
 
     def _train_stack(self, instruction: Instruction, turns: Sequence[Turn]) -> list[Trained]:
         try:

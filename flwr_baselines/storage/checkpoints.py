@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,8 @@ from flwr_baselines.storage.trees import flatten_tree, rebuild_tree
 
 _log = logging.getLogger(__name__)
 
+_TREES = ("strategy", "after_training")
+
 
 @dataclass(frozen=True)
 class Progress:
@@ -36,17 +38,13 @@ class Progress:
     best: dict[str, Any] | None = None
     """The round and scores of the best evaluation so far, by validation."""
     best_weights: Tensors = field(default_factory=dict)
+    after_training: NDArray[np.int64] | None = None
+    """Clients × (examples, correct answers) × classes, under each client's latest trained model."""
 
     @property
     def state_versions(self) -> NDArray[np.int64]:
         versions: NDArray[np.int64] = self.strategy["state_versions"]
         return versions
-
-    def with_best(self, score: str) -> "Progress":
-        """With this round as the best, if it is. A tie goes to the earlier round."""
-        if score not in self.scores or (self.best and self.best[score] >= self.scores[score]):
-            return self
-        return replace(self, best={"round": self.round, **self.scores}, best_weights=self.weights)
 
 
 @dataclass
@@ -130,7 +128,7 @@ class Checkpoints:
         self._folder.mkdir(exist_ok=True)
         known = {f["name"]: f for held in earlier for f in held.files.values()}
         state: Tensors = {}
-        tree = flatten_tree(progress.strategy, state)
+        trees = {name: flatten_tree(getattr(progress, name), state) for name in _TREES}
         contents = {"model": (progress.round, progress.weights), "state": (progress.round, state)}
         if progress.best is not None:
             contents["best"] = progress.best["round"], progress.best_weights
@@ -149,7 +147,7 @@ class Checkpoints:
             "round": progress.round,
             "names": list(progress.weights),
             "files": files,
-            "strategy": tree,
+            **trees,
             "seconds": progress.seconds,
             "scores": progress.scores,
             "best": progress.best,
@@ -191,15 +189,11 @@ class Checkpoints:
                 n: loaded[kind][n].to(device, copy=True) for n in body["names"] if kind in loaded
             }
 
-        strategy = rebuild_tree(body["strategy"], loaded["state"], device)
         progress = Progress(
-            body["round"],
-            weights("model"),
-            strategy,
-            body["seconds"],
-            body["scores"],
-            body["best"],
-            weights("best"),
+            weights=weights("model"),
+            best_weights=weights("best"),
+            **{name: body[name] for name in ("round", "seconds", "scores", "best")},
+            **{name: rebuild_tree(body[name], loaded["state"], device) for name in _TREES},
         )
         if self._store is not None:
             for client_id in np.flatnonzero(progress.state_versions).tolist():

@@ -29,6 +29,7 @@ class RunFolder:
         self.metrics_file = path / "metrics.jsonl"
         self.clients_file = path / "clients.jsonl"
         self.summary_file = path / "summary.json"
+        self.diverged_file = path / "diverged.txt"
         self.model_file = path / "model.safetensors"
         self.best_file = path / "best.safetensors"
         self.curves_figure = path / "curves.png"
@@ -55,6 +56,9 @@ class RunFolder:
         """The lock file comes first, and tells a run's config.yaml from a user's own."""
         marks = (self.path / ".lock", self.provenance_file, self.checkpoints, self.metrics_file)
         return self.config_file.is_file() and any(path.exists() for path in marks)
+
+    def has_ended(self) -> bool:
+        return self.summary_file.exists() or self.diverged_file.exists()
 
     def has_rounds(self) -> bool:
         return self.metrics_file.exists() and self.metrics_file.stat().st_size > 0
@@ -92,13 +96,13 @@ class RunFolder:
         return load_config(self.config_file)
 
     def provenance(self) -> dict[str, Any]:
-        return self._read(self.provenance_file)
+        return read_versioned(self.provenance_file)
 
     def sites(self) -> dict[str, Any]:
-        return self._read(self.sites_file)
+        return read_versioned(self.sites_file)
 
     def summary(self) -> dict[str, Any]:
-        return self._read(self.summary_file)
+        return read_versioned(self.summary_file)
 
     def metrics(self) -> list[dict[str, Any]]:
         try:
@@ -121,14 +125,15 @@ class RunFolder:
                 )
             file.truncate(sum(map(len, kept)))
 
-    def _read(self, path: Path) -> dict[str, Any]:
-        try:
-            content: dict[str, Any] = json.loads(path.read_bytes())
-            found = content["format"]
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{path} is missing or damaged ({error})") from None
-        require_known_format(found, path)
-        return content
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    try:
+        content: dict[str, Any] = json.loads(path.read_bytes())
+        found = content["format"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is missing or damaged ({error})") from None
+    require_known_format(found, path)
+    return content
 
 
 def require_known_format(found: object, path: Path) -> None:

@@ -25,6 +25,7 @@ def record(experiment: Experiment) -> dict[str, Any]:
             module: {"path": str(path), "sha256": plugins.file_sha256(path)}
             for module, path in sorted(experiment.user_code.items())
         },
+        "selection": vars(experiment.selection),
         "tuning": vars(experiment.factory.recipe.tuning),
         "versions": _versions(),
         "hardware": hardware.describe(experiment.factory.device),

@@ -1,0 +1,29 @@
+"""Ditto's client (Li et al., arXiv 2012.04221). Its part in the global model is FedAvg's.
+
+When drawn it also trains its own model v_k, which starts as the global model w, on
+
+    F_k(v) + (λ/2)‖v − w‖²
+"""
+
+from dataclasses import replace
+
+from clients.client import Client
+from clients.context import Context
+from clients.protocol import read_tensors, write_tensors
+
+
+class DittoClient(Client):
+    has_own_model = True
+
+    def train(self, ctx: Context) -> None:
+        super().train(ctx)
+        for_the_server = read_tensors(ctx.model, self.layout.roles)
+        write_tensors(ctx.model, ctx.state or ctx.received)
+        personal = replace(ctx, config={"mu": ctx.config["lam"]}, steps=0, _logs={})
+        super().train(personal)
+        ctx.log("own_train_loss", personal.logged()["train_loss"])
+        ctx.state = read_tensors(ctx.model, self.layout.roles)
+        write_tensors(ctx.model, for_the_server)
+
+    def load_own_model(self, ctx: Context) -> None:
+        write_tensors(ctx.model, ctx.state)

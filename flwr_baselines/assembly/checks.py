@@ -1,0 +1,81 @@
+"""What can be found wrong only once the pieces of an experiment are together."""
+
+from dataclasses import replace
+
+import numpy as np
+import psutil
+
+from clients import Role
+from clients.scoring import predict
+from flwr_baselines import plugins
+from flwr_baselines.assembly.clients import ClientFactory
+from flwr_baselines.config.schema import Config
+from flwr_baselines.errors import KeyProblem
+from partitions import Partition
+from strategies import ComposedStrategy, TensorStrategy
+
+
+def needs_server_set(strategy: TensorStrategy) -> bool:
+    part = strategy.filter if isinstance(strategy, ComposedStrategy) else None
+    return part is not None and part.needs_server_set
+
+
+def require_sufficient(partition: Partition, config: Config, examples: int, filtered: bool) -> None:
+    with plugins.blamed_on("partition" if config.partition.file is None else "partition.file"):
+        partition.check(examples)
+    if filtered and not len(partition.server):
+        raise KeyProblem(
+            "partition.server_per_class" if config.partition.file is None else "partition.file",
+            "the filter scores models on the server's examples, and this partition gives it "
+            "none; set partition.server_per_class to at least 1",
+        )
+    for key in ("personalise", "after_training", "patience"):
+        if getattr(config.evaluation, key) and not any(len(s.holdout) for s in partition.clients):
+            raise KeyProblem(
+                "partition.holdout",
+                f"evaluation.{key} needs models scored on the hold-out, and there is none; "
+                "raise this key, or switch that one off",
+            )
+
+
+def require_workable(strategy: TensorStrategy) -> None:
+    if needs_server_set(strategy) and strategy.layout.names(Role.LOCAL):
+        raise KeyProblem(
+            "strategy.filter",
+            "the filter runs whole models on the server, but model.local keeps a part away",
+        )
+    if (
+        isinstance(strategy, ComposedStrategy)
+        and not strategy.filter
+        and strategy.weighting.streams
+    ):
+        return
+    needed = strategy.clients_per_round * sum(t.nbytes for t in strategy.weights.values())
+    if needed > (memory := psutil.virtual_memory().total):
+        raise KeyProblem(
+            "clients_per_round",
+            f"this strategy holds a whole cohort at once, and {strategy.clients_per_round:,} "
+            f"models take {needed / 1e9:,.1f} GB of this machine's {memory / 1e9:,.1f}; lower it",
+        )
+
+
+def try_out(factory: ClientFactory, classes: int) -> None:
+    """So that a client, an augmentation or a model that cannot work is bad input, not a crash."""
+    with plugins.blamed_on("client"):
+        data = factory.client(0).data
+    blank = data.inputs.new_zeros((2, *data.inputs.shape[1:]))
+    sample = replace(data, inputs=blank, labels=data.labels.new_zeros(2), indices=None)
+    try:
+        shape = tuple(predict(factory.model, sample, 2).shape)
+    except Exception as error:
+        size = "×".join(map(str, blank.shape[1:]))
+        problem = f"cannot take images of {size} ({error}); data.size resizes them"
+        raise KeyProblem("model.name", problem) from error
+    if shape != (2, classes):
+        raise KeyProblem(
+            "model.name", f"gives {shape} for 2 images, but the data has {classes} classes"
+        )
+    with plugins.blamed_on("data.augment"):
+        next(sample.shuffled(factory.settings, np.random.default_rng(0)))
+    with plugins.blamed_on("evaluation.metrics"):
+        factory.blank_tally()

@@ -1,0 +1,96 @@
+"""The config's JSON Schema and its reference page. `make reference` writes both."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from flwr_baselines.config.schema import SECTIONS, Config, Section
+
+_OWN_CODE = {"type": "string", "pattern": ":"}
+# PyYAML, and editors that follow it, read 1e-3 as text.
+_EXPONENT = {"type": "string", "pattern": r"^[0-9.]+[eE][-+]?[0-9]+$"}
+_INTRODUCTION = """\
+# Config reference
+
+Generated from `flwr_baselines/config/schema.py` by `make reference`.
+[Configs](configs.md) explains files, `extends` and `--set`.
+"""
+
+
+def json_schema() -> dict[str, Any]:
+    keys = {name: _key(Config, name) for name in Config.model_fields if name not in SECTIONS}
+    keys["extends"] = {"type": "string", "description": "A file or a recipe to start from."}
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "flwr-baselines config",
+        "type": "object",
+        "properties": keys | {name: _section(section) for name, section in SECTIONS.items()},
+        "patternProperties": {rf"^({'|'.join(SECTIONS)})\.": {}},
+        "additionalProperties": False,
+    }
+
+
+def reference_page() -> str:
+    parts = [_INTRODUCTION]
+    sections: dict[str, type[Section]] = {"Top level": Config, **SECTIONS}
+    for name, section in sections.items():
+        rows = [f"## {name}\n", "| Key | Default | Meaning |", "|---|---|---|"]
+        for key, info in section.model_fields.items():
+            if not isinstance(info.default, Section):
+                default = yaml.safe_dump([info.default], default_flow_style=True).strip()[1:-1]
+                rows.append(f"| `{key}` | `{default}` | {_description(section, key)} |")
+        parts.append("\n".join(rows) + "\n")
+    return "\n".join(parts)
+
+
+def generated_files() -> dict[str, str]:
+    return {
+        "configs/schema.json": json.dumps(json_schema(), indent=1, ensure_ascii=False) + "\n",
+        "docs/config-reference.md": reference_page(),
+    }
+
+
+def _section(section: type[Section]) -> dict[str, Any]:
+    keys = {name: _key(section, name) for name in section.model_fields}
+    if "lam" in keys:
+        keys["lambda"] = keys["lam"]
+    mapping: dict[str, Any] = {"type": ["object", "null"], "properties": keys}
+    closed = {"propertyNames": {"enum": list(keys)}}
+    if section.selector is None:
+        return mapping | closed
+    if not section.checked_by_config:
+        named = {"properties": {section.selector: _OWN_CODE}, "required": [section.selector]}
+        mapping |= {"if": named, "else": closed}
+    return {"anyOf": [keys[section.selector], mapping]}
+
+
+def _key(section: type[Section], name: str) -> dict[str, Any]:
+    plain = section.model_json_schema()["properties"][name]
+    options = plain.get("anyOf") or [{k: v for k, v in plain.items() if k in ("type", "items")}]
+    if names := getattr(_check(section, name), "names", None):
+        others = [option for option in options if option.get("type") not in ("string", "array")]
+        options = [{"enum": names}, *[_OWN_CODE] * _check(section, name).or_import, *others]
+    if {"type": "number"} in options:
+        options = [*options, _EXPONENT]
+    options += [option["items"] for option in options if option.get("type") == "array"]
+    return {
+        "description": _description(section, name),
+        "default": plain.get("default"),
+        "anyOf": options,
+    }
+
+
+def _check(section: type[Section], name: str) -> Any:
+    return next((getattr(each, "func", None) for each in section.model_fields[name].metadata), None)
+
+
+def _description(section: type[Section], name: str) -> str:
+    return " ".join((section.model_fields[name].description or "").split())
+
+
+if __name__ == "__main__":
+    for file, text in generated_files().items():
+        Path(sys.argv[1], file).write_text(text, "utf-8")

@@ -1,0 +1,1 @@
+"""Tables and figures over run and sweep folders. They read files only, and never import torch."""

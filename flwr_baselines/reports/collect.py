@@ -1,0 +1,169 @@
+"""Finding the runs under some folders, and grouping them into the rows of a table."""
+
+import json
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from flwr_baselines.config.loader import flatten
+from flwr_baselines.config.schema import Config
+from flwr_baselines.errors import InputError
+from flwr_baselines.storage.files import read_lines
+from flwr_baselines.storage.folder import RunFolder, read_versioned
+
+SWEEP_FILE = "sweep.json"
+
+_SAME_EXPERIMENT = ("seed", "runtime.", "checkpoint.", "deployment.", "tracking.", "data.root")
+
+
+class Run:
+    """A run's files, as far as it has come."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.finished, self.diverged = folder.summary_file.exists(), folder.diverged_file.exists()
+        self.facts = folder.provenance() if folder.provenance_file.exists() else {}
+        self.metrics = folder.metrics()
+        self.evaluations = [m for m in self.metrics if any(map(is_score, m))]
+
+    @cached_property
+    def config(self) -> Config:
+        return self.folder.config()
+
+    @cached_property
+    def clients(self) -> list[dict[str, Any]]:
+        return read_lines(self.folder.clients_file)
+
+    def score(self, name: str, at: str) -> float | None:
+        """At the last evaluation, at the best by validation, or as the mean of the last five."""
+        lines = self.evaluations[-5:] if at == "last5" else self.evaluations[-1:]
+        if at == "best" and self.evaluations:
+            chosen_by, sign = self.selection
+            scored = [line for line in self.evaluations if chosen_by in line]
+            lines = [max(scored, key=lambda line: sign * line[chosen_by])] if scored else []
+        found = [line[name] for line in lines if line.get(name) is not None]
+        return fmean(found) if found else None
+
+    @property
+    def selection(self) -> tuple[str, int]:
+        """The validation score that it goes by, and the sign that makes higher better."""
+        selection = self.facts["selection"]
+        return selection["score"], -1 if selection["lower_is_better"] else 1
+
+
+@dataclass
+class Group:
+    """The runs of one row, which differ only in their seed."""
+
+    variant: str
+    runs: list[Run]
+    planned: int
+    point: dict[str, Any] = field(default_factory=dict)
+    tuned: dict[str, Any] = field(default_factory=dict)
+    still_tuning: bool = False
+
+    @property
+    def counted(self) -> list[Run]:
+        """Finished runs are never averaged with others; those stand in only until one finishes."""
+        finished = [run for run in self.runs if run.finished]
+        return finished or [run for run in self.runs if run.evaluations and not run.diverged]
+
+
+def is_score(name: str) -> bool:
+    return name.startswith(("val_", "test_", "personal_"))
+
+
+def winner(candidates: Sequence[Sequence[RunFolder]], at: str, when_all_ended: bool) -> int | None:
+    """The candidate with the best mean validation score. One that diverged on any seed loses."""
+    if when_all_ended and not all(folder.has_ended() for each in candidates for folder in each):
+        return None
+    means = []
+    for folders in candidates:
+        runs = [Run(folder) for folder in folders if folder.holds_run()]
+        scores = [_validation(run, at) for run in runs if run.evaluations or run.diverged]
+        means.append(fmean(scores) if scores else -math.inf)
+    return None if when_all_ended and max(means) == -math.inf else means.index(max(means))
+
+
+def _validation(run: Run, at: str) -> float:
+    if run.diverged:
+        return -math.inf
+    name, sign = run.selection
+    return -math.inf if (score := run.score(name, at)) is None else sign * score
+
+
+def collect(folders: Sequence[Path]) -> tuple[list[Group], dict[str, Any]]:
+    """The rows; and the report options of the first sweep among the folders, if any."""
+    sweeps: list[Path] = []
+    loose: list[Path] = []
+    for folder in dict.fromkeys(path.resolve() for path in folders):
+        found = _find(folder, depth=3)
+        if not found:
+            raise InputError(f"{folder} holds no run and no sweep")
+        for path in found:
+            (sweeps if (path / SWEEP_FILE).is_file() else loose).append(path)
+    indices = {path: read_versioned(path / SWEEP_FILE) for path in sweeps}
+    groups = [
+        (path.name, group) for path, index in indices.items() for group in _sweep_rows(path, index)
+    ]
+    groups += _loose_rows([Run(RunFolder(path)) for path in dict.fromkeys(loose)])
+    names = Counter((group.variant, json.dumps(group.point)) for _, group in groups)
+    for origin, group in groups:
+        if names[group.variant, json.dumps(group.point)] > 1:
+            group.variant = f"{origin}/{group.variant}"
+    return [group for _, group in groups], next((index["report"] for index in indices.values()), {})
+
+
+def _find(folder: Path, depth: int) -> list[Path]:
+    if (folder / SWEEP_FILE).is_file() or RunFolder(folder).holds_run():
+        return [folder]
+    inner = sorted(folder.iterdir()) if depth and folder.is_dir() else []
+    return [path for each in inner if each.is_dir() for path in _find(each, depth - 1)]
+
+
+def _sweep_rows(folder: Path, index: dict[str, Any]) -> list[Group]:
+    groups = []
+    for row in index["rows"]:
+        runs = [
+            {int(s): RunFolder(folder / name) for s, name in c["runs"].items()}
+            for c in row["candidates"]
+        ]
+        tried = [[own[seed] for seed in index["tune_seeds"]] for own in runs]
+        chosen = winner(tried, index["report"]["at"], when_all_ended=False) if len(runs) > 1 else 0
+        assert chosen is not None
+        present = [runs[chosen][seed] for seed in index["seeds"] if runs[chosen][seed].holds_run()]
+        groups.append(
+            Group(
+                row["variant"],
+                list(map(Run, present)),
+                len(index["seeds"]),
+                row["point"],
+                row["candidates"][chosen]["tuned"],
+                still_tuning=len(runs) > 1
+                and not all(f.has_ended() for each in tried for f in each),
+            )
+        )
+    return groups
+
+
+def _loose_rows(runs: list[Run]) -> list[tuple[str, Group]]:
+    """Runs of one experiment under different seeds share a row, which has the first one's name."""
+    rows: dict[str, list[list[Run]]] = defaultdict(list)
+    for run in runs:
+        settings = {
+            k: v for k, v in flatten(run.config).items() if not k.startswith(_SAME_EXPERIMENT)
+        }
+        code = {module: file["sha256"] for module, file in run.facts.get("code", {}).items()}
+        alike = rows[json.dumps([settings, code, run.facts.get("data_sha256")], sort_keys=True)]
+        # A repeat of one seed is no further evidence, so it gets a row of its own.
+        free = (row for row in alike if all(other.config.seed != run.config.seed for other in row))
+        if (row := next(free, None)) is None:
+            alike.append(row := [])
+        row.append(run)
+    found = [(row[0].folder.path, row) for alike in rows.values() for row in alike]
+    return [(path.parent.name, Group(path.name, row, len(row))) for path, row in found]

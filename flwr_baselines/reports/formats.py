@@ -1,0 +1,117 @@
+"""A table as text: for people, and as CSV, Markdown and LaTeX. A user's names stay plain text."""
+
+import csv
+import io
+import re
+from collections.abc import Callable
+from typing import Any
+
+from flwr_baselines.reports.table import PREFIXES, Record, Table
+from flwr_baselines.sweeps.plan import describe
+from flwr_baselines.terminal import clock
+
+Cells = list[list[str]]
+
+_WHEN = {"last": "last", "best": "at best val.", "last5": "last five"}
+_LATEX = {
+    **{char: f"\\{char}" for char in "&%$#_{}"},
+    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
+    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"},
+    **{"±": r"$\pm$", "×": r"$\times$", "–": "--"},
+}
+
+
+def for_people(table: Table) -> Cells:
+    """The heading, then the rows. Accuracies are percentages, as mean ± deviation over seeds."""
+    at, lead = table.options.at, table.lead
+    columns: dict[str, Callable[[Record], str]] = {"variant": _shown("variant")}
+    columns |= {key: _shown(key) for key in table.grid_keys}
+    if any(group.tuned for group in table.groups):
+        tuned = {id(r): describe(g.tuned) for r, g in zip(table.records, table.groups, strict=True)}
+        columns["tuned"] = lambda record: tuned[id(record)]
+    columns["seeds"] = _shown("seeds")
+    for when in dict.fromkeys([at, *PREFIXES]):
+        columns[f"{title(lead)} (%), {_WHEN[when]}"] = _spread(PREFIXES[when] + lead)
+    for name in table.scores:
+        if name != lead and "test_" in name and not name.endswith("_loss"):
+            unit = " (%)" if name.endswith("accuracy") else ""
+            columns[f"{title(name)}{unit}, {_WHEN[at]}"] = _spread(PREFIXES[at] + name)
+    columns |= {
+        "target (%)": _shown("target", lambda value: f"{100 * value:.1f}"),
+        "rounds to target": lambda r: str(
+            r["rounds_to_target"] or ("never" if r["seeds"] and r["target"] else "–")
+        ),
+        "MB to target": _shown("bytes_to_target", lambda value: f"{value / 1e6:,.1f}"),
+        "speed-up": _shown("speed_up", lambda value: f"{value:.2f}×"),
+        "worst decile (%)": _spread("worst_decile_accuracy"),
+        "wall time": _shown("wall_seconds_mean", clock),
+    }
+    if any(record["status"] != "finished" for record in table.records):
+        columns["status"] = _shown("status")
+    rows = [[cell(record) for cell in columns.values()] for record in table.records]
+    return [[" ".join(_printable(cell).split()) for cell in row] for row in (list(columns), *rows)]
+
+
+def title(score: str) -> str:
+    return score.replace("val_", "validation_").replace("_", " ")
+
+
+def to_csv(table: Table) -> str:
+    settings = (key for group in table.groups for key in (*group.point, *group.tuned))
+    keys = list(dict.fromkeys(["variant", *settings, *(key for r in table.records for key in r)]))
+    buffer = io.StringIO()
+    rows: list[list[Any]] = [keys, *([record.get(key) for key in keys] for record in table.records)]
+    csv.writer(buffer, lineterminator="\n").writerows([map(_inert, row) for row in rows])
+    return buffer.getvalue()
+
+
+def to_markdown(cells: Cells) -> str:
+    rows = [[re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", cell) for cell in row] for row in cells]
+    rows.insert(1, ["---"] * len(rows[0]))
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def to_latex(cells: Cells) -> str:
+    head, *body = (
+        " & ".join(cell.translate(str.maketrans(_LATEX)) for cell in row) + r" \\" for row in cells
+    )
+    columns = "l" + "r" * (len(cells[0]) - 1)
+    lines = [
+        r"% Needs \usepackage{booktabs}",
+        rf"\begin{{tabular}}{{{columns}}}",
+        r"\toprule",
+        head,
+    ]
+    return "\n".join([*lines, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""])
+
+
+def _shown(key: str, form: Callable[[Any], str] = describe) -> Callable[[Record], str]:
+    return lambda record: "–" if record.get(key) is None else form(record[key])
+
+
+def _spread(name: str) -> Callable[[Record], str]:
+    def cell(record: Record) -> str:
+        found = [record.get(f"{name}_{kind}") for kind in ("mean", "std")]
+        texts = (
+            f"{100 * v:.1f}" if name.endswith("accuracy") else f"{v:.3f}"
+            for v in found
+            if v is not None
+        )
+        return " ± ".join(texts) or "–"
+
+    return cell
+
+
+def _printable(text: str) -> str:
+    return "".join(char if char.isprintable() else " " for char in text)
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet takes text that starts like a formula for one; an apostrophe stops that."""
+    if isinstance(value, dict | list | bool):
+        value = describe(value)
+    return (
+        f"'{value}"
+        if isinstance(value, str) and value.lstrip(" ")[:1] in tuple("=+-@\t\r")
+        else value
+    )

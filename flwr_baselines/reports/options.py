@@ -1,0 +1,54 @@
+"""What a report is asked for."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from flwr_baselines.config import values
+from flwr_baselines.errors import InputError, suggest
+
+
+@dataclass(frozen=True)
+class ReportOptions:
+    at: str = "last"
+    """Which accuracy leads: last, best or last5."""
+    baseline: str | None = None
+    """The variant that speed-ups are over. By default, the first."""
+    target: float | str = "baseline"
+    """The accuracy to reach, or baseline for the baseline's last."""
+
+
+def check_options(given: Mapping[str, Any], variants: Sequence[str]) -> ReportOptions:
+    def baseline(value: Any) -> str:
+        named = [name for name in variants if name.lower() == str(value).lower()]
+        if not named:
+            raise ValueError(f"there is no variant {value}; {suggest(str(value), variants)}")
+        return str(value) if str(value) in named else named[0]
+
+    def target(value: Any) -> float | str:
+        if str(value).lower() == "baseline":
+            return "baseline"
+        try:
+            return float(values.number(above=0, most=1)(value))
+        except ValueError:
+            raise ValueError(
+                f"expected baseline or a fraction, such as 0.7, but found {value}"
+            ) from None
+
+    checks = {
+        "at": values.choice(["last", "best", "last5"]),
+        "baseline": baseline,
+        "target": target,
+    }
+    checked: dict[str, Any] = {}
+    for key, value in given.items():
+        if key.lower() not in checks:
+            raise InputError(
+                f"{key}: unknown key; {suggest(key, (f.name for f in fields(ReportOptions)))}"
+            )
+        try:
+            if value is not None:
+                checked[key.lower()] = checks[key.lower()](value)
+        except ValueError as error:
+            raise InputError(f"{key}: {error}") from None
+    return ReportOptions(**checked)

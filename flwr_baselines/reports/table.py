@@ -1,0 +1,154 @@
+"""The numbers of a report: one record for each row."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from statistics import fmean, stdev
+from typing import Any
+
+from flwr_baselines.reports.collect import Group, Run, is_score
+from flwr_baselines.reports.options import ReportOptions
+
+Record = dict[str, Any]
+
+PREFIXES = {"last": "", "best": "best_", "last5": "last5_"}
+_LEADING = ("test_accuracy", "personal_test_accuracy", "personal_val_accuracy", "val_accuracy")
+
+
+@dataclass(frozen=True)
+class Table:
+    groups: list[Group]
+    records: list[Record]
+    options: ReportOptions
+    scores: list[str]
+    """Every score that some run has."""
+    lead: str
+    """The accuracy that curves and targets are about."""
+    warnings: list[str]
+
+    @property
+    def grid_keys(self) -> list[str]:
+        return list(dict.fromkeys(key for group in self.groups for key in group.point))
+
+
+def build_table(groups: list[Group], options: ReportOptions) -> Table:
+    each = [
+        {name for run in g.counted for name in run.evaluations[-1] if is_score(name)}
+        for g in groups
+    ]
+    scores = sorted(set().union(*each), key=lambda name: ((*_LEADING, name).index(name), name))
+    # One that all rows have, if there is one, so that they can be compared.
+    common = [name for name in _LEADING if all(name in own for own in each if own)]
+    lead = next(iter(common + [name for name in _LEADING if name in scores]), _LEADING[0])
+    records = [_record(group, scores) for group in groups]
+    for members in by_point(groups):
+        _add_speed([(groups[i], records[i]) for i in members], lead, options)
+    return Table(groups, records, options, scores, lead, _warnings(groups))
+
+
+def by_point(groups: Sequence[Group]) -> list[list[int]]:
+    """The rows that compete with each other: those at one point of the grid, but for the method."""
+    members = defaultdict(list)
+    for index, group in enumerate(groups):
+        members[json.dumps({k: v for k, v in group.point.items() if k != "strategy"})].append(index)
+    return list(members.values())
+
+
+def curve(runs: Sequence[Run], name: str) -> dict[int, list[float]]:
+    """By round, each run's score, at the rounds where all of them have one."""
+    each = [
+        {m["round"]: m[name] for m in run.evaluations if m.get(name) is not None} for run in runs
+    ]
+    return {
+        t: [own[t] for own in each]
+        for t in (each[0] if each else {})
+        if all(t in own for own in each)
+    }
+
+
+def _record(group: Group, scores: list[str]) -> Record:
+    runs = group.counted
+    record = {"variant": group.variant, **group.point, **group.tuned}
+    record |= {"seeds": len(runs), "status": _status(group)}
+
+    def add(name: str, measure: Callable[..., float | None], *arguments: str) -> None:
+        found = [value for run in runs if (value := measure(run, *arguments)) is not None]
+        record[f"{name}_mean"] = fmean(found) if found else None
+        record[f"{name}_std"] = stdev(found) if len(found) > 1 else None
+
+    for name in dict.fromkeys(["test_accuracy", *scores]):
+        for at, prefix in PREFIXES.items():
+            add(prefix + name, Run.score, name, at)
+    add("worst_decile_accuracy", _worst_decile)
+    add("wall_seconds", _wall_seconds)
+    return record
+
+
+def _status(group: Group) -> str:
+    finished = sum(run.finished for run in group.runs)
+    notes = ["still tuning"] * group.still_tuning
+    if diverged := sum(run.diverged for run in group.runs):
+        notes.append(f"{diverged} of {group.planned} diverged")
+    if due := group.planned - finished - diverged:
+        reached = max((len(run.metrics) for run in group.counted if not run.finished), default=0)
+        notes.append(
+            f"{due} of {group.planned} unfinished" + f", up to round {reached}" * bool(reached)
+        )
+    return "; ".join(notes) or "finished"
+
+
+def _worst_decile(run: Run) -> float | None:
+    """The mean hold-out accuracy of the worst tenth of the clients."""
+    each = sorted(sum(c["correct"]) / n for c in run.clients if (n := sum(c["examples"])))
+    return fmean(each[: math.ceil(len(each) / 10)]) if each else None
+
+
+def _wall_seconds(run: Run) -> float:
+    if run.finished:
+        return float(run.folder.summary()["wall_seconds"])
+    return float(sum(line["seconds"] for line in run.metrics))
+
+
+def _add_speed(rows: list[tuple[Group, Record]], lead: str, options: ReportOptions) -> None:
+    """By the mean curve over seeds: a single seed may never reach the baseline's mean."""
+    named = (record for group, record in rows if group.variant == options.baseline)
+    baseline = next(named, rows[0][1] if options.baseline is None else {})
+    target: Any = baseline.get(f"{lead}_mean") if options.target == "baseline" else options.target
+    for group, record in rows:
+        means = {t: fmean(each) for t, each in curve(group.counted, lead).items()}
+        reached = next(
+            (t for t, mean in means.items() if target is not None and mean >= target), None
+        )
+        record |= {"target": target, "rounds_to_target": reached, "bytes_to_target": None}
+        if reached:
+            each = (
+                accumulate(m["bytes_up"] + m["bytes_down"] for m in r.metrics)
+                for r in group.counted
+            )
+            record["bytes_to_target"] = fmean(list(totals)[reached - 1] for totals in each)
+    for _, record in rows:
+        theirs, own = baseline.get("rounds_to_target"), record["rounds_to_target"]
+        record["speed_up"] = theirs / own if theirs and own else None
+
+
+def _warnings(groups: list[Group]) -> list[str]:
+    found = []
+    for members in by_point(groups):
+        seen: dict[tuple[str, Any], tuple[str, Any]] = {}
+        for group in (groups[index] for index in members):
+            seeds = sorted(run.config.seed for run in group.counted)
+            for run in group.counted:
+                facts = {
+                    ("data", None): run.facts["data_sha256"],
+                    ("partition", run.config.seed): run.facts["partition_sha256"],
+                    ("their seeds, and so in their partitions", None): seeds,
+                }
+                for key, fact in facts.items():
+                    first, theirs = seen.setdefault(key, (group.variant, fact))
+                    if theirs != fact:
+                        found.append(f"{first} and {group.variant} differ in {key[0]}.")
+                        break
+    return list(dict.fromkeys(found))

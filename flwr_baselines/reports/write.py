@@ -1,0 +1,72 @@
+"""A whole report, written to a folder and shown in the terminal."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich import table as rich
+from rich.console import Console
+from rich.text import Text
+
+from flwr_baselines.figures.comparison import draw_all
+from flwr_baselines.reports import formats, page
+from flwr_baselines.reports.collect import collect
+from flwr_baselines.reports.options import check_options
+from flwr_baselines.reports.table import Record, build_table
+from flwr_baselines.storage.files import write_whole
+from flwr_baselines.storage.folder import require_absent, writable
+
+_log = logging.getLogger(__name__)
+
+
+def require_free_for_report(out: Path) -> None:
+    """An earlier report of ours may be replaced; anyone else's files may not."""
+    html = out / "report.html"
+    if not (html.is_file() and page.MARK.encode() in html.read_bytes()[:200]):
+        require_absent(
+            html, out / "figures", *(out / f"results.{end}" for end in ("csv", "md", "tex"))
+        )
+
+
+def write_report(
+    folders: Sequence[Path], out: Path, given: Mapping[str, Any], shown: bool
+) -> list[Record]:
+    groups, stored = collect(folders)
+    variants = list(dict.fromkeys(group.variant for group in groups))
+    if stored.get("baseline") not in variants:
+        stored = {**stored, "baseline": None}
+    options = check_options(
+        {**stored, **{k: v for k, v in given.items() if v is not None}}, variants
+    )
+    require_free_for_report(out)
+    table = build_table(groups, options)
+    cells, name = formats.for_people(table), ", ".join(folder.resolve().name for folder in folders)
+    with writable(out):
+        # The page comes first, since it is what marks the other files as ours.
+        out.mkdir(parents=True, exist_ok=True)
+        write_whole(out / "report.html", page.to_html(name, cells, table.warnings, []))
+        write_whole(out / "results.csv", formats.to_csv(table))
+        write_whole(out / "results.md", formats.to_markdown(cells))
+        write_whole(out / "results.tex", formats.to_latex(cells))
+        figures = draw_all(table, out / "figures")
+        write_whole(out / "report.html", page.to_html(name, cells, table.warnings, figures))
+    for warning in table.warnings:
+        _log.warning("%s", warning)
+    if shown:
+        _show(cells)
+        print(f"The report is {out / 'report.html'}; the tables and figures are beside it")
+    return table.records
+
+
+def _show(cells: formats.Cells) -> None:
+    """Headings wrap, numbers never: a narrow terminal folds the line instead of cutting it."""
+    shown = rich.Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    widths = []
+    for index, (heading, *texts) in enumerate(zip(*cells, strict=True)):
+        widths.append(max(len(text) for text in (*heading.split(), *texts)))
+        shown.add_column(Text(heading), justify="right" if index else "left", width=widths[-1])
+    for row in cells[1:]:
+        shown.add_row(*map(Text, row))
+    Console(width=sum(widths) + 3 * len(widths) + 2).print(shown)

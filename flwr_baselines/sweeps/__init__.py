@@ -1,0 +1,1 @@
+"""Many runs from one file: seeds × variants × a grid, with a search over the keys under `tune`."""

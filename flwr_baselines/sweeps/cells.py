@@ -1,0 +1,147 @@
+"""Trying out every setting of a sweep, and naming its runs by what their results depend on."""
+
+import hashlib
+import json
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from flwr_baselines import plugins
+from flwr_baselines.assembly.checks import needs_server_set
+from flwr_baselines.assembly.data import remembering_datasets
+from flwr_baselines.assembly.experiment import Experiment, OwnData, assemble
+from flwr_baselines.assembly.partition import server_per_class
+from flwr_baselines.config.loader import flatten, load_config
+from flwr_baselines.config.schema import Config
+from flwr_baselines.datasets.download import NotDownloaded
+from flwr_baselines.errors import InputError
+from flwr_baselines.runtimes import hardware
+from flwr_baselines.runtimes.engines import Simulated
+from flwr_baselines.sweeps.plan import Candidate, Plan, Row
+
+_log = logging.getLogger(__name__)
+
+_SERVER_SET = "partition.server_per_class"
+# These cannot change a result; files count by their content instead.
+_WITHOUT_EFFECT = (
+    *(
+        "seed",
+        "checkpoint.",
+        "deployment.",
+        "tracking.",
+        "data.root",
+        "partition.file",
+        "model.weights",
+    ),
+    *(f"runtime.{key}" for key in ("engine", "workers", "device", "address", "profile")),
+)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A row's candidate, ready to run under any seed."""
+
+    label: str
+    config: Config
+    fingerprint: str
+
+    def run_name(self, seed: int) -> str:
+        """Changed settings, code or data give another name, so an old run is never taken for it."""
+        readable = re.sub(r"[^\w=,.+-]+", "_", self.label, flags=re.ASCII).lstrip(".-")
+        return f"{readable[:100]},seed={seed},{self.fingerprint}"
+
+
+def prepare(plan: Plan) -> list[list[Setting]]:
+    """For each row, its candidates. Any fault of any cell is raised here."""
+    cells = [(row, candidate) for row in plan.rows for candidate in row.candidates]
+    with remembering_datasets(), _without_notes():
+        needs = [_server_examples(_try_out(row, candidate)) for row, candidate in cells]
+        settings = []
+        for row, candidate in cells:
+            shared = _SERVER_SET not in row.point | candidate.tuned
+            config = load_config(candidate.config, {_SERVER_SET: max(needs)} if shared else {})
+            experiment = _try_out(row, replace(candidate, config=config))
+            settings.append(
+                Setting(
+                    row.label(candidate), config, _fingerprint(row.label(candidate), experiment)
+                )
+            )
+    each = iter(settings)
+    return [[next(each) for _ in row.candidates] for row in plan.rows]
+
+
+def _try_out(row: Row, candidate: Candidate) -> Experiment:
+    # The options for speed check themselves when a run starts, and can only fall back.
+    plain = {
+        "fast": False,
+        "batch_clients": 1,
+        "compile": False,
+        "cuda_graphs": False,
+        "precision": "auto",
+    }
+    config = load_config(candidate.config, {"runtime": plain})
+    try:
+        with hardware.claimed(config):
+            if config.runtime.address is None:
+                Simulated(config)
+            try:
+                experiment = assemble(config, torch.device("cpu"))
+            except NotDownloaded:
+                _warn_once(
+                    f"{config.data.name} is not downloaded, so its partitions are not checked."
+                )
+                experiment = assemble(config, torch.device("cpu"), own=OwnData.stand_in())
+            else:
+                if len(row.candidates) > 1 and not any(
+                    len(s.holdout) for s in experiment.partition.clients
+                ):
+                    raise InputError(
+                        "tune chooses by validation, but partition.holdout leaves none"
+                    )
+    except InputError as error:
+        raise InputError(f"{error} (in {row.label(candidate)})") from None
+    return replace(experiment, config=candidate.config)
+
+
+@cache
+def _warn_once(message: str) -> None:
+    _log.warning("%s", message)
+
+
+def _server_examples(experiment: Experiment) -> int:
+    if not len(experiment.dataset.labels):
+        return 0
+    filtered = needs_server_set(experiment.strategy)
+    return server_per_class(experiment.config.partition, experiment.dataset, filtered)
+
+
+def _fingerprint(label: str, experiment: Experiment) -> str:
+    config = experiment.config
+    # Defaults are left out, so that a key that a later version adds renames nothing.
+    stated = flatten(config, exclude_defaults=True) | {"norm": experiment.settled.model.norm}
+    files = [*experiment.user_code.values(), config.partition.file, config.model.weights]
+    facts = [
+        label,
+        {key: value for key, value in stated.items() if not key.startswith(_WITHOUT_EFFECT)},
+        [plugins.file_sha256(Path(file)) for file in files if file],
+        experiment.dataset.sha256,
+    ]
+    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:8]
+
+
+@contextmanager
+def _without_notes() -> Iterator[None]:
+    """What assembling has to say, each run says for itself."""
+    logger = logging.getLogger("flwr_baselines.assembly")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,215 @@
+"""A sweep file, expanded into the checked config of every run. Nothing here imports torch."""
+
+import itertools
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from flwr_baselines.config import values
+from flwr_baselines.config.loader import Layers, Place
+from flwr_baselines.config.recipes import find_file
+from flwr_baselines.config.schema import Config
+from flwr_baselines.config.yaml_reader import KeyPath, read_yaml
+from flwr_baselines.errors import InputError, suggest
+from flwr_baselines.reports.options import ReportOptions, check_options
+
+MAX_CELLS = 10_000
+
+_KEYS = ("base", "seeds", "grid", "tune", "tune_seeds", "variants", "report")
+
+Settings = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    tuned: Settings
+    config: Config
+
+
+@dataclass(frozen=True)
+class Row:
+    """A variant at one point of the grid: a line of the table."""
+
+    variant: str
+    point: Settings
+    candidates: list[Candidate]
+
+    def label(self, candidate: Candidate) -> str:
+        settings = (
+            f"{key}={describe(value)}" for key, value in (self.point | candidate.tuned).items()
+        )
+        return ",".join([self.variant, *settings])
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    rows: list[Row]
+    seeds: list[int]
+    tune_seeds: list[int]
+    report: ReportOptions
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, dict):
+        return " ".join(
+            describe(v) if k == "name" else f"{k}={describe(v)}" for k, v in value.items()
+        )
+    if isinstance(value, list):
+        return "+".join(map(describe, value))
+    return values.show(value) if value is None or isinstance(value, bool) else str(value)
+
+
+def read_plan(source: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Plan:
+    return _SweepFile(find_file(source)).plan(overrides)
+
+
+class _SweepFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        content, self._lines = read_yaml(path)
+        self._spelling: dict[str, str] = {}
+        for key in content:
+            if (plain := key.lower().replace("-", "_")) not in _KEYS:
+                problem = suggest(key, _KEYS)
+                if plain in Config.model_fields and plain != "seed":
+                    problem = "config keys go under base or a variant; is this a config, for `run`?"
+                raise self._error((key,), f"unknown key; {problem}")
+            if self._spelling.setdefault(plain, key) != key:
+                raise self._error((key,), "is given twice; keep one")
+        self._content = {plain: content[key] for plain, key in self._spelling.items()}
+
+    def plan(self, overrides: Mapping[str, Any]) -> Plan:
+        if "seed" in overrides:
+            raise InputError("--set: seed: a sweep takes its seeds from its `seeds` key")
+        grid = self._axes(self._content.get("grid"), self._key("grid"))
+        variants = {name: self._variant(name, v) for name, v in self._mapping("variants").items()}
+        variants = variants or {"base": self._variant("base", None)}
+        seeds = self._seeds("seeds")
+        cells = (
+            len(seeds or [0]) * _size(grid) * sum(_size(tune) for _, tune, _ in variants.values())
+        )
+        if cells > MAX_CELLS:
+            raise InputError(f"{self._path}: has {cells:,} cells; the limit is {MAX_CELLS:,}")
+
+        base, rows = self._base(), []
+        for point, (name, (settings, tune, places)) in itertools.product(
+            _points(grid), variants.items()
+        ):
+            if both := sorted(grid.keys() & tune.keys()):
+                raise self._error((*self._key("grid"), both[0]), "is under tune too; keep one")
+            candidates = []
+            for tuned in _points(tune):
+                layers = base.copy()
+                layers.add(settings, self._under(*self._key("variants"), name), self._path.parent)
+                layers.add(point, self._under(*self._key("grid")), self._path.parent)
+                layers.add(tuned, lambda keys, at=places: self._place((*at[keys[0]], keys[0])))  # type: ignore[misc]
+                layers.add(overrides, lambda keys: "--set")
+                try:
+                    candidates.append(Candidate(tuned, layers.validate()))
+                except InputError as error:
+                    raise InputError(f"{error} (in the variant {name})") from None
+            if len(candidates) > 1 and all(c.config == candidates[0].config for c in candidates):
+                # --set has fixed every tuned key, so there is nothing left to search.
+                candidates = [Candidate({}, candidates[0].config)]
+            rows.append(Row(name, point, candidates))
+        if hidden := sorted(grid.keys() & overrides.keys()):
+            raise InputError(
+                f"--set: {hidden[0]}: is a key of the grid, whose labels would be false"
+            )
+
+        try:
+            report = check_options(self._mapping("report"), list(variants))
+        except InputError as error:
+            raise self._error(self._key("report"), str(error)) from None
+        seeds = seeds or [rows[0].candidates[0].config.seed]
+        return Plan(self._path.stem, rows, seeds, self._seeds("tune_seeds") or seeds, report)
+
+    def _base(self) -> Layers:
+        """A file or a recipe; or a config of its own, which may extend one."""
+        base, key = self._content.get("base"), self._key("base")
+        layers = Layers()
+        if isinstance(base, dict):
+            layers.add_extending(base, self._under(*key), self._path.parent)
+        elif base is not None:
+            layers.add_extending(
+                {"extends": base}, lambda keys: self._place(key), self._path.parent
+            )
+        return layers
+
+    def _variant(
+        self, name: str, given: Any
+    ) -> tuple[Settings, dict[str, list[Any]], dict[str, KeyPath]]:
+        """Its settings, its tuned keys, and where each of those is written."""
+        where = (*self._key("variants"), name)
+        if not isinstance(given, dict | None):
+            raise self._error(where, f"expected settings, such as {{strategy: {describe(given)}}}")
+        settings = dict(given or {})
+        own = next((key for key in settings if key.lower() == "tune"), "tune")
+        sources = {
+            self._key("tune"): self._content.get("tune"),
+            (*where, own): settings.pop(own, None),
+        }
+        if "seed" in settings:
+            raise self._error((*where, "seed"), "a sweep takes its seeds from its `seeds` key")
+        tune, places = {}, {}
+        for place, axes in sources.items():
+            for key, options in self._axes(axes, place).items():
+                tune[key], places[key] = options, place
+        return settings, tune, places
+
+    def _axes(self, given: Any, where: KeyPath) -> dict[str, list[Any]]:
+        if not isinstance(given, dict | None):
+            raise self._error(where, "expected keys with lists, such as client.lr: [0.01, 0.1]")
+        axes = {}
+        for key, options in (given or {}).items():
+            if isinstance(options, dict):
+                raise self._error((*where, key), f"expected a list; write inner keys as {key}.KEY")
+            axes[key] = options if isinstance(options, list) else [options]
+            if key.lower() == "seed":
+                raise self._error((*where, key), "a sweep takes its seeds from its `seeds` key")
+            if not axes[key] or len({describe(o).lower() for o in axes[key]}) < len(axes[key]):
+                raise self._error((*where, key), "needs at least one value, and each only once")
+        return axes
+
+    def _seeds(self, key: str) -> list[int]:
+        given = self._content.get(key)
+        if given is None:
+            return []
+        try:
+            if not isinstance(given, list) or not given:
+                raise ValueError("expected a list, such as [0, 1, 2]")
+            seeds = [values.whole(0)(seed) for seed in given]
+            if len(set(seeds)) < len(seeds):
+                raise ValueError("has a seed twice")
+        except ValueError as error:
+            raise self._error(self._key(key), str(error)) from None
+        return seeds
+
+    def _mapping(self, key: str) -> Settings:
+        if not isinstance(given := self._content.get(key), dict | None):
+            raise self._error(self._key(key), f"expected a section, but found {values.show(given)}")
+        return given or {}
+
+    def _key(self, plain: str) -> KeyPath:
+        return (self._spelling.get(plain, plain),)
+
+    def _under(self, *parents: str) -> Place:
+        return lambda keys: self._place((*parents, *keys))
+
+    def _place(self, keys: KeyPath) -> str:
+        return f"{self._path}:{self._lines[keys]}" if keys in self._lines else str(self._path)
+
+    def _error(self, keys: KeyPath, problem: str) -> InputError:
+        return InputError(f"{self._place(keys)}: {'.'.join(keys)}: {problem}")
+
+
+def _size(axes: dict[str, list[Any]]) -> int:
+    return math.prod(map(len, axes.values()))
+
+
+def _points(axes: dict[str, list[Any]]) -> list[Settings]:
+    return [dict(zip(axes, point, strict=True)) for point in itertools.product(*axes.values())]

@@ -1,0 +1,209 @@
+"""Running a sweep's cells: the search first, then the winners on all seeds."""
+
+import logging
+import multiprocessing
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from filelock import FileLock
+
+from flwr_baselines import api
+from flwr_baselines.config.loader import load_config
+from flwr_baselines.config.schema import Config
+from flwr_baselines.datasets.download import without_downloads
+from flwr_baselines.errors import Diverged, InputError, RunError
+from flwr_baselines.reports.collect import SWEEP_FILE, winner
+from flwr_baselines.runtimes import hardware
+from flwr_baselines.runtimes.ray_session import private_ray
+from flwr_baselines.storage.files import to_json, write_whole
+from flwr_baselines.storage.folder import FORMAT, RunFolder, writable
+from flwr_baselines.sweeps.cells import Setting, prepare
+from flwr_baselines.sweeps.plan import Plan
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Run:
+    label: str
+    config: Config
+    folder: Path
+    shown: bool = False
+
+
+def list_cells(plan: Plan) -> list[str]:
+    """Check every cell, without a download, and describe it."""
+    with without_downloads():
+        settings = prepare(plan)
+    lines = []
+    for row, candidates in zip(plan.rows, settings, strict=True):
+        searched = len(candidates) > 1
+        seeds = plan.tune_seeds if searched else plan.seeds
+        lines += [f"{setting.label},seed={seed}" for setting in candidates for seed in seeds]
+        later = [seed for seed in plan.seeds if seed not in seeds]
+        name = row.label(replace(row.candidates[0], tuned={}))
+        lines += [f"{name},seed={seed} with the winning values" for seed in later]
+    return lines
+
+
+def run_sweep(
+    plan: Plan, out: Path, shard: tuple[int, int], jobs: int, progress: bool
+) -> list[str]:
+    """Returns the faults of runs that broke off for another reason than divergence."""
+    if jobs > (cores := hardware.usable_cores()):
+        raise InputError(f"--jobs {jobs} is more than the {cores} cores at hand")
+    settings = prepare(plan)
+    _write_index(plan, settings, out)
+
+    def runs(chosen: Sequence[Setting], seeds: Sequence[int]) -> list[_Run]:
+        return [
+            _Run(
+                f"{s.label},seed={seed}",
+                load_config(s.config, {"seed": seed}),
+                out / s.run_name(seed),
+            )
+            for seed in seeds
+            for s in chosen
+        ]
+
+    # A search whose winner runs again stays in one shard, which then waits for no other.
+    later = [seed for seed in plan.seeds if seed not in plan.tune_seeds]
+    units: list[tuple[list[_Run], list[Setting]]] = []
+    for candidates in settings:
+        first = runs(candidates, plan.tune_seeds if len(candidates) > 1 else plan.seeds)
+        searched = len(candidates) > 1 and later
+        units += [(first, candidates)] if searched else [([run], []) for run in first]
+    own = units[(shard[0] - 1) % shard[1] :: shard[1]]
+
+    with _executor(jobs, progress) as execute:
+        faults = execute([run for first, _ in own for run in first])
+        winners = []
+        for _, candidates in own:
+            tried = [
+                [RunFolder(out / s.run_name(seed)) for seed in plan.tune_seeds] for s in candidates
+            ]
+            if (
+                candidates
+                and (index := winner(tried, plan.report.at, when_all_ended=True)) is not None
+            ):
+                winners.append(candidates[index])
+        return faults + execute(runs(winners, later))
+
+
+@contextmanager
+def index_lock(out: Path) -> Iterator[None]:
+    """Shards that end together would write the same files."""
+    with FileLock(out / ".sweep.lock"):
+        yield
+
+
+def _write_index(plan: Plan, settings: list[list[Setting]], out: Path) -> None:
+    seeds = list(dict.fromkeys([*plan.seeds, *plan.tune_seeds]))
+    rows = [
+        {
+            "variant": row.variant,
+            "point": row.point,
+            "candidates": [
+                {"tuned": candidate.tuned, "runs": {str(seed): s.run_name(seed) for seed in seeds}}
+                for candidate, s in zip(row.candidates, own, strict=True)
+            ],
+        }
+        for row, own in zip(plan.rows, settings, strict=True)
+    ]
+    index = {"format": FORMAT, **vars(plan), "report": asdict(plan.report), "rows": rows}
+    with writable(out):
+        out.mkdir(parents=True, exist_ok=True)
+        with index_lock(out):
+            write_whole(out / SWEEP_FILE, to_json(index, 1), durable=True)
+
+
+@contextmanager
+def _executor(jobs: int, progress: bool) -> Iterator[Callable[[list[_Run]], list[str]]]:
+    """Runs take turns on one Ray; or, with several jobs, each has a process of its own."""
+    with ExitStack() as stack:
+
+        def execute(runs: list[_Run]) -> list[str]:
+            due = [run for run in runs if not RunFolder(run.folder).has_ended()]
+            if len(due) < len(runs):
+                _log.info("%d of %d runs have ended already.", len(runs) - len(due), len(runs))
+            if jobs > 1 and due:
+                outcomes = _side_by_side(stack, jobs, due)
+            else:
+                if any(
+                    r.config.runtime.engine == "ray" and not r.config.runtime.address for r in due
+                ):
+                    stack.enter_context(private_ray(hardware.usable_cores()))
+                outcomes = (_run_one(replace(run, shown=progress)) for run in due)
+            faults = []
+            for number, (run, (outcome, broke)) in enumerate(zip(due, outcomes, strict=True), 1):
+                _log.info("[%d/%d] %s: %s", number, len(due), run.label, outcome)
+                faults += [f"{run.label}: {outcome}"] * broke
+            return faults
+
+        yield execute
+
+
+def _side_by_side(stack: ExitStack, jobs: int, runs: list[_Run]) -> Iterator[tuple[str, bool]]:
+    spawn = multiprocessing.get_context("spawn")
+    slots = spawn.SimpleQueue()
+    for slot in range(jobs):
+        slots.put(slot)
+    others = set(multiprocessing.active_children())
+    pool = ProcessPoolExecutor(jobs, spawn, _take_slot, (slots.get,))
+
+    def stop() -> None:
+        # SIGTERM makes a run save its checkpoint.
+        own = set(multiprocessing.active_children()) - others
+        pool.shutdown(wait=False, cancel_futures=True)
+        for process in own:
+            process.terminate()
+        for process in own:
+            process.join()
+
+    stack.callback(stop)
+    return pool.map(_run_in_slot, runs)
+
+
+_slot = 0
+
+
+def _take_slot(next_slot: Callable[[], int]) -> None:
+    global _slot
+    _slot = next_slot()
+
+    def follow_parent() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        parent.join()
+        os._exit(1)  # An orphan would keep its run folder locked.
+
+    threading.Thread(target=follow_parent, daemon=True).start()
+
+
+def _run_in_slot(run: _Run) -> tuple[str, bool]:
+    runtime = run.config.runtime
+    if runtime.address is None:
+        devices = hardware.choose_devices(runtime.device)
+        place = {"engine": "local", "device": str(devices[_slot % len(devices)])}
+        run = replace(run, config=load_config(run.config, {"runtime": place}))
+    try:
+        return _run_one(run)
+    except KeyboardInterrupt:
+        os._exit(130)  # Else the pool would hand this process the next run.
+
+
+def _run_one(run: _Run) -> tuple[str, bool]:
+    """What became of it, and whether it broke off."""
+    try:
+        summary = api.run(run.config, run.folder, resume=True, progress=run.shown)
+    except Diverged as error:
+        return f"diverged in {str(error).partition(':')[0]}", False
+    except (InputError, RunError) as error:
+        return str(error), True
+    score = summary["selection"]["score"]
+    return f"{score} {summary[score]:.4f}" if summary.get(score) is not None else "finished", False

@@ -1,0 +1,43 @@
+"""FedDyn's server (Acar et al., arXiv 2111.04264). α is not scaled by client size.
+
+h ← h − (α/N) Σ_S (w_k − w)
+w ← mean_S w_k − h/α
+"""
+
+from typing import Any
+
+from torch import nn
+
+from clients.protocol import Tensors, Update
+from strategies.composed import ComposedStrategy
+from strategies.parts import ServerOptimizer
+
+
+class _DynamicStep(ServerOptimizer):
+    remembered = ("h",)
+
+    def __init__(self, alpha: float) -> None:
+        self.alpha = alpha
+        self.h: Tensors = {}
+        self.answers = 0
+
+    def step(self, weights: Tensors, gradient: Tensors) -> Tensors:
+        # g = w − mean_S w_k, so Σ_S (w_k − w) = −|S|·g.
+        share, self.answers = self.answers / len(self.federation.sizes), 0
+        for name, g in gradient.items():
+            self.h[name] = self.h.get(name, 0.0) + self.alpha * share * g
+        return {name: weights[name] - g - self.h[name] / self.alpha for name, g in gradient.items()}
+
+
+class FedDyn(ComposedStrategy):
+    optimizer: _DynamicStep
+
+    def __init__(self, model: nn.Module, *, alpha: float = 0.01, **options: Any) -> None:
+        if options.keys() & {"sampler", "filter"}:
+            raise ValueError("FedDyn's h assumes that each client of a cohort counts exactly once")
+        super().__init__(
+            model, weighting="equal", optimizer=_DynamicStep(alpha), mu=alpha, **options
+        )
+
+    def observe(self, update: Update) -> None:
+        self.optimizer.answers += 1

@@ -1,0 +1,120 @@
+"""The wheel, the README, the generated files and the stored run: what a stranger meets first."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+
+import jsonschema
+import pytest
+import tiny
+import torch
+import yaml
+from processes import ROOT, command
+from safetensors.torch import load_file
+
+import flwr_baselines
+from benchmarks import gpu_check
+from flwr_baselines.config.recipes import recipes
+from flwr_baselines.config.reference import generated_files, json_schema
+
+
+def test_the_reference_and_the_schema_are_not_stale():
+    for file, text in generated_files().items():
+        assert (ROOT / file).read_text("utf-8") == text, "run `make reference`"
+
+
+def test_the_schema_accepts_the_recipes_and_a_saved_config_and_catches_slips():
+    check = jsonschema.Draft202012Validator(json_schema())
+    configs = [yaml.safe_load(path.read_text()) for path in recipes().values()]
+    saved = flwr_baselines.load_config(tiny.CONFIG, {"model.dropout": 0}).model_dump()
+    for config in (*configs, saved):
+        if not isinstance(config.get("base"), str):
+            check.validate(config.get("base", config))
+    for slip in ("rouds: 5", "model: lenett", "partition: {alfa: 1}", "client: {lr: high}"):
+        assert not check.is_valid(yaml.safe_load(slip)), slip
+
+
+def test_links_between_the_docs_lead_somewhere():
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_readmes_commands_and_python_example_run():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    lines = re.findall(r"^python run\.py (.*?)\s*(?:#.*)?$", readme, re.MULTILINE)
+    assert len(lines) >= 4
+    for line in lines:
+        result = command(*shlex.split(line))
+        assert (result.returncode, result.stderr) == (0, ""), line
+    assert Path("runs/report/report.html").exists()
+    (example,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
+    found = {}
+    exec(example, found)
+    assert found["summary"]["test_accuracy"] > 0.9
+
+
+def test_the_wheel_runs_on_ray_beside_a_users_strategies_py(tmp_path):
+    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", ROOT]
+    subprocess.run(build, check=True, capture_output=True)
+    (wheel,), (sdist,) = (list(Path("dist").glob(pattern)) for pattern in ("*.whl", "*.tar.gz"))
+    with zipfile.ZipFile(wheel) as inside, tarfile.open(sdist) as sources:
+        assert {"clients/py.typed", "flwr_baselines/configs/schema.json"} <= set(inside.namelist())
+        assert {"LICENSE", "CITATION.cff"} <= {Path(name).name for name in sources.getnames()}
+    install = ["install", "--no-deps", "--no-index", "--target", "site", wheel]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True, capture_output=True)
+    Path("strategies.py").write_text("raise RuntimeError('the wrong strategies')")
+    Path("site/flwr_baselines/configs/quickstart.yaml").rename(
+        "site/flwr_baselines/configs/only-here.yaml"
+    )
+    result = subprocess.run(
+        [sys.executable, "site/bin/flwr-baselines", "only-here", "--set", "rounds=2"],
+        env=os.environ | {"PYTHONPATH": str(tmp_path / "site")},
+        capture_output=True,
+        text=True,
+    )
+    assert (result.returncode, result.stderr) == (0, "") and "Ray worker" in result.stdout
+
+
+def test_a_stored_run_of_format_1_resumes_and_is_reported_on():
+    shutil.copytree(ROOT / "tests/stored/format-1", "old")
+    stored = tiny.lines("old")
+    (record,) = flwr_baselines.report("old", "report", progress=False)
+    assert record["test_accuracy_mean"] == stored[-1]["test_accuracy"]
+    assert flwr_baselines.evaluate("old")["last"]["test_loss"] == pytest.approx(
+        stored[-1]["test_loss"]
+    )
+    assert flwr_baselines.resume("old", overrides={"rounds": 6}, progress=False)["rounds"] == 6
+    assert tiny.lines("old")[: len(stored)] == stored
+    # Other hardware has other last bits, so this is no comparison of hashes.
+    flwr_baselines.run("old/config.yaml", "new", progress=False)
+    resumed, fresh = (load_file(f"{out}/model.safetensors") for out in ("old", "new"))
+    torch.testing.assert_close(resumed, fresh, rtol=0, atol=1e-4)
+
+
+def test_a_run_of_a_later_format_is_refused_by_name():
+    shutil.copytree(ROOT / "tests/stored/format-1", "later")
+    facts = Path("later/provenance.json")
+    facts.write_text(json.dumps(json.loads(facts.read_text()) | {"format": 99}))
+    with pytest.raises(flwr_baselines.InputError, match="format 99, from a newer"):
+        flwr_baselines.resume("later")
+
+
+def test_a_few_random_kills_leave_no_trace():
+    script = [sys.executable, "-m", "benchmarks.kills", "--kills=3", "--engines=local"]
+    result = subprocess.run(script, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0 and "3 kills" in result.stdout, result.stderr
+
+
+def test_the_gpu_checks_timing_part_runs_on_the_cpu(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(gpu_check, "OPTIONS", {"exact": {}, "fast": {"fast": True}})
+    assert gpu_check.check(tmp_path, "cpu", 2, {"model": "lenet"}, deadline=float("inf"))
+    output = capsys.readouterr().out
+    assert "Two runs give one hash" in output and output.count("4,000 rounds would take") == 2
