@@ -48,7 +48,7 @@ def test_any_usual_spelling_reads_as_the_clean_file(old, new):
     [
         ("seed: 1\nrouds: 5", r"c.yaml:2: rouds: unknown key; did you mean rounds\?"),
         ("client:\n  batchsize: 5", r"c.yaml:2: client.batchsize: .* batch_size\?"),
-        ("alpha: 1", r"c.yaml:1: alpha: .* partition.alpha\?"),
+        ("alpha: 1", r"c.yaml:1: alpha: .* partition.alpha or"),
         ("data:\n  rounds: 1", r"c.yaml:2: data.rounds: .* rounds, not indented"),
         ("rounds: 1\nrounds: 2", "c.yaml:2: rounds: is also given on line 1"),
         ("rounds: 1\nRounds: 2", "c.yaml:2: .*given twice"),

@@ -79,7 +79,7 @@ def test_a_run_interrupted_within_a_round_resumes_to_the_same_result(name, monke
     ordinary, calls = Client.run_round, itertools.count()
 
     def interrupted(self, instruction, state):
-        if instruction.round == 4 and (next(calls) == 1 or self.holds_all_data):
+        if instruction.round == 4 and next(calls) == (0 if self.holds_all_data else 1):
             raise KeyboardInterrupt
         return ordinary(self, instruction, state)
 

@@ -142,7 +142,7 @@ def test_the_config_overrides_a_stock_models_input():
     [
         ({"name": "timm:resnet18.a1_in1kk"}, r"did you mean resnet18.a1_in1k\?"),
         ({"name": "torchvision:resnet188"}, r"did you mean resnet18\?"),
-        ({"name": "timm:test_vit", "pretrained": False}, "data.size resizes them"),
+        ({"name": "timm:vit_tiny_patch16_224", "pretrained": False}, "data.size resizes them"),
         (
             {"name": "torchvision:resnet18", "weights": "other.safetensors"},
             "conv1.weight has shape",
