@@ -14,5 +14,6 @@ client:
   lr: 0.05
   epochs: 2
   batch_size: 20
+  clip_norm: 5 # Without it, SCAFFOLD overshoots on some clients at this rate.
 evaluation:
   every: 5

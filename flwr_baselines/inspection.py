@@ -47,6 +47,8 @@ def score_stored_run(folder: RunFolder, config: Config) -> dict[str, Any]:
                 # The clients' own models are kept for the last round only, and in simulation only.
                 personal = name == "last" and isinstance(venue, Simulated)
                 scores[name] = {"round": number, **evaluator.score(number, weights, personal)[0]}
+                if experiment.with_own_data:  # Those sites' hold-outs are not here.
+                    scores[name] = {k: v for k, v in scores[name].items() if "val_" not in k}
             return scores
 
 

@@ -155,6 +155,7 @@ def test_later_layers_win_and_sections_come_before_dotted_keys():
         ("grid: {client: {lr: [1]}}", "write inner keys as client.KEY"),
         ("variants:\n  A: {}\n  B:\n    strategy.beta1: 0.5", r"s.yaml:5: .* \(in the variant B\)"),
         ("variants:\n  A: {}\n  B: {strategy.sampler: ucb}", r"no reward.*\(in B\)"),
+        ("grid: {model: [cnn, lenet], model.name: [vgg11]}", "grid.model: changes nothing"),
         ("variants: {A: fedadam}", "such as {strategy: fedadam}"),
         ("variants: {A: {partition.holdout: 0}}\ntune: {client.lr: [1, 2]}", "by validation"),
         ("report: {baseline: Nobody}", "there is no variant Nobody"),

@@ -69,7 +69,7 @@ def _wanted(config: Config, factory: ClientFactory) -> Tuning:
 def _has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    return bool(torch.cpu._is_avx512_bf16_supported())
+    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
 
 
 def _obstacle(option: str, factory: ClientFactory) -> str | None:

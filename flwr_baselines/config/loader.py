@@ -9,8 +9,9 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from flwr_baselines.config.origins import Origins
 from flwr_baselines.config.recipes import find_file
-from flwr_baselines.config.schema import SECTIONS, Config, Origins
+from flwr_baselines.config.schema import SECTIONS, Config
 from flwr_baselines.config.values import show
 from flwr_baselines.config.yaml_reader import MAX_DEPTH, KeyPath, parse_value, read_yaml
 from flwr_baselines.errors import InputError, KeyProblem

@@ -1,106 +1,41 @@
 """Every config key, with its default, its check and its description."""
 
-import re
-from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, PrivateAttr, model_serializer, model_validator
 from pydantic import BeforeValidator as Checked
 
 from flwr_baselines import registry
 from flwr_baselines.config import values
-from flwr_baselines.config.values import auto_or, choice, number, optional, switch, whole
-from flwr_baselines.errors import InputError, KeyProblem, suggest
-
-_Auto = Literal["auto"]
-_Spec = str | dict[str, Any]
-
-_positive = number(above=0, most=1e30)
-_non_negative = number(least=0, most=1e30)
-_below_one = number(least=0, below=1)
-_share = number(least=0, most=1)
-
-_Count = Annotated[int, Checked(whole(1))]
-_OptionalCount = Annotated[int | None, Checked(optional(whole(1)))]
-_Positive = Annotated[float, Checked(_positive)]
-_OptionalPositive = Annotated[float | None, Checked(optional(_positive))]
-_NonNegative = Annotated[float, Checked(_non_negative)]
-_OptionalNonNegative = Annotated[float | None, Checked(optional(_non_negative))]
-_BelowOne = Annotated[float, Checked(_below_one)]
-_OptionalBelowOne = Annotated[float | None, Checked(optional(_below_one))]
-_Switch = Annotated[bool, Checked(switch)]
-_OptionalSwitch = Annotated[bool | None, Checked(optional(switch))]
-_AutoSwitch = Annotated[bool | _Auto, Checked(auto_or(switch))]
-_Seconds = Annotated[float, Checked(number(least=0, most=10**7))]
-_OptionalPath = Annotated[str | None, Checked(optional(values.path))]
-
-# The keys that our own parts and augmentations take.
-_PART_KEYS = {
-    **dict.fromkeys(("lr", "eps"), _positive),
-    **dict.fromkeys(("momentum", "beta1", "beta2", "trim"), _below_one),
-    **dict.fromkeys(("weight_decay", "exploration"), _non_negative),
-    **dict.fromkeys(("nesterov", "bias_correction"), switch),
-    "prior": _share,
-    "exhaustive_up_to": whole(1, 20),
-    "padding": whole(0, 1000),
-}
-
-
-def _spec(names: Any) -> values.Check:
-    """A name, or a section with `name` and that thing's own keys."""
-    check_name = choice(names, or_import=True)
-
-    def check(value: Any) -> Any:
-        if not isinstance(value, dict):
-            return check_name(value)
-        if "name" not in value:
-            raise ValueError(f"needs a name; choose from {', '.join(names)}")
-        spec = {**value, "name": check_name(value["name"])}
-        if not values.is_import_path(spec["name"]):
-            for key in _PART_KEYS.keys() & spec.keys():
-                try:
-                    spec[key] = _PART_KEYS[key](spec[key])
-                except ValueError as error:
-                    raise KeyProblem(key, str(error)) from None
-        return spec
-
-    return check
-
-
-def _part(kind: str) -> Checked:
-    check = _spec(registry.PARTS[kind])
-    return Checked(lambda value: None if value is None else check(value))
-
-
-def _augment(value: Any) -> Any:
-    try:
-        return False if str(value).lower() == "none" else switch(value)
-    except ValueError:
-        return _spec(registry.AUGMENTATIONS)(value)
-
-
-def _list_of(check: values.Check, least: int = 0) -> values.Check:
-    """A lone value is a list of one."""
-
-    def check_each(value: Any) -> list[Any]:
-        items = value if isinstance(value, list | tuple) else [] if value is None else [value]
-        if len(items) < least:
-            raise ValueError("is an empty list")
-        return [check(item) for item in items]
-
-    return check_each
-
-
-def _device(value: Any) -> str:
-    if isinstance(value, str) and re.fullmatch(r"cuda:[0-9]{1,2}", value.lower()):
-        return f"cuda:{int(value[5:])}"
-    return str(choice(["auto", "cpu", "cuda"])(value))
-
-
-def _address(value: Any) -> str:
-    if not isinstance(value, str) or not re.fullmatch(r"auto|\S+:[0-9]{1,5}", value):
-        raise ValueError(f"expected HOST:PORT or auto, but found {values.show(value)}")
-    return value
+from flwr_baselines.config.fields import (
+    Auto,
+    AutoSwitch,
+    BelowOne,
+    Count,
+    NonNegative,
+    OptionalBelowOne,
+    OptionalCount,
+    OptionalNonNegative,
+    OptionalPath,
+    OptionalPositive,
+    OptionalSwitch,
+    OptionalText,
+    Positive,
+    Seconds,
+    Spec,
+    Switch,
+    augmentation,
+    cluster_address,
+    device_name,
+    list_of,
+    named,
+    part_of,
+    positive,
+    share,
+)
+from flwr_baselines.config.origins import Origins
+from flwr_baselines.config.values import auto_or, choice, number, optional, whole
+from flwr_baselines.errors import KeyProblem, suggest
 
 
 class Section(BaseModel):
@@ -136,20 +71,20 @@ class DataConfig(Section):
     name: Annotated[str, Checked(choice(registry.DATASETS, or_import=True))] = "cifar10"
     """cifar10, cifar100, mnist, fmnist, digits, folder, npz, tiny_imagenet, or module:Name. A
     server whose sites bring their own data may have none."""
-    root: _OptionalPath = None
+    root: OptionalPath = None
     """Where the data is, or is downloaded to. By default, the user's cache folder."""
-    augment: Annotated[bool | _Spec, Checked(_augment)] = True
+    augment: Annotated[bool | Spec, Checked(augmentation)] = True
     """true is crop_flip for colour images and none for grey; or false, crop, crop_flip,
     module:Name."""
     size: Annotated[int | None, Checked(optional(whole(1, 4096)))] = None
     """Resize images to a square of this side. By default they keep their commonest size."""
-    mean: Annotated[list[float] | None, Checked(optional(_list_of(_share, 1)))] = None
+    mean: Annotated[list[float] | None, Checked(optional(list_of(share, 1)))] = None
     """Subtracted from pixels on the scale from 0 to 1: one number, or one per channel."""
-    std: Annotated[list[float] | None, Checked(optional(_list_of(_positive, 1)))] = None
+    std: Annotated[list[float] | None, Checked(optional(list_of(positive, 1)))] = None
     """What they are then divided by."""
-    classes: _OptionalCount = None
+    classes: OptionalCount = None
     """If given, the data must have this many classes."""
-    channels: _OptionalCount = None
+    channels: OptionalCount = None
     """If given, the images must have this many channels."""
 
     @model_validator(mode="after")
@@ -164,30 +99,30 @@ class PartitionConfig(Section):
     kind: Annotated[str, Checked(choice(registry.PARTITIONS, or_import=True))] = "dirichlet"
     """iid, dirichlet, dirichlet_per_class, shards, natural (one client per site), or
     module:Name."""
-    clients: _Count = 100
+    clients: Count = 100
     """The number of clients."""
-    alpha: _Positive = 0.1
+    alpha: Positive = 0.1
     """The Dirichlet concentration: lower makes clients less alike."""
-    shards_per_client: _Count = 2
+    shards_per_client: Count = 2
     """For shards."""
-    quantity_beta: _OptionalPositive = None
+    quantity_beta: OptionalPositive = None
     """A number switches quantity skew on: lower makes sizes less alike."""
-    min_samples: _Count = 10
+    min_samples: Count = 10
     """The smallest client, hold-out included, wherever sizes are drawn."""
-    holdout: _BelowOne = 0.1
+    holdout: BelowOne = 0.1
     """The share of each client's data that is kept for validation. May be 0."""
-    test: _BelowOne = 0.0
+    test: BelowOne = 0.0
     """The share of each client's data on which its own model is tested."""
-    server_per_class: Annotated[int | _Auto, Checked(auto_or(whole(0)))] = "auto"
+    server_per_class: Annotated[int | Auto, Checked(auto_or(whole(0)))] = "auto"
     """Training examples per class set aside for the server. auto is 0, or with a filter the
     lesser of 500 and a tenth of the smallest class."""
     keep: Annotated[float, Checked(number(above=0, most=1))] = 1.0
     """The share of its examples that each client keeps at all."""
-    file: _OptionalPath = None
+    file: OptionalPath = None
     """A saved partition.json, used in place of the keys above."""
-    noisy_clients: Annotated[float, Checked(_share)] = 0.0
+    noisy_clients: Annotated[float, Checked(share)] = 0.0
     """The share of clients whose training labels are corrupted."""
-    noise_rate: Annotated[float, Checked(_share)] = 1.0
+    noise_rate: Annotated[float, Checked(share)] = 1.0
     """The share of such a client's training labels that become another class."""
 
     @property
@@ -225,15 +160,15 @@ class ModelConfig(Section):
     """linear or etf; auto is the method's choice."""
     width: Annotated[int, Checked(whole(1, 64))] = 2
     """ResNets other than resnet20 start with 32·width channels."""
-    etf_dim: _OptionalCount = None
+    etf_dim: OptionalCount = None
     """The dimension of the ETF head. By default, the number of classes."""
-    weights: _OptionalPath = None
+    weights: OptionalPath = None
     """A safetensors file to start from."""
-    pretrained: _Switch = True
+    pretrained: Switch = True
     """Whether a timm or torchvision model starts from its published weights."""
-    local: Annotated[list[str] | _Auto, Checked(auto_or(_list_of(values.text)))] = "auto"
+    local: Annotated[list[str] | Auto, Checked(auto_or(list_of(values.text)))] = "auto"
     """Tensors that stay with each client: norm, head, or name patterns. auto is the method's."""
-    freeze: Annotated[list[str], Checked(_list_of(values.text))] = []
+    freeze: Annotated[list[str], Checked(list_of(values.text))] = []
     """Tensors that never change, named likewise."""
 
     @property
@@ -251,31 +186,31 @@ class ClientConfig(Section):
     """module:Name of a Client subclass; auto is the method's."""
     optimizer: Annotated[str, Checked(choice(["sgd", "adam", "adamw"]))] = "sgd"
     """sgd, adam or adamw. It starts afresh each round."""
-    lr: _Positive = 0.03
+    lr: Positive = 0.03
     """The learning rate of round 1."""
-    epochs: _Count = 1
+    epochs: Count = 1
     """Passes over the client's data in a round."""
-    batch_size: _Count = 20
+    batch_size: Count = 20
     """Examples per step. The short last batch is kept."""
-    momentum: _BelowOne = 0.0
+    momentum: BelowOne = 0.0
     """For sgd."""
-    weight_decay: _NonNegative = 0.0
+    weight_decay: NonNegative = 0.0
     """L2; decoupled under adamw."""
-    wsm: _AutoSwitch = "auto"
+    wsm: AutoSwitch = "auto"
     """The re-weighted softmax loss; auto is the method's choice."""
-    max_steps: _OptionalCount = None
+    max_steps: OptionalCount = None
     """A cap on a client's steps in a round."""
-    micro_batches: _Count = 1
+    micro_batches: Count = 1
     """Split each batch into this many passes, to save memory."""
-    clip_norm: _OptionalPositive = None
+    clip_norm: OptionalPositive = None
     """Scale each gradient down to at most this length."""
     lr_schedule: Annotated[str, Checked(choice(_SCHEDULES))] = "constant"
     """constant, exponential, step or cosine, over rounds."""
     lr_decay: Annotated[float | None, Checked(optional(number(above=0, most=1)))] = None
     """The factor per round (exponential, default 0.99) or per lr_step rounds (step, 0.1)."""
-    lr_step: _Count = 100
+    lr_step: Count = 100
     """Rounds between the drops of the step schedule."""
-    lr_min: _NonNegative = 0.0
+    lr_min: NonNegative = 0.0
     """The rate that no schedule goes below."""
 
 
@@ -283,37 +218,37 @@ class StrategyConfig(Section):
     selector = "name"
     name: Annotated[str, Checked(choice(registry.METHODS, or_import=True))] = "fedavg"
     """A method, or module:Name. A key below that is left out has the method's default."""
-    lr: _OptionalPositive = None
+    lr: OptionalPositive = None
     """The server's learning rate."""
-    momentum: _OptionalBelowOne = None
+    momentum: OptionalBelowOne = None
     """The server's momentum."""
-    nesterov: _OptionalSwitch = None
+    nesterov: OptionalSwitch = None
     """Nesterov's form of that momentum."""
-    beta1: _OptionalBelowOne = None
+    beta1: OptionalBelowOne = None
     """The decay of the first moment."""
-    beta2: _OptionalBelowOne = None
+    beta2: OptionalBelowOne = None
     """The decay of the second moment."""
-    eps: _OptionalPositive = None
+    eps: OptionalPositive = None
     """Added to the root of the second moment."""
-    weight_decay: _OptionalNonNegative = None
+    weight_decay: OptionalNonNegative = None
     """L2, on the server."""
-    bias_correction: _OptionalSwitch = None
+    bias_correction: OptionalSwitch = None
     """false gives FedAdam as Reddi et al. write it."""
-    mu: _OptionalNonNegative = None
+    mu: OptionalNonNegative = None
     """The weight of the clients' proximal term; under moon, of the contrastive term."""
-    tau: _OptionalPositive = None
+    tau: OptionalPositive = None
     """MOON's temperature."""
-    lam: _OptionalNonNegative = None
+    lam: OptionalNonNegative = None
     """Ditto's λ. It may be written lambda."""
-    alpha: _OptionalPositive = None
+    alpha: OptionalPositive = None
     """FedDyn's α."""
-    sampler: Annotated[_Spec | None, _part("sampler")] = None
+    sampler: Annotated[Spec | None, part_of("sampler")] = None
     """uniform, weighted, ucb, thompson, or module:Name."""
-    filter: Annotated[_Spec | None, _part("filter")] = None
+    filter: Annotated[Spec | None, part_of("filter")] = None
     """none, loss, accuracy, or module:Name."""
-    weighting: Annotated[_Spec | None, _part("weighting")] = None
+    weighting: Annotated[Spec | None, part_of("weighting")] = None
     """samples, equal, stale, pdp, median, trimmed_mean, or module:Name."""
-    optimizer: Annotated[_Spec | None, _part("optimizer")] = None
+    optimizer: Annotated[Spec | None, part_of("optimizer")] = None
     """sgd, momentum, adam, yogi, adagrad, or module:Name, for methods not named after one."""
 
     @property
@@ -342,17 +277,17 @@ class StrategyConfig(Section):
 class EvaluationConfig(Section):
     every: Annotated[int, Checked(whole(0))] = 10
     """Rounds between evaluations. The last round always has one; 0 means only that."""
-    batch_size: _Count = 250
+    batch_size: Count = 250
     """Examples per forward pass."""
-    personalise: _AutoSwitch = "auto"
+    personalise: AutoSwitch = "auto"
     """After the last round, fit and score each client's own copy; auto is the method's choice."""
-    after_training: _Switch = False
+    after_training: Switch = False
     """Each client also scores the model that it has just trained, on its hold-out."""
-    metrics: Annotated[list[_Spec], Checked(_list_of(_spec(registry.METRICS)))] = []
+    metrics: Annotated[list[Spec], Checked(list_of(named(registry.METRICS)))] = []
     """Scores besides accuracy and loss: macro_f1, balanced_accuracy, auroc, module:Name."""
     select: Annotated[str, Checked(lambda value: values.text(value).lower())] = "accuracy"
     """The validation score that the best round, early stopping and a sweep's tuning go by."""
-    patience: _OptionalCount = None
+    patience: OptionalCount = None
     """Stop after this many evaluations without a new best."""
 
     @model_validator(mode="after")
@@ -362,26 +297,23 @@ class EvaluationConfig(Section):
         return self
 
 
-_OptionalText = Annotated[str | None, Checked(optional(values.text))]
-
-
 class TrackingConfig(Section):
-    tensorboard: _Switch = False
+    tensorboard: Switch = False
     """Write TensorBoard events into the run folder."""
-    wandb: _Switch = False
+    wandb: Switch = False
     """Log to Weights & Biases."""
-    project: _OptionalText = "flwr-baselines"
+    project: OptionalText = "flwr-baselines"
     """The W&B project."""
-    entity: _OptionalText = None
+    entity: OptionalText = None
     """The W&B team or user."""
-    run_name: _OptionalText = None
+    run_name: OptionalText = None
     """The run's name in W&B. By default, its folder's."""
-    offline: _Switch = False
+    offline: Switch = False
     """Keep the W&B run on disk, for `wandb sync`."""
 
 
 class CheckpointConfig(Section):
-    every: _OptionalCount = None
+    every: OptionalCount = None
     """Rounds between checkpoints. By default they go by the clock, about twice a minute."""
 
 
@@ -389,25 +321,25 @@ class RuntimeConfig(Section):
     selector = "engine"
     engine: Annotated[str, Checked(choice(["ray", "local"]))] = "ray"
     """ray, or local for one process."""
-    workers: Annotated[int | _Auto, Checked(auto_or(whole(1)))] = "auto"
+    workers: Annotated[int | Auto, Checked(auto_or(whole(1)))] = "auto"
     """Ray workers. auto fills the cores, with at most four to a GPU."""
     threads: Annotated[int, Checked(whole(1, 1024))] = 1
     """Threads per process. Another number can change the last bits."""
-    device: Annotated[str, Checked(_device)] = "auto"
+    device: Annotated[str, Checked(device_name)] = "auto"
     """cpu, cuda (all GPUs) or cuda:N; auto takes the GPUs if there are any."""
-    address: Annotated[str | None, Checked(optional(_address))] = None
+    address: Annotated[str | None, Checked(optional(cluster_address))] = None
     """HOST:PORT of an existing Ray cluster, or auto, in place of a private Ray."""
-    batch_clients: Annotated[int | _Auto, Checked(auto_or(whole(1, 1000)))] = 1
+    batch_clients: Annotated[int | Auto, Checked(auto_or(whole(1, 1000)))] = 1
     """Clients trained in one pass; auto batches where that pays. It changes the last bits."""
     precision: Annotated[str, Checked(choice(["auto", "float32", "bf16"]))] = "auto"
     """bf16 trains under autocast; auto is float32 unless `fast` picks bf16."""
-    compile: _Switch = False
+    compile: Switch = False
     """Pass the local loss through torch.compile."""
-    cuda_graphs: _AutoSwitch = "auto"
+    cuda_graphs: AutoSwitch = "auto"
     """Replay the local step as a CUDA graph; auto is false unless `fast` picks it."""
-    fast: _Switch = False
+    fast: Switch = False
     """Use every trade of the last bits for speed that pays on this hardware."""
-    profile: _Switch = False
+    profile: Switch = False
     """Show where a round's time goes, as --profile does."""
 
     @model_validator(mode="after")
@@ -420,29 +352,14 @@ class RuntimeConfig(Section):
 class DeploymentConfig(Section):
     round_seconds: Annotated[float, Checked(number(above=0, most=10**7))] = 600
     """The deadline for a client's answer."""
-    min_answers: _Count = 1
+    min_answers: Count = 1
     """A round with fewer sound answers is run again once the missing clients are back."""
-    rejoin_seconds: _Seconds = 30
+    rejoin_seconds: Seconds = 30
     """For this long after losing a client, the server holds a round up for it."""
-    wait_seconds: _Seconds = 600
+    wait_seconds: Seconds = 600
     """The server exits after waiting this long with too few clients."""
-    retry_seconds: _Seconds = 300
+    retry_seconds: Seconds = 300
     """A client exits after failing for this long to reach the server."""
-
-
-@dataclass(frozen=True)
-class Origins:
-    """Where a config came from. Equal configs stay equal whatever this holds."""
-
-    source: str = field(default="config", compare=False)
-    places: dict[str, str] = field(default_factory=dict, compare=False)
-    folders: tuple[str, ...] = field(default=(), compare=False)
-
-    def locate(self, problem: KeyProblem) -> InputError:
-        parts = problem.key.split(".")
-        keys = [".".join(parts[:end]) for end in range(len(parts), 0, -1)]
-        place = next((self.places[key] for key in keys if key in self.places), self.source)
-        return InputError(f"{place}: {problem}")
 
 
 class Config(Section):
@@ -450,9 +367,9 @@ class Config(Section):
 
     seed: Annotated[int, Checked(whole(0))] = 0
     """Every random draw follows from it."""
-    rounds: _Count = 100
+    rounds: Count = 100
     """Rounds of training."""
-    clients_per_round: _Count = 10
+    clients_per_round: Count = 10
     """The size of a round's cohort."""
     data: DataConfig = DataConfig()
     partition: PartitionConfig = PartitionConfig()

@@ -36,6 +36,8 @@ def for_people(table: Table) -> Cells:
         if name != lead and "test_" in name and not name.endswith("_loss"):
             unit = " (%)" if name.endswith("accuracy") else ""
             columns[f"{title(name)}{unit}, {_WHEN[at]}"] = _spread(PREFIXES[at] + name)
+    if any(record["personalised_accuracy_mean"] is not None for record in table.records):
+        columns["personalised (%)"] = _spread("personalised_accuracy")
     columns |= {
         "target (%)": _shown("target", lambda value: f"{100 * value:.1f}"),
         "rounds to target": lambda r: str(

@@ -83,6 +83,7 @@ def _record(group: Group, scores: list[str]) -> Record:
         for at, prefix in PREFIXES.items():
             add(prefix + name, Run.score, name, at)
     add("worst_decile_accuracy", _worst_decile)
+    add("personalised_accuracy", _personalised)
     add("wall_seconds", _wall_seconds)
     return record
 
@@ -104,6 +105,13 @@ def _worst_decile(run: Run) -> float | None:
     """The mean hold-out accuracy of the worst tenth of the clients."""
     each = sorted(sum(c["correct"]) / n for c in run.clients if (n := sum(c["examples"])))
     return fmean(each[: math.ceil(len(each) / 10)]) if each else None
+
+
+def _personalised(run: Run) -> float | None:
+    after: float | None = (
+        run.folder.summary().get("personalised", {}).get("after") if run.finished else None
+    )
+    return after
 
 
 def _wall_seconds(run: Run) -> float:

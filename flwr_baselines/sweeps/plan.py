@@ -116,10 +116,14 @@ class _SweepFile:
                 # --set has fixed every tuned key, so there is nothing left to search.
                 candidates = [Candidate({}, candidates[0].config)]
             rows.append(Row(name, point, candidates))
-        if hidden := sorted(grid.keys() & overrides.keys()):
-            raise InputError(
-                f"--set: {hidden[0]}: is a key of the grid, whose labels would be false"
+        for key in (key for key, options in grid.items() if len(options) > 1):
+            first, second = (
+                rows[0],
+                next(row for row in rows if _differs_only_in(key, row, rows[0])),
             )
+            if first.candidates[0].config == second.candidates[0].config:
+                problem = "changes nothing, since --set or a later key overrides it"
+                raise self._error((*self._key("grid"), key), problem)
 
         try:
             report = check_options(self._mapping("report"), list(variants))
@@ -205,6 +209,12 @@ class _SweepFile:
 
     def _error(self, keys: KeyPath, problem: str) -> InputError:
         return InputError(f"{self._place(keys)}: {'.'.join(keys)}: {problem}")
+
+
+def _differs_only_in(key: str, row: Row, other: Row) -> bool:
+    return [k for k, value in row.point.items() if describe(value) != describe(other.point[k])] == [
+        key
+    ]
 
 
 def _size(axes: dict[str, list[Any]]) -> int:
