@@ -90,7 +90,7 @@ def _draw_curves(table: Table, *paths: Path) -> None:
         zip(names, zip(cycle(COLOURS), cycle(["-", "--", "-.", ":"])), strict=False)
     )
     columns = min(len(points), 2 if len(points) <= 4 else 3)
-    legend_width = 0.6 + 0.07 * min(max(map(len, names)), 40)
+    legend_width = 0.6 + 0.07 * min(max(map(len, names)), 80)
     height = max(3.1 * math.ceil(len(points) / columns), 0.22 * len(names) + 0.3)
     with figure((max(3.6 * columns, 5) + legend_width, height), *paths) as drawn:
         for axes, members in zip(
@@ -115,7 +115,7 @@ def _draw_curves(table: Table, *paths: Path) -> None:
         lines = [
             Line2D([], [], color=colour, linestyle=dashes) for colour, dashes in looks.values()
         ]
-        drawn.legend(lines, [shortened(name, 40) for name in looks], loc="outside right center")
+        drawn.legend(lines, [shortened(name, 80) for name in looks], loc="outside right center")
 
 
 def _draw_grid(table: Table, *paths: Path) -> None:
