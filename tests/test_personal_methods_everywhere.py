@@ -28,9 +28,9 @@ def test_ray_gives_the_local_outcome():
 @pytest.mark.parametrize("method", METHODS)
 def test_grpc_gives_it_too_although_the_server_is_killed(deploy, method):
     overrides = {"strategy": method, "rounds": 8, "checkpoint.every": 3}
+    tiny.run("local", overrides)
     deployment = deploy(overrides)
     server, clients = deployment.server(), deployment.client("0-5")
-    tiny.run("local", overrides)
     wait_until(lambda: rounds_done("out") >= 4, server)
     server.kill()
     server.wait()
