@@ -107,7 +107,9 @@ def test_the_registry_lists_keys_that_the_strategy_takes(name):
     method = registry.METHODS[name]
     taken, _ = parameters_of(resolve(method.strategy, ""))
     assert set(method.keys) <= set(taken)
-    assert set(taken) - set(method.keys) <= {
+    # Methods that share a class may each offer only the keys that mean something to them.
+    sharing = [other for other in registry.METHODS.values() if other.strategy == method.strategy]
+    assert set(taken) - {key for other in sharing for key in other.keys} <= {
         *("model", "clients", "clients_per_round", "seed", "layout", "server_set"),
         *registry.PARTS,
         "mu",
