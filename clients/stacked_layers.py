@@ -8,12 +8,13 @@ convolution, but copies the maps out of channels-last around each pooling and no
 
 import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from clients.conv_pool import conv_pool, pooled_convolutions
 from clients.fedetf import EtfHead
 from clients.protocol import Tensors
 
@@ -60,19 +61,38 @@ class _Conv(_Layer):
         )
 
 
-class _Linear(_Layer):
-    def allocate(self, name: str, like: Tensor, clients: int) -> Tensor:
-        if name != "weight":
-            return super().allocate(name, like, clients)
-        # Transposed, so that the product's gradient comes out in the weight's own layout.
-        return like.new_empty((clients, *like.shape[::-1])).mT
+class _PooledConv(_Conv):
+    """Stands in for the pooling layer behind it as well."""
 
+    def forward(self, maps: Tensor) -> Tensor:
+        return conv_pool(maps, self.own["weight"], self.own.get("bias"), self.like.padding)
+
+
+class _Linear(_Layer):
     def forward(self, vectors: Tensor) -> Tensor:
         weight = self.own["weight"]
-        apart = _apart(vectors, len(weight))
-        if "bias" in self.own:
-            return _together(torch.baddbmm(self.own["bias"].unsqueeze(1), apart, weight.mT))
-        return _together(torch.bmm(apart, weight.mT))
+        outputs = _Products.apply(_apart(vectors, len(weight)), weight)
+        return _together(outputs + self.own["bias"].unsqueeze(1) if "bias" in self.own else outputs)
+
+
+class _Products(torch.autograd.Function):
+    """inputs · weightᵀ for each client. Autograd's own gradient of the weight is transposed, and
+    copying it into the weight's layout costs more than the product."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(inputs, weight)
+        return torch.bmm(inputs, weight.mT)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        # Under autocast the gradient has the precision that the product had.
+        inputs, weight = (saved.to(gradient.dtype) for saved in ctx.saved_tensors)
+        of_inputs, of_weight = ctx.needs_input_grad
+        return (
+            torch.bmm(gradient, weight) if of_inputs else None,
+            torch.bmm(gradient.mT, inputs) if of_weight else None,
+        )
 
 
 class _GroupNorm(_Layer):
@@ -151,9 +171,14 @@ _STAND_INS: dict[type, Any] = {
 class StackedModel(nn.Module):
     """Maps K × B × … inputs to K × B × classes, with the tensors that it is bound to."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, kernel: bool = False) -> None:
         super().__init__()
         self.network: Any = _stand_in(model)
+        for conv, pool in pooled_convolutions(model) if kernel else ():
+            self.network.set_submodule(
+                conv, _PooledConv(cast(nn.Conv2d, model.get_submodule(conv)))
+            )
+            self.network.set_submodule(pool, nn.Identity())
         self._layers = {n: m for n, m in self.network.named_modules() if isinstance(m, _Layer)}
         self._bound: Tensors = {}
         named = dict(model.named_parameters(remove_duplicate=False))

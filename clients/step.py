@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from clients.context import Context
+from clients.conv_pool import routed
 from clients.examples import Batch
 from clients.optimiser import LocalOptimiser, clip_gradients
 from clients.settings import LocalTraining
@@ -29,8 +30,8 @@ Step = Callable[[Context, Batch], Tensor]
 class Stepper:
     """Takes the steps. One serves all the clients of a model, so what it compiles is reused."""
 
-    def __init__(self, *, bf16: bool = False, compiled: bool = False) -> None:
-        self._bf16 = bf16
+    def __init__(self, *, bf16: bool = False, compiled: bool = False, kernel: bool = False) -> None:
+        self._bf16, self._kernel = bf16, kernel
         self._loss = torch.compile(_loss_of, dynamic=True) if compiled else _loss_of
 
     def start(self, objective: Objective, ctx: Context) -> Step:
@@ -74,6 +75,7 @@ class Stepper:
             torch.autocast(device, torch.bfloat16, cache_enabled=False)
             if self._bf16
             else nullcontext(),
+            routed(model) if self._kernel else nullcontext(),
         ):
             yield
 

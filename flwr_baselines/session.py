@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from clients.conv_pool import NoKernel
 from flwr_baselines import plugins
 from flwr_baselines.assembly.experiment import Experiment
 from flwr_baselines.config.loader import to_yaml
@@ -171,6 +172,10 @@ def _faults_explained(folder: RunFolder) -> Iterator[None]:
             f"out of memory ({str(error).partition('.')[0] or 'host'}); lower runtime.workers, "
             "runtime.batch_clients, evaluation.batch_size or client.batch_size, "
             "or raise client.micro_batches"
+        ) from error
+    except NoKernel as error:
+        raise RunError(
+            f"runtime.conv_kernel fails on a worker: {error}; mend that, or set it to false"
         ) from error
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else str(error)

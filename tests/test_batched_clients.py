@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from clients import (
     FedNovaClient,
     LocalTraining,
     ScaffoldClient,
+    conv_pool,
 )
 from clients.graphed import GraphedStepper
 from clients.stacking import Stack
@@ -80,6 +82,23 @@ def assert_stack_agrees(model, clients, extras=None):
 def test_a_stack_agrees_with_one_at_a_time(name, keys):
     model = network(name, **keys)
     assert_stack_agrees(model, clients_of(model))
+
+
+@pytest.mark.parametrize("name", ["lenet", "cnn"])
+def test_the_kernel_agrees_with_the_plain_path_alone_and_in_a_stack(name):
+    model = network(name)
+    instruction, states = instruction_for(model, mu=0.5), [{}] * len(SIZES)
+    expected = [c.run_round(instruction, {}) for c in clients_of(model)]
+    with without_plain_pooling():
+        alone = clients_of(model, stepper=Stepper(kernel=True))
+        assert_agree([c.run_round(instruction, {}) for c in alone], expected)
+        stack = Stack(model, 5, kernel=True)
+        assert_agree(stack.run_round(clients_of(model), instruction, states), expected)
+    assert_agree([c.run_round(instruction, {}) for c in clients_of(model)], expected, tolerance=0)
+
+
+def without_plain_pooling():
+    return patch.object(nn.MaxPool2d, "forward", side_effect=AssertionError("not the kernel"))
 
 
 @pytest.mark.parametrize(
@@ -185,6 +204,7 @@ def test_a_batched_run_is_recorded_repeatable_and_close_to_the_exact_one():
         ({"model": "own_code:with_layer_norm"}, "cannot be stacked"),
         ({"model": "own_code:with_softmax"}, "from the plain one"),
         ({"client.micro_batches": 2}, "micro-batches"),
+        ({"runtime": {"conv_kernel": True}}, "no small convolution with 2×2 max pooling"),
         ({"runtime": {"batch_clients": 1, "cuda_graphs": True}}, "there is no GPU"),
     ],
 )
@@ -201,6 +221,21 @@ def test_fast_batches_small_models_only(model, batched, monkeypatch):
     overrides = {"model": model, "runtime.fast": True, "rounds": 1, "partition.keep": 0.05}
     tiny.run("out", overrides)
     assert tuning("out")["batch_clients"] == (2 if batched else 1)
+    assert tuning("out")["conv_kernel"] == batched
+
+
+def test_ray_workers_build_the_kernel_and_give_the_local_hash():
+    overrides = {"model": "lenet", "runtime.batch_clients": 3}
+    on_ray = tiny.weights_hash("ray", {**overrides, "runtime.engine": "ray"})
+    assert on_ray == tiny.weights_hash("local", overrides) and tuning("ray")["conv_kernel"]
+
+
+def test_without_a_compiler_clients_are_still_batched(monkeypatch, caplog):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setattr(conv_pool, "_build", conv_pool._build.__wrapped__)
+    tiny.run("out", {"model": "lenet", "runtime.batch_clients": 2, "rounds": 1})
+    assert "runtime.conv_kernel stays off: it needs a C compiler" in caplog.text
+    assert (tuning("out")["batch_clients"], tuning("out")["conv_kernel"]) == (2, False)
 
 
 @pytest.mark.parametrize(

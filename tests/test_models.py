@@ -8,6 +8,7 @@ from flwr_baselines import registry
 from flwr_baselines.assembly.model import ModelRecipe
 from flwr_baselines.config.schema import ModelConfig
 from flwr_baselines.models import plain as plain_models
+from flwr_baselines.models.wide_linear import route_wide_layers
 
 
 def build(name, classes=10, channels=3, size=(32, 32), device="cpu", **keys):
@@ -80,9 +81,8 @@ def test_the_backbone_does_not_depend_on_the_head():
 
 @pytest.mark.parametrize("examples", [1, 10])
 def test_the_wide_linear_layer_has_the_plain_ones_gradients(examples):
-    model, images = build("cnn"), torch.randn(examples, 3, 32, 32)
-    plain = plain_models.cnn(10, 3, (32, 32))
-    plain.load_state_dict(model.state_dict())
+    plain, images = plain_models.cnn(10, 3, (32, 32)), torch.randn(examples, 3, 32, 32)
+    route_wide_layers(model := copy.deepcopy(plain))
     found, expected = (
         torch.autograd.grad(each(images).square().sum(), list(each.parameters()))
         for each in (copy.deepcopy(model), plain)

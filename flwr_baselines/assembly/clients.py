@@ -44,6 +44,7 @@ class Tuning:
     precision: str = "float32"
     compile: bool = False
     cuda_graphs: bool = False
+    conv_kernel: bool = False
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,9 @@ class ClientFactory:
         keys = recipe.client.model_dump(include={field.name for field in fields(LocalTraining)})
         self.settings = LocalTraining(**keys, rounds=recipe.rounds)
         kind = GraphedStepper if tuning.cuda_graphs else Stepper
-        self._stepper = kind(bf16=tuning.precision == "bf16", compiled=tuning.compile)
+        self._stepper = kind(
+            bf16=tuning.precision == "bf16", compiled=tuning.compile, kernel=tuning.conv_kernel
+        )
         self._stack: Stack | None = None
         self._everyone: NDArray[np.int64] | None = None
 
@@ -115,11 +118,12 @@ class ClientFactory:
     ) -> list[tuple[Update, Tensors]]:
         """In one stack, if the tuning has them."""
         clients, states = [self.client(k) for k, _ in turns], [state for _, state in turns]
-        if self.recipe.tuning.batch_clients == 1 or len(turns) == 1:
+        tuning = self.recipe.tuning
+        if tuning.batch_clients == 1 or len(turns) == 1:
             return [
                 c.run_round(instruction, state) for c, state in zip(clients, states, strict=True)
             ]
-        self._stack = self._stack or Stack(self.model, self.recipe.tuning.batch_clients)
+        self._stack = self._stack or Stack(self.model, tuning.batch_clients, tuning.conv_kernel)
         return self._stack.run_round(clients, instruction, states)
 
     def client(self, client_id: int, store: StateStore | None = None) -> Client:

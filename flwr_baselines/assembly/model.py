@@ -15,7 +15,7 @@ from flwr_baselines import plugins, registry
 from flwr_baselines.config.schema import ModelConfig
 from flwr_baselines.errors import KeyProblem, suggest
 from flwr_baselines.models import stock
-from flwr_baselines.models.wide_linear import route_wide_layers
+from flwr_baselines.models.wide_linear import gains_from_onednn, route_wide_layers
 
 _log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class ModelRecipe:
                 parameter.requires_grad_(False)
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise KeyProblem("model.freeze" if frozen else "model.name", "leaves nothing to train")
-        if device.type == "cpu":
+        if gains_from_onednn(device):
             route_wide_layers(model)
         return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 

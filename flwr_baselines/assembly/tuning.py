@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from clients import Instruction, protocol
+from clients.conv_pool import pooled_convolutions
 from clients.stacking import opts_in
 from flwr_baselines.assembly.clients import ClientFactory, Tuning
 from flwr_baselines.config.schema import Config
@@ -30,9 +31,11 @@ _TOLERANCE_BF16 = 0.5
 def choose_tuning(config: Config, factory: ClientFactory) -> Tuning:
     """It follows from the config and the hardware, never from a timing, so it is repeatable."""
     wanted, tuning = _wanted(config, factory), Tuning()
-    for option in ("precision", "batch_clients", "compile", "cuda_graphs"):
+    for option in ("precision", "batch_clients", "conv_kernel", "compile", "cuda_graphs"):
         if (trial := replace(tuning, **{option: getattr(wanted, option)})) != tuning:
-            if obstacle := _obstacle(option, factory) or _disagreement(factory, tuning, trial):
+            if obstacle := _obstacle(option, factory, config) or _disagreement(
+                factory, tuning, trial
+            ):
                 _log.warning("runtime.%s stays off: %s.", option, obstacle)
             else:
                 tuning = trial
@@ -46,6 +49,11 @@ def _wanted(config: Config, factory: ClientFactory) -> Tuning:
     runtime, device = config.runtime, factory.device
     small = sum(p.numel() for p in factory.model.parameters()) <= _SMALL_MODEL[device.type]
     stack = "auto" if runtime.fast and runtime.batch_clients == 1 else runtime.batch_clients
+    kernel = runtime.conv_kernel
+    if kernel == "auto":
+        kernel = (
+            stack != 1 and not runtime.compile and not _obstacle("conv_kernel", factory, config)
+        )
     if stack == "auto":
         # On a CPU, a stack must not take work away from a core that would then be idle.
         lanes = max(usable_cores() // runtime.threads, 1) if device.type == "cpu" else 1
@@ -57,12 +65,17 @@ def _wanted(config: Config, factory: ClientFactory) -> Tuning:
             _log.info("Clients train one at a time: %s.", cause)
     precision, graphs = runtime.precision, runtime.cuda_graphs
     if precision == "auto":
-        precision = "bf16" if runtime.fast and not small and _has_bf16(device) else "float32"
+        pays = not small and not kernel and _has_bf16(device)
+        precision = "bf16" if runtime.fast and pays else "float32"
     if graphs == "auto":
         steady_rate = config.client.lr_schedule in ("constant", "step")
         graphs = runtime.fast and device.type == "cuda" and steady_rate
     return Tuning(
-        min(int(stack), config.clients_per_round), precision, runtime.compile, bool(graphs)
+        min(int(stack), config.clients_per_round),
+        precision,
+        runtime.compile,
+        bool(graphs),
+        bool(kernel),
     )
 
 
@@ -72,7 +85,11 @@ def _has_bf16(device: torch.device) -> bool:
     return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
 
 
-def _obstacle(option: str, factory: ClientFactory) -> str | None:
+def _obstacle(option: str, factory: ClientFactory, config: Config) -> str | None:
+    if option == "conv_kernel" and (factory.device.type, config.runtime.threads) != ("cpu", 1):
+        return "it is for a CPU, with runtime.threads 1"
+    if option == "conv_kernel" and not any(pooled_convolutions(factory.model)):
+        return "this model has no small convolution with 2×2 max pooling behind it"
     if option == "cuda_graphs" and factory.device.type != "cuda":
         return "there is no GPU"
     if option == "cuda_graphs" and factory.settings.optimizer != "sgd":

@@ -1,7 +1,8 @@
 """Large linear layers on oneDNN, which PyTorch uses for convolutions but not for these.
 
-With a small batch such a layer is bound by memory, and on an AMD EPYC oneDNN's three products
-take half as long as MKL's. Every process takes the same path, so runs still repeat.
+With a small batch such a layer is bound by memory. On an AMD EPYC with AVX-512, oneDNN's three
+products take half as long as MKL's; on one without, longer. The choice follows from the
+processor, so runs still repeat.
 """
 
 from functools import partial
@@ -13,6 +14,10 @@ from torch.nn import functional
 
 # Below this, the detour through Python costs more than it saves.
 _LEAST_WEIGHTS = 2**18
+
+
+def gains_from_onednn(device: torch.device) -> bool:
+    return device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def route_wide_layers(model: nn.Module) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from clients.conv_pool import NoKernel
 from clients.protocol import Failure, Instruction, Tensors, Update, write_tensors
 from clients.scoring import Tally, predict
 from flwr_baselines.assembly.clients import ClientFactory, Turn
@@ -61,7 +62,7 @@ class Worker:
     def _train_stack(self, instruction: Instruction, turns: Sequence[Turn]) -> list[Trained]:
         try:
             return [*self._factory.train(instruction, turns)]
-        except (MemoryError, torch.OutOfMemoryError):
+        except (MemoryError, torch.OutOfMemoryError, NoKernel):
             raise  # The machine's fault: leaving the client out would change the result.
         except Exception as error:
             if len(turns) == 1:
