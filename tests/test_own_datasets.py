@@ -1,3 +1,4 @@
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -65,11 +66,22 @@ def test_grey_arrays_get_one_channel(grey):
         ({"y_test": np.array([1, 3])}, "the label 3, which y_train never has"),
         ({"y_train": np.arange(8) % 3}, "9 images, but y_train 8 labels"),
         ({"y_test": None}, "lacks y_test"),
+        ({"x_val": CLEAN["x_test"]}, "lacks y_val"),
     ],
 )
 def test_an_ambiguous_npz_is_refused_with_the_cause(form, message):
     with pytest.raises(InputError, match=message):
         saved(**form)
+
+
+def test_an_npz_that_cannot_fit_in_memory_is_refused_with_the_numbers_unread():
+    with zipfile.ZipFile("data.npz", "w") as file:
+        file.writestr("x_train.npy", "not read")
+        file.getinfo("x_train.npy").file_size = 5 * 10**13
+    with pytest.raises(
+        InputError, match=r"^data.npz unpacks to 50,000\.0 GB .* GB of memory is free"
+    ):
+        npz("data.npz")
 
 
 def picture(path, colour, mode="RGB", size=(8, 8), **options):

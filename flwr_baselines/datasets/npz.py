@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
 from flwr_baselines.datasets.cache import cached
@@ -25,14 +26,27 @@ def npz(root: str) -> Dataset:
 
 def _decode(path: Path) -> Dataset:
     try:
-        with zipfile.ZipFile(path), np.load(path, allow_pickle=False) as file:
+        with zipfile.ZipFile(path) as packed:
+            _require_room(path, sum(member.file_size for member in packed.infolist()))
+        with np.load(path, allow_pickle=False) as file:
             arrays = dict(file)
+    except InputError:
+        raise
     except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path} is not an npz file of plain arrays: {error}") from None
     try:
         return from_arrays(arrays)
     except ValueError as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def _require_room(path: Path, unpacked: int) -> None:
+    needed = 2 * unpacked  # The arrays, and a converted copy.
+    if needed > (free := psutil.virtual_memory().available):
+        raise InputError(
+            f"{path} unpacks to {unpacked / 1e9:,.1f} GB and needs twice that to be read, but "
+            f"{free / 1e9:,.1f} GB of memory is free; an image folder need not fit in memory"
+        )
 
 
 def from_arrays(given: Mapping[str, Any]) -> Dataset:
@@ -44,7 +58,8 @@ def from_arrays(given: Mapping[str, Any]) -> Dataset:
             named |= {
                 name: half[:0] for name, half in halves.items() if half is not None and half.ndim
             }
-    if missing := [f"{v}_{s}" for s in ("train", "test") for v in "xy" if f"{v}_{s}" not in named]:
+    splits = ["train", "test", *(["val"] if named.keys() & {"x_val", "y_val"} else [])]
+    if missing := [f"{v}_{s}" for s in splits for v in "xy" if f"{v}_{s}" not in named]:
         raise ValueError(f"it lacks {', '.join(missing)}; it holds {', '.join(given) or 'nothing'}")
     leading = "train" if named["x_train"].size else "test"
     if not named[f"x_{leading}"].size:
@@ -52,7 +67,7 @@ def from_arrays(given: Mapping[str, Any]) -> Dataset:
     classes = np.unique(_labels(f"y_{leading}", named[f"y_{leading}"]))
     scale = _scale(f"x_{leading}", named[f"x_{leading}"])
     arrays: dict[str, NDArray[Any]] = {}
-    for split in ("train", "test", *(["val"] if named.keys() >= {"x_val", "y_val"} else [])):
+    for split in splits:
         x, y = f"x_{split}", f"y_{split}"
         labels = _labels(y, named[y])
         if named[x].size and _scale(x, named[x]) != scale:
