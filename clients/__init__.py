@@ -12,13 +12,14 @@ from clients.fednova import FedNovaClient
 from clients.losses import cross_entropy
 from clients.metrics import Auroc, BalancedAccuracy, MacroF1, Metric
 from clients.moon import MoonClient
-from clients.protocol import Failure, Instruction, Layout, Role, Update
+from clients.protocol import Assignment, Failure, Instruction, Layout, Role, Tensors, Update
 from clients.scaffold import ScaffoldClient
-from clients.scoring import Scoring
+from clients.scoring import Scoring, Tally
 from clients.settings import LocalTraining
 from clients.state import StateStore
 
 __all__ = [
+    "Assignment",
     "Auroc",
     "BalancedAccuracy",
     "Batch",
@@ -45,6 +46,8 @@ __all__ = [
     "ScaffoldClient",
     "Scoring",
     "StateStore",
+    "Tally",
+    "Tensors",
     "Update",
     "cross_entropy",
 ]

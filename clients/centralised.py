@@ -28,4 +28,6 @@ class CentralisedClient(Client):
     def train(self, ctx: Context) -> None:
         # The local epochs are in the count already.
         once = replace(self.settings, epochs=1)
-        Client(ctx.model, ctx.data, client_id=0, settings=once, stepper=self.stepper).train(ctx)
+        ordinary = Client(ctx.model, ctx.data, client_id=0, settings=once)
+        ordinary._stepper = self._stepper
+        ordinary.train(ctx)

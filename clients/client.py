@@ -54,7 +54,6 @@ class Client(NumPyClient):
         store: StateStore | None = None,
         initial_local: Tensors | None = None,
         scoring: Scoring | None = None,
-        stepper: Stepper | None = None,
     ) -> None:
         self.model = model
         self.data = data
@@ -69,7 +68,7 @@ class Client(NumPyClient):
             initial_local = protocol.read_tensors(model, self.layout.names(Role.LOCAL))
         self.initial_local = initial_local
         self.scoring = scoring or Scoring()
-        self.stepper = stepper or Stepper()
+        self._stepper = Stepper()
 
     # Hooks
 
@@ -88,7 +87,7 @@ class Client(NumPyClient):
 
     def train(self, ctx: Context) -> None:
         """All local steps of a round."""
-        step = self.stepper.start(self, ctx)
+        step = self._stepper.start(self, ctx)
         losses, sizes = [], []
         for batch in ctx.data.shuffled(self.settings, ctx.stream("batches")):
             losses.append(step(ctx, batch))

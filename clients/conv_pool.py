@@ -10,78 +10,19 @@ import os
 import shlex
 import subprocess
 import tempfile
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache, partial
-from itertools import chain, pairwise
+from functools import cache
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.nn.modules.utils import _pair
 
-# Past this a layer's weights leave the processor's cache, and oneDNN's blocking wins.
-_MOST_WEIGHTS = 2**16
 _REAL = {torch.float32: "float", torch.float64: "double"}
-_PAIRS: WeakKeyDictionary[nn.Module, list[list[nn.Module]]] = WeakKeyDictionary()
 
 
 class NoKernel(RuntimeError):
     """The kernel cannot be built on this machine."""
-
-
-def pooled_convolutions(model: nn.Module) -> Iterator[tuple[str, str]]:
-    """The names of each convolution that the kernel can take, and of its pooling layer.
-
-    Only a `Sequential` shows what follows what. A ReLU between the two commutes with pooling.
-    """
-    uses = Counter(layer for _, layer in model.named_modules(remove_duplicate=False))
-    for path, parent in model.named_modules():
-        if type(parent) is nn.Sequential:
-            layers = [
-                (f"{path}.{name}".lstrip("."), layer)
-                for name, layer in parent._modules.items()
-                if layer is not None and type(layer) not in (nn.ReLU, nn.Identity)
-            ]
-            for (first, conv), (second, pool) in pairwise(layers):
-                if _fits(conv, pool) and uses[conv] == uses[pool] == 1:
-                    yield first, second
-
-
-@contextmanager
-def routed(model: nn.Module) -> Iterator[None]:
-    """Meanwhile one client's ordinary model uses the kernel."""
-    if model not in _PAIRS:
-        _PAIRS[model] = [[*map(model.get_submodule, pair)] for pair in pooled_convolutions(model)]
-    for conv, pool in _PAIRS[model]:
-        vars(conv)["forward"] = partial(_for_one_client, conv)
-        vars(pool)["forward"] = lambda maps: maps
-    try:
-        yield
-    finally:
-        for layer in chain.from_iterable(_PAIRS[model]):
-            del layer.forward
-
-
-def _for_one_client(conv: Any, maps: Tensor) -> Tensor:
-    return conv_pool(maps, conv.weight.unsqueeze(0), conv.bias, conv.padding)
-
-
-def _fits(conv: nn.Module, pool: nn.Module) -> bool:
-    if type(conv) is not nn.Conv2d or type(pool) is not nn.MaxPool2d:
-        return False
-    window = [_pair(size) for size in (pool.kernel_size, pool.stride, pool.padding, pool.dilation)]
-    return (
-        window == [(2, 2), (2, 2), (0, 0), (1, 1)]
-        and not (pool.ceil_mode or pool.return_indices or isinstance(conv.padding, str))
-        and (conv.stride, conv.dilation, conv.groups) == ((1, 1), (1, 1), 1)
-        and conv.padding_mode == "zeros"
-        and conv.weight.numel() <= _MOST_WEIGHTS
-    )
 
 
 def conv_pool(

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from clients.conv_pool import conv_pool, pooled_convolutions
+from clients.conv_pool import conv_pool
+from clients.conv_routing import pooled_convolutions
 from clients.fedetf import EtfHead
 from clients.protocol import Tensors
 

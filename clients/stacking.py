@@ -56,7 +56,7 @@ class Stack:
     def _train(self, objective: Client, contexts: list[Context]) -> None:
         constants = {n: _padded([c.constants[n] for c in contexts]) for n in contexts[0].constants}
         together = self._narrowed(contexts[0], constants, len(contexts), steps=0)
-        step = objective.stepper.start(objective, together)
+        step = objective._stepper.start(objective, together)
         stages = [together]
         losses: list[Tensor] = []
         sizes: list[list[int]] = []

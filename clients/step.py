@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from clients.context import Context
-from clients.conv_pool import routed
+from clients.conv_routing import routed
 from clients.examples import Batch
 from clients.optimiser import LocalOptimiser, clip_gradients
 from clients.settings import LocalTraining

@@ -35,10 +35,10 @@ _HOMES = {
     "flwr_baselines.errors": "InputError RunError",
     "flwr_baselines.registry": "Method",
     "clients": """
-        Auroc BalancedAccuracy Batch CentralisedClient Client Context Crop CropFlip DittoClient
-        EtfHead Examples Failure FedDynClient FedEtfClient FedNovaClient Instruction Layout
-        LocalTraining MacroF1 Metric MoonClient Normalise Role ScaffoldClient Scoring StateStore
-        Update cross_entropy""",
+        Assignment Auroc BalancedAccuracy Batch CentralisedClient Client Context Crop CropFlip
+        DittoClient EtfHead Examples Failure FedDynClient FedEtfClient FedNovaClient Instruction
+        Layout LocalTraining MacroF1 Metric MoonClient Normalise Role ScaffoldClient Scoring
+        StateStore Tally Tensors Update cross_entropy""",
     "partitions": "Partition Share corrupt_labels dirichlet dirichlet_per_class iid shards split",
     "strategies": """
         AccuracyFilter Adagrad Adam Centralised ComposedStrategy Ditto Equal FedAdagrad FedAdam

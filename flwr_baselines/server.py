@@ -20,6 +20,7 @@ from flwr_baselines.runtimes.base import Absence, Runtime
 from flwr_baselines.storage.checkpoints import Checkpoints, Progress
 from flwr_baselines.storage.files import to_json, write_whole
 from flwr_baselines.storage.folder import RunFolder
+from flwr_baselines.storage.retention import StateRetention
 from flwr_baselines.storage.trees import copy_tree
 from strategies import ComposedStrategy, RoundReport, ServerSet, TensorStrategy
 from strategies.screening import first_not_finite
@@ -67,7 +68,7 @@ class RoundServer(Server):
         self._listeners = listeners
         self.profile = Profile()
         self._line: dict[str, Any] = {}
-        self._stored_versions: list[Any] = checkpoints.state_versions()
+        self._states = StateRetention(checkpoints, runtime.keep_states)
 
         self._meet_clients()
         if saved is None:
@@ -99,14 +100,14 @@ class RoundServer(Server):
                         self._checkpoints.save(self.progress)
                         last_saved = time.monotonic()
                     self._checkpoints.poll()
-                    self._release_states(self.strategy.cohort)
+                    self._states.release(self.strategy.cohort, self.progress)
                 self.profile.rounds += 1
         finally:
             # Also after an interrupt or a fault: the round under way is dropped, no other.
             self._folder.rewind(self.progress.round)
             self._checkpoints.save(self.progress)
             self._checkpoints.wait()
-            self._release_states([])
+            self._states.release([], self.progress)
         return History(), self.progress.seconds
 
     def fit_round(self, server_round: int, timeout: float | None) -> None:
@@ -230,19 +231,6 @@ class RoundServer(Server):
         self.progress = self._with_scores(progress, scores)
         for listener in self._listeners:
             listener(line)
-
-    def _release_states(self, trained: Iterable[int]) -> None:
-        """Let go of client states that neither the run nor a checkpoint refers to any more."""
-        stored = self._checkpoints.state_versions()
-        needed = [*stored, self.progress.state_versions]
-        clients = set(trained)
-        for dropped in self._stored_versions:
-            if not any(dropped is versions for versions in stored):
-                clients.update(np.flatnonzero(dropped != stored[0]).tolist())
-        self._stored_versions = stored
-        for client_id in clients:
-            if versions := {int(each[client_id]) for each in needed} - {0}:
-                self._runtime.keep_states(client_id, versions)
 
 
 def _too_few_answers(server_round: int, report: RoundReport, needed: int) -> RunError:

@@ -25,6 +25,14 @@ def scratch_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def figures_only_where_asked_for(request, monkeypatch):
+    """Drawing them takes longer than a tiny run. Other processes draw them all the same."""
+    if not request.node.get_closest_marker("figures"):
+        for name in ("draw_curves", "draw_partition"):
+            monkeypatch.setattr(f"flwr_baselines.session.{name}", lambda *arguments: None)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda"):
         import torch

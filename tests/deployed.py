@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 import tiny
-from processes import free_port, started
+from processes import forked, free_port
 
 
 class Deployment:
@@ -20,7 +20,7 @@ class Deployment:
         return self._start("client", "--id", ids, *options)
 
     def _start(self, role, *options):
-        process = started(role, self.config, "--address", self.address, *options)
+        process = forked(role, self.config, "--address", self.address, *options)
         return self._stack.enter_context(process)
 
 

@@ -4,6 +4,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import nn
 
 from flwr_baselines import Client, Filter, Metric, Sampler, ScaffoldClient, ServerOptimizer
@@ -102,6 +103,13 @@ class Unsound(Client):
 
 def linear(classes):
     return nn.Sequential(nn.Flatten(), nn.Linear(1024, classes))
+
+
+def with_ballast(classes, megabytes):
+    """Quick to train, but heavy enough that a copy kept each round would show."""
+    model = linear(classes)
+    model.register_buffer("ballast", torch.zeros(megabytes * 250_000))
+    return model
 
 
 def with_layer_norm(classes):

@@ -1,5 +1,7 @@
 """The command line as real processes."""
 
+import multiprocessing
+import os
 import socket
 import subprocess
 import sys
@@ -8,6 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+
+from flwr_baselines import cli
 
 ROOT = Path(__file__).parents[1]
 PROGRAM = [sys.executable, str(ROOT / "run.py")]
@@ -22,11 +26,57 @@ def command(*arguments, **options):
 @contextmanager
 def started(*arguments, **options):
     """A running command, whose stdout and stderr together are in its `log` file."""
-    log = Path(f"process-{time.monotonic_ns()}.log").resolve()
-    with log.open("w") as file:
+    with (log := new_log()).open("w") as file:
         process = psutil.Popen(
             [*PROGRAM, *map(str, arguments)], stdout=file, stderr=file, **options
         )
+    with ended_afterwards(process, log):
+        yield process
+
+
+@contextmanager
+def forked(*arguments):
+    """As `started`, from a process that has imported torch already, which saves seconds each."""
+    (log := new_log()).touch()
+    with ended_afterwards(Fork([*map(str, arguments)], log), log) as process:
+        yield process
+
+
+class Fork(psutil.Process):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["flwr_baselines.cli", "flwr_baselines.deployment.commands", "own_code", "tiny"]
+    )
+
+    def __init__(self, arguments, log):
+        self._child = self.context.Process(target=be_program, args=(arguments, {**os.environ}, log))
+        self._child.start()
+        super().__init__(self._child.pid)
+
+    def poll(self):
+        return self._child.exitcode
+
+    def wait(self, timeout=None):
+        self._child.join(timeout)
+        return self.poll()
+
+
+def be_program(arguments, environment, log):
+    os.environ.clear()
+    os.environ.update(environment)
+    with log.open("w") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    sys.argv[1:] = arguments
+    cli.main()
+
+
+def new_log():
+    return Path(f"process-{time.monotonic_ns()}.log").resolve()
+
+
+@contextmanager
+def ended_afterwards(process, log):
     process.log = log
     try:
         yield process

@@ -47,6 +47,7 @@ def test_links_between_the_docs_lead_somewhere():
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 
+@pytest.mark.figures
 def test_the_readmes_commands_and_python_example_run():
     readme = (ROOT / "README.md").read_text("utf-8")
     lines = re.findall(r"^python run\.py (.*?)\s*(?:#.*)?$", readme, re.MULTILINE)

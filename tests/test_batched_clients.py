@@ -42,17 +42,20 @@ def network(name, **keys):
     return recipe.build(torch.device("cpu")).double()
 
 
-def clients_of(model, kind=Client, settings=SETTINGS, sizes=SIZES, **options):
+def clients_of(model, kind=Client, settings=SETTINGS, sizes=SIZES, stepper=None, **options):
     torch.manual_seed(0)
     device = next(model.parameters()).device
     images = torch.randint(256, (sum(sizes), 3, 16, 16), dtype=torch.uint8).to(device)
     labels = torch.randint(5, (sum(sizes),)).to(device)
     pool = Examples(images, labels, None, lambda x: x.double() / 128 - 1, CropFlip(2))
     shares = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
-    return [
+    clients = [
         kind(model, replace(pool, indices=share), client_id=k, settings=settings, **options)
         for k, share in enumerate(shares)
     ]
+    for client in clients if stepper else ():
+        client._stepper = stepper
+    return clients
 
 
 def assert_agree(found, expected, tolerance=1e-9):

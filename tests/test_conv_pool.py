@@ -5,7 +5,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from clients.conv_pool import conv_pool, pooled_convolutions, routed
+from clients.conv_pool import conv_pool
+from clients.conv_routing import pooled_convolutions, routed
 
 
 def plain(maps, weight, bias, padding):

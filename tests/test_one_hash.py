@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -98,12 +99,24 @@ def test_the_local_engine_never_imports_ray():
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
-def test_two_runs_side_by_side_finish_500_rounds_and_leave_nothing_behind():
+def memory_until(last_round, process, out, temp):
+    """The most that the run's processes hold meanwhile. Ray must spill nothing."""
+    family, most = [process, *process.children(recursive=True)], 0
+    while (most == 0 or rounds_done(out) < last_round) and process.poll() is None:
+        most = max(most, sum(member.memory_info().rss for member in alive(family)))
+        assert not list(Path(temp).glob("*/session_*/ray_spilled_objects*/*"))
+        time.sleep(0.05)
+    assert most, process.log.read_text()
+    return most
+
+
+def test_two_runs_side_by_side_finish_500_rounds_without_a_leak_and_leave_nothing_behind():
     long = {
         **RAY,
         "runtime.workers": 1,
         "rounds": 500,
         "clients_per_round": 1,
+        "model": {"name": "own_code:with_ballast", "megabytes": 2},
         "evaluation.every": 0,
     }
     config = tiny.write_config("c.yaml", long)
@@ -115,6 +128,8 @@ def test_two_runs_side_by_side_finish_500_rounds_and_leave_nothing_behind():
         wait_until(lambda: rounds_done("first") >= 5, first)
         family = first.children(recursive=True) + second.children(recursive=True)
         assert list(Path(temp).iterdir())
+        early, late = (memory_until(last, first, "first", temp) for last in (250, 490))
+        assert late - early < 240 * 2e6 / 4, "one model in four rounds or more is kept"
         ends(first), ends(second)
         assert not alive(family) and not list(Path(temp).iterdir())
     assert tiny.outcome("first") == tiny.outcome("second")

@@ -1,7 +1,5 @@
-import errno
 import hashlib
 import json
-import os
 from pathlib import Path
 
 import numpy as np
@@ -12,20 +10,16 @@ from safetensors.torch import load_file
 from torch.nn import functional
 
 import flwr_baselines
-from flwr_baselines import InputError, RunError
+from flwr_baselines import InputError
 from flwr_baselines.datasets.digits import digits
-from flwr_baselines.runtimes import hardware
 from flwr_baselines.storage.folder import RunFolder
-
-
-def resume(out, **overrides):
-    return flwr_baselines.resume(out, overrides=overrides, progress=False)
 
 
 def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+@pytest.mark.figures
 def test_the_files_agree_with_an_independent_evaluation():
     summary = tiny.run("out", {"rounds": 5, "evaluation.batch_size": 7})
     metrics, dataset = tiny.lines("out"), digits()
@@ -85,7 +79,7 @@ def test_a_saved_partition_serves_another_run():
     )
     assert second["partition_sha256"] == first["partition_sha256"]
     Path("first/partition.json").unlink()
-    assert resume("second", rounds=5)["rounds"] == 5
+    assert tiny.resume("second", rounds=5)["rounds"] == 5
 
 
 def test_a_run_is_never_overwritten():
@@ -96,7 +90,7 @@ def test_a_run_is_never_overwritten():
     with pytest.raises(InputError, match=r"holds another run: its client\.lr is 0\.05, not 0\.1"):
         tiny.run("out", {"client.lr": 0.1}, resume=True)
     with pytest.raises(InputError, match="3 is fewer than the 4 already run"):
-        resume("out", rounds=3)
+        tiny.resume("out", rounds=3)
     assert tiny.run("out", resume=True)["rounds"] == 4
     assert contents("out") == before
 
@@ -112,7 +106,7 @@ def test_a_users_own_file_is_never_overwritten(name):
 def test_a_second_resume_of_one_folder_is_refused():
     tiny.run("out")
     with RunFolder("out").locked(), pytest.raises(InputError, match="in use"):
-        resume("out", rounds=9)
+        tiny.resume("out", rounds=9)
 
 
 @pytest.mark.parametrize(
@@ -140,124 +134,7 @@ def test_bad_input_is_refused_before_anything_is_written(overrides, message):
 def test_a_run_can_be_extended_unless_its_schedule_depends_on_the_rounds():
     tiny.run("out", {"strategy": "fedadam"})
     expected = tiny.weights_hash("long", {"strategy": "fedadam", "rounds": 7})
-    assert resume("out", rounds=7)["weights_sha256"] == expected
+    assert tiny.resume("out", rounds=7)["weights_sha256"] == expected
     tiny.run("cosine", {"client.lr_schedule": "cosine"})
     with pytest.raises(InputError, match="cosine schedule"):
-        resume("cosine", rounds=7)
-
-
-@pytest.mark.parametrize(
-    "victim", ["manifest-*4.json", "model-*4.*", "state-*4.*", "clients/*/4.*"]
-)
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(victim, caplog):
-    overrides = {"strategy": "scaffold", "checkpoint.every": 1}
-    tiny.run("out", overrides)
-    assert len(list(Path("out/checkpoint").glob("manifest-*"))) == 2
-    file = next(Path("out/checkpoint").glob(victim))
-    raw = bytearray(file.read_bytes())
-    raw[-9] ^= 1
-    file.write_bytes(raw)
-    expected = tiny.weights_hash("whole", {**overrides, "rounds": 6})
-    assert resume("out", rounds=6)["weights_sha256"] == expected
-    assert "damaged" in caplog.text and tiny.timeless("out") == tiny.timeless("whole")
-
-
-def test_with_no_whole_checkpoint_the_metrics_are_not_thrown_away():
-    tiny.run("out")
-    for manifest in Path("out/checkpoint").glob("manifest-*"):
-        manifest.write_text("")
-    with pytest.raises(InputError, match="no whole checkpoint"):
-        resume("out", rounds=6)
-    assert len(tiny.lines("out")) == 4
-
-
-def test_a_checkpoint_writes_only_the_client_states_that_changed():
-    overrides = {"strategy": "scaffold", "clients_per_round": 2, "rounds": 6}
-    tiny.run("out", overrides)
-
-    def stamps():
-        return {p: p.stat().st_mtime_ns for p in Path("out/checkpoint/clients").glob("*/*")}
-
-    before = stamps()
-    resume("out", rounds=7)
-    written = {path for path, stamp in stamps().items() if before.get(path) != stamp}
-    assert sorted(int(path.parent.name) for path in written) == tiny.lines("out")[-1]["clients"]
-
-
-def test_when_every_client_diverges_the_last_good_round_stays():
-    with pytest.raises(RunError, match=r"round \d: every client failed.*lower client\.lr"):
-        tiny.run("out", {"client.lr": 1e30, "client.weight_decay": 1})
-    assert flwr_baselines.evaluate("out")["last"]["round"] == len(tiny.lines("out"))
-
-
-@pytest.mark.parametrize("victim", ["state-00000003", "3.partial"])
-def test_a_full_disk_ends_the_run_with_the_cause_and_spares_the_checkpoint(victim, monkeypatch):
-    overrides = {"strategy": "scaffold", "checkpoint.every": 1}
-    write, full = Path.write_bytes, []
-
-    def fill_up(path, content):
-        if full or victim in path.name:
-            full.append(write(path, content[:10]))
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return write(path, content)
-
-    with monkeypatch.context() as patch, pytest.raises(RunError, match="No space left"):
-        patch.setattr(Path, "write_bytes", fill_up)
-        tiny.run("out", overrides)
-    assert resume("out")["weights_sha256"] == tiny.weights_hash("whole", overrides)
-
-
-def test_changed_data_is_refused_and_other_versions_warn(caplog):
-    arrays = dict(digits().arrays)
-    np.savez("data.npz", **arrays)
-    tiny.run("out", {"data": {"name": "npz", "root": "data.npz"}})
-    file = Path("out/provenance.json")
-    file.write_text(file.read_text().replace(f'"numpy": "{np.__version__}"', '"numpy": "0.1"'))
-    Path("data.npz").rename("moved.npz")
-    resume("out", **{"rounds": 5, "data.root": "moved.npz"})
-    assert f"numpy 0.1, now {np.__version__}" in caplog.text
-    np.savez("moved.npz", **arrays | {"x_train": 255 - arrays["x_train"]})
-    with pytest.raises(InputError, match="the data is not what the run in out began on"):
-        resume("out", rounds=6)
-
-
-def test_a_run_leaves_the_callers_torch_as_it_was():
-    torch.manual_seed(3)
-    expected, threads = torch.rand(1), torch.get_num_threads()
-    torch.manual_seed(3)
-    tiny.run("out")
-    assert torch.rand(1) == expected and torch.get_num_threads() == threads
-
-
-@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
-def test_the_worker_count_follows_cpu_affinity():
-    allowed = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, [min(allowed)])
-    try:
-        assert hardware.usable_cores() == 1
-    finally:
-        os.sched_setaffinity(0, allowed)
-
-
-def test_workers_are_spread_over_the_gpus_several_to_each():
-    gpus = [torch.device("cuda", index) for index in range(2)]
-    runtime = flwr_baselines.Config().runtime
-    assert hardware.place_workers(runtime, gpus, cohort=10, cores=16) == gpus * 4
-    assert hardware.place_workers(runtime, gpus, cohort=3, cores=16) == [*gpus, gpus[0]]
-
-
-def test_a_cohort_that_cannot_fit_in_memory_is_refused_with_the_numbers():
-    crowd = {"partition.clients": 10**6, "clients_per_round": 10**6, "model": "resnet18"}
-    with pytest.raises(
-        InputError, match=r"1,000,000 models take 44,6\d\d\.\d GB of this machine's"
-    ):
-        tiny.run("out", {**crowd, "strategy.weighting": "median"})
-
-
-def test_running_out_of_gpu_memory_names_the_settings_to_lower(monkeypatch):
-    def exhausted(self, ctx):
-        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
-
-    monkeypatch.setattr(flwr_baselines.Client, "train", exhausted)
-    with pytest.raises(RunError, match=r"CUDA out of memory.*lower runtime\.workers"):
-        tiny.run("out")
+        tiny.resume("cosine", rounds=7)

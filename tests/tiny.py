@@ -46,6 +46,10 @@ def run(out, overrides=None, **options):
     return flwr_baselines.run(CONFIG, out, overrides=overrides, progress=False, **options)
 
 
+def resume(out, **overrides):
+    return flwr_baselines.resume(out, overrides=overrides, progress=False)
+
+
 def weights_hash(out, overrides=None):
     return run(out, overrides)["weights_sha256"]
 

@@ -145,9 +145,9 @@ class ClientFactory:
             store=store,
             initial_local=self.recipe.initial_local,
             scoring=self.scoring,
-            stepper=self._stepper,
             **self._further,
         )
+        client._stepper = self._stepper
         return client
 
     def blank_tally(self) -> Tally:

@@ -18,8 +18,9 @@ from flwr_baselines.assembly import partition as partitioning
 from flwr_baselines.assembly.clients import ClientFactory, ClientRecipe
 from flwr_baselines.assembly.data import load_dataset
 from flwr_baselines.assembly.method import complete, find_method, import_paths, settle
-from flwr_baselines.assembly.model import ModelRecipe, load_start
+from flwr_baselines.assembly.model import ModelRecipe
 from flwr_baselines.assembly.scores import Selection, choose_selection
+from flwr_baselines.assembly.start_weights import load_start
 from flwr_baselines.assembly.strategy import build_strategy
 from flwr_baselines.assembly.tuning import choose_tuning
 from flwr_baselines.config.loader import load_config

@@ -1,31 +1,23 @@
-"""The options that trade the last bits for speed: which to use, and whether each works here."""
+"""The options that trade the last bits for speed: which of them a run uses."""
 
 import logging
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
-import numpy as np
 import torch
-from torch import Tensor, nn
 
-from clients import Instruction, protocol
-from clients.conv_pool import pooled_convolutions
+from clients.conv_routing import pooled_convolutions
 from clients.stacking import opts_in
 from flwr_baselines.assembly.clients import ClientFactory, Tuning
+from flwr_baselines.assembly.self_check import disagreement
 from flwr_baselines.config.schema import Config
 from flwr_baselines.runtimes.hardware import usable_cores
-from partitions import Partition, Share
 
 _log = logging.getLogger(__name__)
 
 # Past this size a model fills the device with one client's batch, and stacking gains nothing.
 _SMALL_MODEL = {"cpu": 100_000, "cuda": 1_000_000}
 _STACK = {"cpu": 5, "cuda": 10}
-# How far, as a share of its length, an option's update may lie from the plain one.
-_TOLERANCE = 0.05
-_TOLERANCE_BF16 = 0.5
 
 
 def choose_tuning(config: Config, factory: ClientFactory) -> Tuning:
@@ -33,7 +25,7 @@ def choose_tuning(config: Config, factory: ClientFactory) -> Tuning:
     wanted, tuning = _wanted(config, factory), Tuning()
     for option in ("precision", "batch_clients", "conv_kernel", "compile", "cuda_graphs"):
         if (trial := replace(tuning, **{option: getattr(wanted, option)})) != tuning:
-            if obstacle := _obstacle(option, factory, config) or _disagreement(
+            if obstacle := _obstacle(option, factory, config) or disagreement(
                 factory, tuning, trial
             ):
                 _log.warning("runtime.%s stays off: %s.", option, obstacle)
@@ -99,50 +91,3 @@ def _obstacle(option: str, factory: ClientFactory, config: Config) -> str | None
     if option in ("batch_clients", "cuda_graphs") and not opts_in(factory.client_class):
         return f"{factory.client_class.__name__} does not declare itself stackable"
     return None
-
-
-def _disagreement(factory: ClientFactory, plain: Tuning, trial: Tuning) -> str | None:
-    """Train two small clients both ways."""
-    with _without_dropout(factory.model):
-        expected = _probe(factory, plain)
-        try:
-            found = _probe(factory, trial)
-        except Exception as error:  # Whatever the cause, the plain path still works.
-            return str(error).strip().splitlines()[0] if str(error).strip() else repr(error)
-    distance = float((found - expected).norm() / expected.norm().clamp(min=1e-30))
-    if not distance <= (_TOLERANCE_BF16 if trial.precision == "bf16" else _TOLERANCE):
-        return f"its update lies {distance:.0%} from the plain one"
-    return None
-
-
-def _probe(factory: ClientFactory, tuning: Tuning) -> Tensor:
-    recipe, size = factory.recipe, factory.settings.batch_size
-    rng = np.random.default_rng(0)
-    pool = next((s.train for s in recipe.partition.clients if len(s.train)), None)
-    if pool is None:
-        return torch.zeros(1)  # A server without data trains nothing.
-    shares = [Share(rng.choice(pool, count), pool[:0]) for count in (size, max(size - 1, 1))]
-    one_step = recipe.client.model_copy(update={"epochs": 1, "wsm": False})
-    probe = replace(recipe, partition=Partition(shares, pool[:0]), client=one_step, tuning=tuning)
-    start = protocol.read_tensors(factory.model, factory.layout.roles)
-    instruction = Instruction(1, {name: start[name] for name in factory.layout.shared})
-    try:
-        results = factory.like(probe).train(instruction, [(0, {}), (1, {})])
-    finally:
-        protocol.write_tensors(factory.model, start)
-    names = factory.layout.names(protocol.Role.TRAINABLE)
-    moves = [(u.tensors[name] - start[name]).flatten() for u, _ in results for name in names]
-    return torch.cat(moves).double() if moves else torch.zeros(1)
-
-
-@contextmanager
-def _without_dropout(model: nn.Module) -> Iterator[None]:
-    """The two paths draw different masks."""
-    rates = {m: m.p for m in model.modules() if isinstance(m, nn.modules.dropout._DropoutNd)}
-    for layer in rates:
-        layer.p = 0.0
-    try:
-        yield
-    finally:
-        for layer, rate in rates.items():
-            layer.p = rate

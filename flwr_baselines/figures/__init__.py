@@ -1,1 +1,3 @@
 """Matplotlib figures, drawn without a display."""
+
+__all__: list[str] = []

@@ -1,0 +1,57 @@
+"""Saved or pretrained weights, fitted into the model that a run starts from."""
+
+import logging
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import nn
+
+from clients.protocol import Tensors
+from flwr_baselines.config.schema import ModelConfig
+from flwr_baselines.errors import KeyProblem
+from flwr_baselines.models import stock
+
+_log = logging.getLogger(__name__)
+
+
+def load_start(model: nn.Module, config: ModelConfig) -> None:
+    """The weights that the config starts from, if it names any."""
+    if config.weights is not None:
+        try:
+            saved = load_file(config.weights)
+        except (OSError, SafetensorError) as error:
+            problem = f"{config.weights} is not a safetensors file: {error}"
+            raise KeyProblem("model.weights", problem) from None
+        _load(model, saved, config.weights)
+    elif isinstance(model, stock.StockClassifier) and config.pretrained:
+        _load(model, stock.pretrained_weights(config.name), config.name)
+
+
+def _load(model: nn.Module, saved: Tensors, source: str) -> None:
+    own = model.state_dict()
+    if isinstance(model, stock.StockClassifier) and not any(n.startswith("body.") for n in saved):
+        saved = {model.own_name(name): tensor for name, tensor in saved.items()}
+
+    def head_of(tensors: Tensors) -> dict[str, torch.Size]:
+        return {name: t.shape for name, t in tensors.items() if name.startswith("head.")}
+
+    if head_of(saved) != head_of(own):
+        _log.info("The head in %s does not fit this task, so a new one takes its place.", source)
+        saved = {n: t for n, t in saved.items() if n not in head_of(saved)}
+        saved |= {name: own[name] for name in head_of(own)}
+    # Files from before PyTorch counted batches lack the counters.
+    saved = {n: t for n, t in own.items() if n.endswith("num_batches_tracked")} | saved
+    faults = [
+        *(f"it lacks {name}" for name in own if name not in saved),
+        *(f"the model has no {name}" for name in saved if name not in own),
+        *(
+            f"{name} has shape {list(saved[name].shape)}, not {list(tensor.shape)}"
+            for name, tensor in own.items()
+            if name in saved and saved[name].shape != tensor.shape
+        ),
+    ]
+    if faults:
+        more = f", and {len(faults) - 1} more" if len(faults) > 1 else ""
+        raise KeyProblem("model.weights", f"{source} does not fit the model: {faults[0]}{more}")
+    model.load_state_dict(saved)
