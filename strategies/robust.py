@@ -17,12 +17,12 @@ class _MiddleMean(Weighting):
     streams = False
 
     @abstractmethod
-    def cut(self, count: int) -> int:
+    def _cut(self, count: int) -> int:
         """How many of `count` values to drop at each end."""
 
     def average(self, updates: Iterable[Update], current: Tensors) -> Tensors:
         held = list(updates)
-        cut = self.cut(len(held))
+        cut = self._cut(len(held))
         average = {}
         for name in current:
             ordered = torch.stack([update.tensors[name] for update in held]).sort(dim=0).values
@@ -33,7 +33,7 @@ class _MiddleMean(Weighting):
 class Median(_MiddleMean, name="median"):
     """The middle value, or the mean of the middle two."""
 
-    def cut(self, count: int) -> int:
+    def _cut(self, count: int) -> int:
         return (count - 1) // 2
 
 
@@ -45,5 +45,5 @@ class TrimmedMean(_MiddleMean, name="trimmed_mean"):
             raise ValueError(f"trim must be at least 0 and under 0.5, not {trim}")
         self.trim = trim
 
-    def cut(self, count: int) -> int:
+    def _cut(self, count: int) -> int:
         return int(count * Fraction(str(self.trim)))

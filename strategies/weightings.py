@@ -22,7 +22,7 @@ class WeightedMean(Weighting):
     @abstractmethod
     def weight(self, update: Update) -> float: ...
 
-    def rescale(self, summed: Tensor, total: float, count: int, current: Tensor) -> Tensor:
+    def _rescale(self, summed: Tensor, total: float, count: int, current: Tensor) -> Tensor:
         """A trainable tensor's average, from the weighted sum of `count` clients."""
         return summed.div_(total)
 
@@ -36,7 +36,7 @@ class WeightedMean(Weighting):
             total, count = total + weight, count + 1
         roles = self.federation.layout.roles
         return {
-            name: self.rescale(summed, total, count, current[name])
+            name: self._rescale(summed, total, count, current[name])
             if roles[name] is Role.TRAINABLE
             else summed.div_(total)
             for name, summed in sums.items()
@@ -68,7 +68,7 @@ class _ByPopulation(Samples):
 class Stale(_ByPopulation, name="stale"):
     """Σ_K p_k w_k + (1 − Σ_K p_k) w: absent clients count as if they had returned w."""
 
-    def rescale(self, summed: Tensor, total: float, count: int, current: Tensor) -> Tensor:
+    def _rescale(self, summed: Tensor, total: float, count: int, current: Tensor) -> Tensor:
         return summed.add_(current, alpha=self._examples - total).div_(self._examples)
 
 
@@ -77,7 +77,7 @@ class Pdp(_ByPopulation, name="pdp"):
 
     _warned = False
 
-    def rescale(self, summed: Tensor, total: float, count: int, current: Tensor) -> Tensor:
+    def _rescale(self, summed: Tensor, total: float, count: int, current: Tensor) -> Tensor:
         divisor = count * self._examples / len(self.federation.sizes)
         if not self._warned and not 2 / 3 <= total / divisor <= 3 / 2:
             self._warned = True
