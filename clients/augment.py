@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -22,10 +23,10 @@ class Crop:
         # With a row's pixels and channels as one axis, a crop copies whole runs of bytes.
         rows = images.permute(0, 2, 3, 1).reshape(count, height, width * channels)
         padded = functional.pad(rows, (pad * channels, pad * channels, pad, pad))
-        windows = padded.unfold(1, height, 1).unfold(2, width * channels, channels)
-        offsets = torch.from_numpy(rng.integers(2 * pad + 1, size=(2, count)))
-        top, left = offsets.to(images.device, non_blocking=True)
-        cut = windows[torch.arange(count, device=images.device), top, left]
+        top, left = rng.integers(2 * pad + 1, size=(2, count, 1))
+        lines = np.arange(count)[:, None] * padded.shape[1] + top + np.arange(height)
+        starts = lines * padded.shape[2] + left * channels
+        cut = _select(padded.flatten().unfold(0, width * channels, 1), starts.ravel())
         return cut.reshape(count, height, width, channels).permute(0, 3, 1, 2)
 
 
@@ -34,10 +35,16 @@ class CropFlip(Crop):
 
     def __call__(self, images: Tensor, rng: np.random.Generator) -> Tensor:
         pixels = super().__call__(images, rng).permute(0, 2, 3, 1)
-        chosen = torch.from_numpy(np.flatnonzero(rng.random(len(images)) < 0.5))
-        chosen = chosen.to(images.device, non_blocking=True)
-        pixels.index_copy_(0, chosen, pixels.index_select(0, chosen).flip(2))
-        return pixels.permute(0, 3, 1, 2)
+        chosen = np.flatnonzero(rng.random(len(images)) < 0.5)
+        both = torch.cat([pixels, _select(pixels, chosen).flip(2)])
+        order = np.arange(len(images))
+        order[chosen] = np.arange(len(images), len(both))
+        return _select(both, order).permute(0, 3, 1, 2)
+
+
+def _select(tensor: Tensor, rows: NDArray[np.int64]) -> Tensor:
+    """This copies blocks of memory, where indexing and `index_copy_` go byte by byte."""
+    return tensor.index_select(0, torch.from_numpy(rows).to(tensor.device, non_blocking=True))
 
 
 class Normalise:
