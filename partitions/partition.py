@@ -3,6 +3,8 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,14 @@ class Share:
 class Partition:
     clients: list[Share]
     server: Indices
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As one array: three for each of 100,000 clients take seconds to reach a worker."""
+        lists = self._lists()
+        return _unpickle, (np.concatenate(lists), [len(own) for own in lists])
+
+    def _lists(self) -> list[Indices]:
+        return [*(own for s in self.clients for own in (s.train, s.holdout, s.test)), self.server]
 
     def to_json(self) -> str:
         clients = [
@@ -57,8 +67,12 @@ class Partition:
         for client, share in enumerate(self.clients):
             if len(share.train) == 0:
                 raise ValueError(f"client {client} has no training examples")
-        lists = [part for share in self.clients for part in vars(share).values()]
-        _check_disjoint([*lists, self.server], examples)
+        _check_disjoint(self._lists(), examples)
+
+
+def _unpickle(joined: Indices, lengths: list[int]) -> Partition:
+    *lists, server = (joined[a:b] for a, b in pairwise(accumulate(lengths, initial=0)))
+    return Partition([*map(Share, lists[0::3], lists[1::3], lists[2::3])], server)
 
 
 def split(
@@ -91,10 +105,17 @@ def split(
 def cut_share(
     own: Indices, rng: np.random.Generator, holdout: float, test: float, keep: float
 ) -> Share:
-    kept = rng.permutation(own)[: max(int(len(own) * exact(keep)), 1)]
-    first = max(int(len(kept) * (1 - exact(holdout) - exact(test))), 1)
-    second = max(len(kept) - int(len(kept) * exact(test)), first) if holdout else first
-    return Share(kept[:first], kept[first:second], kept[second:])
+    first, second, kept = _cuts(len(own), holdout, test, keep)
+    drawn = rng.permutation(own)
+    return Share(drawn[:first], drawn[first:second], drawn[second:kept])
+
+
+@lru_cache(maxsize=1024)  # Exact fractions are slow, and many clients have one size.
+def _cuts(size: int, holdout: float, test: float, keep: float) -> tuple[int, int, int]:
+    kept = max(int(size * exact(keep)), 1)
+    first = max(int(kept * (1 - exact(holdout) - exact(test))), 1)
+    second = max(kept - int(kept * exact(test)), first) if holdout else first
+    return first, second, kept
 
 
 def deal_by_class(

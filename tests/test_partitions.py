@@ -1,3 +1,4 @@
+import pickle
 from functools import partial
 
 import numpy as np
@@ -73,6 +74,14 @@ def test_a_split_follows_from_the_seed_and_survives_json(problem, holdout):
     first, second = (split(labels, dirichlet, clients, rng(seed), holdout=holdout) for _ in "12")
     assert first.to_json() == second.to_json() == Partition.from_json(first.to_json()).to_json()
     assert all(len(share.train) >= 1 for share in first.clients)
+
+
+@given(problems(), st.sampled_from([0, 0.3]), st.sampled_from([0, 0.3]))
+def test_a_partition_reaches_a_worker_whole(problem, holdout, test):
+    labels, clients, seed = problem
+    drawn = split(labels, dirichlet, clients, rng(seed), holdout=holdout, test=test)
+    sent = Partition(drawn.clients[1:], server=drawn.clients[0].train)
+    assert pickle.loads(pickle.dumps(sent)).to_json() == sent.to_json()
 
 
 @pytest.mark.parametrize(
