@@ -40,9 +40,11 @@ def read_yaml(path: Path) -> tuple[dict[str, Any], dict[KeyPath, int]]:
         raise InputError(f"{path}: has {path.stat().st_size:,} bytes; the limit is {MAX_BYTES:,}")
     reader = _Reader(str(path))
     values = reader.read(decode_text(raw))
-    if not isinstance(values, dict | None):
+    if values is None:  # As a failed save leaves it; the defaults would train the wrong thing.
+        raise InputError(f"{path}: holds no settings; write {{}} to take every default")
+    if not isinstance(values, dict):
         raise InputError(f"{path}: expected lines of the form `key: value`")
-    return values or {}, reader.lines
+    return values, reader.lines
 
 
 def parse_value(text: str, source: str) -> Any:
@@ -89,6 +91,8 @@ class _Reader:
             problem = " ".join(filter(None, [error.context, error.problem]))
             if "'\\t'" in problem:
                 problem = "YAML allows no tabs here; use spaces"
+            elif "'`'" in problem:
+                problem = "a backtick cannot start a value; remove any Markdown fences"
             elif "double-quoted" in problem and "escape" in problem:
                 problem = "a backslash in double quotes starts an escape; use single quotes"
             elif "mapping values are not allowed" in problem:
