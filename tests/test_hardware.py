@@ -3,18 +3,28 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny
 import torch
 
 import flwr_baselines
-from flwr_baselines import InputError, RunError
+from flwr_baselines import InputError, RunError, allowance
+from flwr_baselines.datasets.npz import npz
 from flwr_baselines.runtimes import hardware
 from flwr_baselines.runtimes.engines import Simulated
 
 
 def workers():
     return int(Simulated(flwr_baselines.load_config({"runtime.device": "cpu"})).where.split()[1])
+
+
+def join_cgroups(membership, files, monkeypatch):
+    for name, text in {**files, "membership": membership}.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(f"{text}\n")
+    monkeypatch.setattr(allowance, "_OWN_CGROUPS", Path("membership"))
+    monkeypatch.setattr(allowance, "_CGROUPS", Path())
 
 
 def test_a_run_leaves_the_callers_torch_as_it_was():
@@ -55,13 +65,31 @@ def test_the_worker_count_follows_cpu_affinity():
     ],
 )
 def test_the_worker_count_follows_a_cgroups_quota(membership, files, expected, monkeypatch):
-    for name, text in {**files, "membership": membership}.items():
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text(f"{text}\n")
-    monkeypatch.setattr(hardware, "_OWN_CGROUPS", Path("membership"))
-    monkeypatch.setattr(hardware, "_CGROUPS", Path())
+    join_cgroups(membership, files, monkeypatch)
     monkeypatch.setattr("joblib.cpu_count", lambda: 8)
     assert workers() == expected
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/job/step", {"job/memory.max": 10**8, "job/step/memory.max": "max"}),
+        (
+            "4:memory:/job",
+            {"memory/job/memory.limit_in_bytes": 10**8, "memory/memory.limit_in_bytes": 2**63},
+        ),
+    ],
+)
+def test_refusals_follow_a_cgroups_memory_limit(membership, files, monkeypatch):
+    tiny.run("data-in-cache")
+    join_cgroups(membership, files, monkeypatch)
+    with pytest.raises(InputError, match=r"3 models take 0\.1 GB of the 0\.1 at hand"):
+        tiny.run(
+            "out", {"model": "resnet18", "clients_per_round": 3, "strategy.weighting": "median"}
+        )
+    np.savez("small.npz", x_train=np.zeros((4, 8, 8), np.uint8), y_train=np.arange(4))
+    with pytest.raises(InputError, match=r"0\.0 GB of memory is free"):
+        npz("small.npz")
 
 
 def test_workers_are_spread_over_the_gpus_several_to_each():
@@ -73,9 +101,7 @@ def test_workers_are_spread_over_the_gpus_several_to_each():
 
 def test_a_cohort_that_cannot_fit_in_memory_is_refused_with_the_numbers():
     crowd = {"partition.clients": 10**6, "clients_per_round": 10**6, "model": "resnet18"}
-    with pytest.raises(
-        InputError, match=r"1,000,000 models take 44,6\d\d\.\d GB of this machine's"
-    ):
+    with pytest.raises(InputError, match=r"1,000,000 models take 44,6\d\d\.\d GB of the"):
         tiny.run("out", {**crowd, "strategy.weighting": "median"})
 
 

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 import numpy as np
-import psutil
 
 from clients import Role
 from clients.scoring import predict
 from flwr_baselines import plugins
+from flwr_baselines.allowance import usable_memory
 from flwr_baselines.assembly.clients import ClientFactory
 from flwr_baselines.config.schema import Config
 from flwr_baselines.errors import KeyProblem
@@ -51,11 +51,11 @@ def require_workable(strategy: TensorStrategy) -> None:
     ):
         return
     needed = strategy.clients_per_round * sum(t.nbytes for t in strategy.weights.values())
-    if needed > (memory := psutil.virtual_memory().total):
+    if needed > (memory := usable_memory()):
         raise KeyProblem(
             "clients_per_round",
             f"this strategy holds a whole cohort at once, and {strategy.clients_per_round:,} "
-            f"models take {needed / 1e9:,.1f} GB of this machine's {memory / 1e9:,.1f}; lower it",
+            f"models take {needed / 1e9:,.1f} GB of the {memory / 1e9:,.1f} at hand; lower it",
         )
 
 

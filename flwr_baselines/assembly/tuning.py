@@ -8,10 +8,10 @@ import torch
 
 from clients.conv_routing import pooled_convolutions
 from clients.stacking import opts_in
+from flwr_baselines.allowance import usable_cores
 from flwr_baselines.assembly.clients import ClientFactory, Tuning
 from flwr_baselines.assembly.self_check import disagreement
 from flwr_baselines.config.schema import Config
-from flwr_baselines.runtimes.hardware import usable_cores
 
 _log = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-import psutil
 from PIL import ExifTags, Image, ImageOps
 
+from flwr_baselines.allowance import free_memory
 from flwr_baselines.datasets.dataset import Format, Images
 from flwr_baselines.errors import InputError
 
@@ -54,7 +54,7 @@ def reshape_all(images: Images, shape: Shape, file: Path | None) -> Images:
 def _collect(images: Iterator[Images], count: int, shape: Shape, file: Path | None) -> Images:
     """Straight into `file`, if given, so that the set need not fit in memory."""
     needed = count * math.prod(shape)
-    free = shutil.disk_usage(file.parent).free if file else psutil.virtual_memory().available
+    free = shutil.disk_usage(file.parent).free if file else free_memory()
     if needed > free or max(shape) > MAX_SIDE:
         raise InputError(
             f"{count:,} images of {shape[0]}×{shape[1]} take {needed / 1e9:,.1f} GB; "

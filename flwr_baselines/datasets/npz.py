@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
+from flwr_baselines.allowance import free_memory
 from flwr_baselines.datasets.cache import cached
 from flwr_baselines.datasets.dataset import TEST, TRAIN, VAL, Dataset, Images
 from flwr_baselines.errors import InputError
@@ -42,7 +42,7 @@ def _decode(path: Path) -> Dataset:
 
 def _require_room(path: Path, unpacked: int) -> None:
     needed = 2 * unpacked  # The arrays, and a converted copy.
-    if needed > (free := psutil.virtual_memory().available):
+    if needed > (free := free_memory()):
         raise InputError(
             f"{path} unpacks to {unpacked / 1e9:,.1f} GB and needs twice that to be read, but "
             f"{free / 1e9:,.1f} GB of memory is free; an image folder need not fit in memory"

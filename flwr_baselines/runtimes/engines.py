@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 import torch
 
 from clients import StateStore
+from flwr_baselines.allowance import usable_cores
 from flwr_baselines.assembly.experiment import Experiment, assemble, building
 from flwr_baselines.config.schema import Config
 from flwr_baselines.errors import KeyProblem
@@ -48,7 +49,7 @@ class Simulated(Venue):
                 self._workers = self._place_on_cluster(runtime.address)
         elif runtime.engine == "ray":
             with building(config):
-                cores = hardware.usable_cores()
+                cores = usable_cores()
                 self._workers = hardware.place_workers(runtime, self._workers, self._cohort, cores)
             count, devices = len(self._workers), ", ".join(dict.fromkeys(map(str, self._workers)))
             self.where = f"on {count} Ray worker{'s' * (count > 1)} ({devices})"

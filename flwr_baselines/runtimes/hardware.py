@@ -1,45 +1,22 @@
 """The cores and GPUs at hand, and the settings under which every process computes alike."""
 
 import ctypes
-import math
 import os
 import platform
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-import joblib
 import numpy as np
 import torch
 
+from flwr_baselines.allowance import usable_cores
 from flwr_baselines.config.schema import Config, RuntimeConfig
 from flwr_baselines.errors import KeyProblem
 
 WORKERS_PER_GPU = 4
-_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-
-def usable_cores() -> int:
-    """Within this process's CPU affinity and its cgroups' quotas."""
-    return min([int(joblib.cpu_count()), *_cgroup_quotas()])
-
-
-def _cgroup_quotas() -> Iterator[int]:
-    """joblib reads only the root group's, as in a container; systemd and Slurm nest theirs."""
-    with suppress(OSError):
-        for line in _OWN_CGROUPS.read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            own = Path(path.lstrip("/"))
-            for group in (own, *own.parents):
-                folder = _CGROUPS / controllers / group
-                files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-                with suppress(OSError, ValueError):  # No limit reads "max", or -1 in version 1.
-                    words = " ".join((folder / name).read_text() for name in files).split()
-                    quota, period = map(int, words)
-                    if quota > 0:
-                        yield math.ceil(quota / period)
 
 
 def choose_devices(wanted: str) -> list[torch.device]:

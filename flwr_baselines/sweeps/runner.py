@@ -13,6 +13,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from flwr_baselines import api
+from flwr_baselines.allowance import usable_cores
 from flwr_baselines.config.loader import load_config
 from flwr_baselines.config.schema import Config
 from flwr_baselines.datasets.download import without_downloads
@@ -55,7 +56,7 @@ def run_sweep(
     plan: Plan, out: Path, shard: tuple[int, int], jobs: int, progress: bool
 ) -> list[str]:
     """Returns the faults of runs that broke off for another reason than divergence."""
-    if jobs > (cores := hardware.usable_cores()):
+    if jobs > (cores := usable_cores()):
         raise InputError(f"--jobs {jobs} is more than the {cores} cores at hand")
     settings = prepare(plan)
     _write_index(plan, settings, out)
@@ -137,7 +138,7 @@ def _executor(jobs: int, progress: bool) -> Iterator[Callable[[list[_Run]], list
                 if any(
                     r.config.runtime.engine == "ray" and not r.config.runtime.address for r in due
                 ):
-                    stack.enter_context(private_ray(hardware.usable_cores()))
+                    stack.enter_context(private_ray(usable_cores()))
                 outcomes = (_run_one(replace(run, shown=progress)) for run in due)
             faults = []
             for number, (run, (outcome, broke)) in enumerate(zip(due, outcomes, strict=True), 1):

@@ -1,0 +1,42 @@
+"""The cores and memory that this process may use: in a container or a batch job, not the host's."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import joblib
+import psutil
+
+_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+def usable_cores() -> int:
+    """joblib knows the CPU affinity and the root cgroup; systemd and Slurm nest their groups."""
+    quotas = _cgroup_limits(["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
+    return min([int(joblib.cpu_count()), *(math.ceil(quota / period) for quota, period in quotas)])
+
+
+def usable_memory() -> int:
+    limits = _cgroup_limits(["memory.max"], ["memory.limit_in_bytes"])
+    return min([psutil.virtual_memory().total, *(limit for (limit,) in limits)])
+
+
+def free_memory() -> int:
+    """A cgroup's own count of its usage is no guide, since it includes the page cache."""
+    left = usable_memory() - psutil.Process().memory_info().rss
+    return max(min(psutil.virtual_memory().available, left), 0)
+
+
+def _cgroup_limits(version_2: list[str], version_1: list[str]) -> Iterator[list[int]]:
+    """The numbers in those files, for each group around this process that sets the limit."""
+    with suppress(OSError):
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            own, names = Path(path.lstrip("/")), version_1 if controllers else version_2
+            for group in (own, *own.parents):
+                with suppress(OSError, ValueError):  # No limit reads "max", or -1 in version 1.
+                    texts = [(_CGROUPS / controllers / group / name).read_text() for name in names]
+                    numbers = [int(word) for text in texts for word in text.split()]
+                    if numbers and numbers[0] > 0:
+                        yield numbers
