@@ -38,11 +38,11 @@ def pooled_convolutions(model: nn.Module) -> Iterator[tuple[str, str]]:
 
 @contextmanager
 def routed(model: nn.Module) -> Iterator[None]:
-    """Meanwhile one client's ordinary model uses the kernel."""
+    """Meanwhile the model uses the kernel, be it one client's or a stack's."""
     if model not in _PAIRS:
         _PAIRS[model] = [[*map(model.get_submodule, pair)] for pair in pooled_convolutions(model)]
     for conv, pool in _PAIRS[model]:
-        vars(conv)["forward"] = partial(_for_one_client, conv)
+        vars(conv)["forward"] = partial(_pooled, conv)
         vars(pool)["forward"] = lambda maps: maps
     try:
         yield
@@ -51,11 +51,14 @@ def routed(model: nn.Module) -> Iterator[None]:
             del layer.forward
 
 
-def _for_one_client(conv: Any, maps: Tensor) -> Tensor:
+def _pooled(conv: Any, maps: Tensor) -> Tensor:
+    if hasattr(conv, "like"):
+        return conv_pool(maps, conv.own["weight"], conv.own.get("bias"), conv.like.padding)
     return conv_pool(maps, conv.weight.unsqueeze(0), conv.bias, conv.padding)
 
 
 def _fits(conv: nn.Module, pool: nn.Module) -> bool:
+    conv = getattr(conv, "like", conv)  # In a stack, the layer that it stands in for.
     if type(conv) is not nn.Conv2d or type(pool) is not nn.MaxPool2d:
         return False
     window = [_pair(size) for size in (pool.kernel_size, pool.stride, pool.padding, pool.dilation)]

@@ -8,14 +8,12 @@ convolution, but copies the maps out of channels-last around each pooling and no
 
 import copy
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from clients.conv_pool import conv_pool
-from clients.conv_routing import pooled_convolutions
 from clients.fedetf import EtfHead
 from clients.protocol import Tensors
 
@@ -60,13 +58,6 @@ class _Conv(_Layer):
         return functional.conv2d(
             maps, weight, bias, like.stride, like.padding, like.dilation, groups
         )
-
-
-class _PooledConv(_Conv):
-    """Stands in for the pooling layer behind it as well."""
-
-    def forward(self, maps: Tensor) -> Tensor:
-        return conv_pool(maps, self.own["weight"], self.own.get("bias"), self.like.padding)
 
 
 class _Linear(_Layer):
@@ -172,14 +163,9 @@ _STAND_INS: dict[type, Any] = {
 class StackedModel(nn.Module):
     """Maps K × B × … inputs to K × B × classes, with the tensors that it is bound to."""
 
-    def __init__(self, model: nn.Module, kernel: bool = False) -> None:
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.network: Any = _stand_in(model)
-        for conv, pool in pooled_convolutions(model) if kernel else ():
-            self.network.set_submodule(
-                conv, _PooledConv(cast(nn.Conv2d, model.get_submodule(conv)))
-            )
-            self.network.set_submodule(pool, nn.Identity())
         self._layers = {n: m for n, m in self.network.named_modules() if isinstance(m, _Layer)}
         self._bound: Tensors = {}
         named = dict(model.named_parameters(remove_duplicate=False))

@@ -28,9 +28,9 @@ def opts_in(kind: type[Client]) -> bool:
 class Stack:
     """For up to `capacity` clients that share `model`. Raises `Unstackable` if that cannot be."""
 
-    def __init__(self, model: nn.Module, capacity: int, kernel: bool = False) -> None:
+    def __init__(self, model: nn.Module, capacity: int) -> None:
         self._model = model
-        self._stacked = StackedModel(model, kernel)
+        self._stacked = StackedModel(model)
         self._storage = self._stacked.allocate(model.state_dict(), capacity)
         self._trainable = [name for name, p in model.named_parameters() if p.requires_grad]
         self._views: dict[int, Tensors] = {}

@@ -93,10 +93,9 @@ def test_the_kernel_agrees_with_the_plain_path_alone_and_in_a_stack(name):
     instruction, states = instruction_for(model, mu=0.5), [{}] * len(SIZES)
     expected = [c.run_round(instruction, {}) for c in clients_of(model)]
     with without_plain_pooling():
-        alone = clients_of(model, stepper=Stepper(kernel=True))
-        assert_agree([c.run_round(instruction, {}) for c in alone], expected)
-        stack = Stack(model, 5, kernel=True)
-        assert_agree(stack.run_round(clients_of(model), instruction, states), expected)
+        clients = clients_of(model, stepper=Stepper(kernel=True))
+        assert_agree([c.run_round(instruction, {}) for c in clients], expected)
+        assert_agree(Stack(model, 5).run_round(clients, instruction, states), expected)
     assert_agree([c.run_round(instruction, {}) for c in clients_of(model)], expected, tolerance=0)
 
 

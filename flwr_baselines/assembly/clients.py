@@ -118,12 +118,11 @@ class ClientFactory:
     ) -> list[tuple[Update, Tensors]]:
         """In one stack, if the tuning has them."""
         clients, states = [self.client(k) for k, _ in turns], [state for _, state in turns]
-        tuning = self.recipe.tuning
-        if tuning.batch_clients == 1 or len(turns) == 1:
+        if self.recipe.tuning.batch_clients == 1 or len(turns) == 1:
             return [
                 c.run_round(instruction, state) for c, state in zip(clients, states, strict=True)
             ]
-        self._stack = self._stack or Stack(self.model, tuning.batch_clients, tuning.conv_kernel)
+        self._stack = self._stack or Stack(self.model, self.recipe.tuning.batch_clients)
         return self._stack.run_round(clients, instruction, states)
 
     def client(self, client_id: int, store: StateStore | None = None) -> Client:
