@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from clients.context import Context
-from clients.conv_routing import routed
 from clients.examples import Batch
+from clients.kernels.routing import routed
 from clients.optimiser import LocalOptimiser, clip_gradients
 from clients.settings import LocalTraining
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from clients.conv_pool import NoKernel
+from clients.kernels.library import NoKernel
 from flwr_baselines import plugins
 from flwr_baselines.assembly.experiment import Experiment
 from flwr_baselines.config.loader import to_yaml

@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 from flwr_baselines import Client, Filter, Metric, Sampler, ScaffoldClient, ServerOptimizer
+from flwr_baselines.models.classifier import Classifier, GlobalMean
+from flwr_baselines.models.resnet import Block
 
 
 def stripes(count):
@@ -110,6 +112,13 @@ def with_ballast(classes, megabytes):
     model = linear(classes)
     model.register_buffer("ballast", torch.zeros(megabytes * 250_000))
     return model
+
+
+def with_wide_block(classes, channels, norm="group"):
+    """A ResNet of one block, for both convolution kernels. Its maps are 4×4 for 16×16 images."""
+    stem = [nn.Conv2d(channels, 64, 3, padding=1), nn.MaxPool2d(2), nn.AvgPool2d(2)]
+    block = Block(64, 64, 1, norm, bottleneck=False)
+    return Classifier(nn.Sequential(*stem, block, GlobalMean()), 64, classes)
 
 
 def with_layer_norm(classes):

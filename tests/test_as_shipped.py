@@ -67,8 +67,9 @@ def test_the_wheel_runs_on_ray_beside_a_users_strategies_py(tmp_path):
     subprocess.run(build, check=True, capture_output=True)
     (wheel,), (sdist,) = (list(Path("dist").glob(pattern)) for pattern in ("*.whl", "*.tar.gz"))
     with zipfile.ZipFile(wheel) as inside, tarfile.open(sdist) as sources:
-        data = {"clients/py.typed", "clients/conv_pool.c", "flwr_baselines/configs/schema.json"}
-        assert data <= set(inside.namelist())
+        kernels = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("clients/*/*.[ch]")}
+        data = {"clients/py.typed", "flwr_baselines/configs/schema.json", *kernels}
+        assert kernels and data <= set(inside.namelist())
         assert {"LICENSE", "CITATION.cff"} <= {Path(name).name for name in sources.getnames()}
     install = ["install", "--no-deps", "--no-index", "--target", "site", wheel]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True, capture_output=True)

@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -22,12 +23,13 @@ from clients import (
     FedNovaClient,
     LocalTraining,
     ScaffoldClient,
-    conv_pool,
 )
 from clients.graphed import GraphedStepper
+from clients.kernels import conv_pool, library, routing
 from clients.stacking import Stack
 from clients.step import Stepper
 from flwr_baselines.assembly.model import ModelRecipe
+from flwr_baselines.assembly.tuning import _wanted
 from flwr_baselines.config.schema import ModelConfig
 
 # With batches of 4: a lone example, a short last batch, and clients that finish at other steps.
@@ -87,15 +89,24 @@ def test_a_stack_agrees_with_one_at_a_time(name, keys):
     assert_stack_agrees(model, clients_of(model))
 
 
-@pytest.mark.parametrize("name", ["lenet", "cnn"])
-def test_the_kernel_agrees_with_the_plain_path_alone_and_in_a_stack(name):
-    model = network(name)
+@pytest.mark.parametrize(
+    ("name", "norm"),
+    [
+        ("lenet", "group"),
+        ("cnn", "group"),
+        *(("own_code:with_wide_block", norm) for norm in ("group", "batch", "instance", "none")),
+    ],
+)
+def test_the_kernels_agree_with_the_plain_path_alone_and_in_a_stack(name, norm):
+    model = network(name, norm=norm)
     instruction, states = instruction_for(model, mu=0.5), [{}] * len(SIZES)
     expected = [c.run_round(instruction, {}) for c in clients_of(model)]
-    with without_plain_pooling():
+    with without_plain_pooling(), patch.object(routing, "winograd", wraps=routing.winograd) as wide:
         clients = clients_of(model, stepper=Stepper(kernel=True))
         assert_agree([c.run_round(instruction, {}) for c in clients], expected)
         assert_agree(Stack(model, 5).run_round(clients, instruction, states), expected)
+    stacks_seen = {len(call.args[1]) for call in wide.call_args_list}
+    assert (stacks_seen >= {1, len(SIZES)}) == ("wide" in name)
     assert_agree([c.run_round(instruction, {}) for c in clients_of(model)], expected, tolerance=0)
 
 
@@ -206,7 +217,7 @@ def test_a_batched_run_is_recorded_repeatable_and_close_to_the_exact_one():
         ({"model": "own_code:with_layer_norm"}, "cannot be stacked"),
         ({"model": "own_code:with_softmax"}, "from the plain one"),
         ({"client.micro_batches": 2}, "micro-batches"),
-        ({"runtime": {"conv_kernel": True}}, "no small convolution with 2×2 max pooling"),
+        ({"runtime": {"conv_kernel": True}}, "no small pooled convolution"),
         ({"runtime": {"batch_clients": 1, "cuda_graphs": True}}, "there is no GPU"),
     ],
 )
@@ -226,15 +237,37 @@ def test_fast_batches_small_models_only(model, batched, monkeypatch):
     assert tuning("out")["conv_kernel"] == batched
 
 
-def test_ray_workers_build_the_kernel_and_give_the_local_hash():
-    overrides = {"model": "lenet", "runtime.batch_clients": 3}
+@pytest.mark.parametrize(
+    ("model", "runtime", "has_bf16", "expected"),
+    [
+        ("vgg11", {"fast": True}, True, ("bf16", False)),
+        ("vgg11", {"fast": True}, False, ("float32", True)),
+        ("vgg11", {"fast": True, "conv_kernel": True}, True, ("float32", True)),
+        ("vgg11", {"batch_clients": "auto"}, True, ("float32", True)),
+        ("vgg11", {"batch_clients": "auto", "precision": "bf16"}, True, ("bf16", False)),
+        ("vgg11", {}, True, ("float32", False)),
+        ("cnn", {"fast": True}, True, ("float32", True)),
+    ],
+)
+def test_bf16_comes_before_the_wide_kernel_but_after_the_pooled_one(
+    model, runtime, has_bf16, expected
+):
+    config = flwr_baselines.load_config(tiny.CONFIG, {"model": model, "runtime": runtime})
+    factory = SimpleNamespace(model=network(model), device=torch.device("cpu"))
+    with patch("flwr_baselines.assembly.tuning._has_bf16", return_value=has_bf16):
+        chosen = _wanted(config, factory)
+    assert (chosen.precision, chosen.conv_kernel) == expected
+
+
+def test_ray_workers_build_the_kernels_and_give_the_local_hash():
+    overrides = {"model": "own_code:with_wide_block", "runtime.batch_clients": 3, "rounds": 2}
     on_ray = tiny.weights_hash("ray", {**overrides, "runtime.engine": "ray"})
     assert on_ray == tiny.weights_hash("local", overrides) and tuning("ray")["conv_kernel"]
 
 
 def test_without_a_compiler_clients_are_still_batched(monkeypatch, caplog):
     monkeypatch.setenv("CC", "no-such-compiler")
-    monkeypatch.setattr(conv_pool, "_build", conv_pool._build.__wrapped__)
+    monkeypatch.setattr(conv_pool, "build", library.build.__wrapped__)
     tiny.run("out", {"model": "lenet", "runtime.batch_clients": 2, "rounds": 1})
     assert "runtime.conv_kernel stays off: it needs a C compiler" in caplog.text
     assert (tuning("out")["batch_clients"], tuning("out")["conv_kernel"]) == (2, False)

@@ -1,12 +1,12 @@
-"""The C kernel, against PyTorch's own convolution and pooling."""
+"""The kernel for pooled layers, against PyTorch's own convolution and pooling."""
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
-from clients.conv_pool import conv_pool
-from clients.conv_routing import pooled_convolutions, routed
+from clients.kernels.conv_pool import conv_pool
+from clients.kernels.routing import pooled_convolutions, routed
 
 
 def plain(maps, weight, bias, padding):
@@ -80,7 +80,7 @@ def test_other_layers_are_left_to_pytorch(layers):
 def test_a_relu_may_stand_before_the_pooling():
     model = nn.Sequential(nn.Conv2d(3, 6, 5), nn.ReLU(inplace=True), nn.MaxPool2d((2, 2)))
     images = torch.randn(2, 3, 32, 32)
-    assert list(pooled_convolutions(model)) == [("0", "2")]
+    assert list(pooled_convolutions(model)) == [(model[0], model[2])]
     with routed(model):
         found = model(images)
     outcomes = [

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from clients.conv_routing import pooled_convolutions
+from clients.kernels.routing import pooled_convolutions, routes
 from clients.stacking import opts_in
 from flwr_baselines.allowance import usable_cores
 from flwr_baselines.assembly.clients import ClientFactory, Tuning
@@ -41,11 +41,16 @@ def _wanted(config: Config, factory: ClientFactory) -> Tuning:
     runtime, device = config.runtime, factory.device
     small = sum(p.numel() for p in factory.model.parameters()) <= _SMALL_MODEL[device.type]
     stack = "auto" if runtime.fast and runtime.batch_clients == 1 else runtime.batch_clients
-    kernel = runtime.conv_kernel
+    precision, kernel = runtime.precision, runtime.conv_kernel
+    bf16 = precision == "bf16" or (
+        precision == "auto" and runtime.fast and not small and _has_bf16(device)
+    )
     if kernel == "auto":
-        kernel = (
-            stack != 1 and not runtime.compile and not _obstacle("conv_kernel", factory, config)
-        )
+        # bf16 beats the kernel for wide layers, but not the one for pooled layers.
+        pays = not runtime.compile and (not bf16 or any(pooled_convolutions(factory.model)))
+        kernel = stack != 1 and pays and not _obstacle("conv_kernel", factory, config)
+    if precision == "auto":
+        precision = "bf16" if bf16 and not kernel else "float32"
     if stack == "auto":
         # On a CPU, a stack must not take work away from a core that would then be idle.
         lanes = max(usable_cores() // runtime.threads, 1) if device.type == "cpu" else 1
@@ -55,10 +60,7 @@ def _wanted(config: Config, factory: ClientFactory) -> Tuning:
         if stack == 1:
             cause = "there is a core for each" if small else "this model is too large to gain"
             _log.info("Clients train one at a time: %s.", cause)
-    precision, graphs = runtime.precision, runtime.cuda_graphs
-    if precision == "auto":
-        pays = not small and not kernel and _has_bf16(device)
-        precision = "bf16" if runtime.fast and pays else "float32"
+    graphs = runtime.cuda_graphs
     if graphs == "auto":
         steady_rate = config.client.lr_schedule in ("constant", "step")
         graphs = runtime.fast and device.type == "cuda" and steady_rate
@@ -80,8 +82,8 @@ def _has_bf16(device: torch.device) -> bool:
 def _obstacle(option: str, factory: ClientFactory, config: Config) -> str | None:
     if option == "conv_kernel" and (factory.device.type, config.runtime.threads) != ("cpu", 1):
         return "it is for a CPU, with runtime.threads 1"
-    if option == "conv_kernel" and not any(pooled_convolutions(factory.model)):
-        return "this model has no small convolution with 2×2 max pooling behind it"
+    if option == "conv_kernel" and not routes(factory.model):
+        return "this model has no small pooled convolution, and no wide 3×3 one"
     if option == "cuda_graphs" and factory.device.type != "cuda":
         return "there is no GPU"
     if option == "cuda_graphs" and factory.settings.optimizer != "sgd":

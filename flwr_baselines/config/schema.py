@@ -332,7 +332,7 @@ class RuntimeConfig(Section):
     batch_clients: Annotated[int | Auto, Checked(auto_or(whole(1, 1000)))] = 1
     """Clients trained in one pass; auto batches where that pays. It changes the last bits."""
     conv_kernel: AutoSwitch = "auto"
-    """A faster CPU kernel for small pooled convolutions; auto is true unless batch_clients is 1."""
+    """Faster CPU kernels for convolutions; auto takes them with batch_clients, if they pay."""
     precision: Annotated[str, Checked(choice(["auto", "float32", "bf16"]))] = "auto"
     """bf16 trains under autocast; auto is float32 unless `fast` picks bf16."""
     compile: Switch = False

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from clients.conv_pool import NoKernel
+from clients.kernels.library import NoKernel
 from clients.protocol import Failure, Instruction, Tensors, Update, write_tensors
 from clients.scoring import Tally, predict
 from flwr_baselines.assembly.clients import ClientFactory, Turn

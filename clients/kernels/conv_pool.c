@@ -4,29 +4,15 @@
  * the padding PH and PW. Arrays are dense:
  *   maps [batch][H][W][clients][C]          weight [clients][O][KH][KW][C]     bias [clients][O]
  *   pooled, winner [batch][windows][clients][O]
- * The functions return 1 if memory ran out.
  */
-#include <stdlib.h>
-#include <string.h>
+#define NARROW (O <= 8)
+#include "vectors.h"
 
-#if defined(__AVX512F__) && O > 8
-#define VECTOR_BYTES 64
-#elif defined(__AVX__)
-#define VECTOR_BYTES 32
-#else
-#define VECTOR_BYTES 16
-#endif
-typedef REAL vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(REAL)), may_alias));
 typedef __typeof__(((vector){0} > (vector){0})[0]) corner_id; /* an integer as wide as a REAL */
 typedef corner_id bits __attribute__((vector_size(VECTOR_BYTES)));
-#define AT(pointer) (*(vector *)(pointer))
 #define ROUND_UP(n, step) (((n) + (step) - 1) / (step) * (step))
-#define FOR(i, n) for (long i = 0; i < (n); i++)
-#define UNROLLED(i, n) _Pragma("GCC unroll 16") FOR(i, n)
 
 enum {
-    LINE = 64, /* bytes, of the cache */
-    LANES = VECTOR_BYTES / sizeof(REAL),
     ROW = (W + 2 * PW) * C, /* of one padded image */
     IMAGE = (H + 2 * PH) * ROW + LANES, /* a patch's last vector may reach past the end */
     ACROSS = (W + 2 * PW - KW + 1) / 2,
@@ -83,7 +69,7 @@ static inline void pool(const vector corners[4], vector bias, long count, REAL *
 }
 
 /* One image, and the `count` output channels of one block. */
-static inline __attribute__((always_inline)) void
+INLINE void
 forward_block(const REAL *image, const REAL *block, const REAL *bias, long count, long stride,
               REAL *pooled, corner_id *winner) {
     for (long first = 0; first < WINDOWS; first += SIDE_BY_SIDE) {
@@ -134,7 +120,7 @@ int forward(long batch, long clients, const REAL *maps, const REAL *weight, cons
 }
 
 /* The patch at `to` gains factor x (the patch at `from` + offset) for each term. */
-static inline __attribute__((always_inline)) void
+INLINE void
 add_patches(REAL *to, long to_row, const REAL *from, long from_row, const Term *terms, long count) {
     enum { PER_ROW = PADDED_RUN / LANES, VECTORS = KH * PER_ROW };
 #define PLACE(j, row) ((piece * PIECE + j) / PER_ROW * row + (piece * PIECE + j) % PER_ROW * LANES)
