@@ -231,10 +231,11 @@ def test_what_cannot_be_sped_up_falls_back_with_a_log_line(overrides, reason, ca
 @pytest.mark.parametrize(("model", "batched"), [("lenet", True), ("resnet20", False)])
 def test_fast_batches_small_models_only(model, batched, monkeypatch):
     monkeypatch.setattr("flwr_baselines.assembly.tuning.usable_cores", lambda: 2)
+    monkeypatch.setattr("flwr_baselines.assembly.tuning._has_bf16", lambda device: False)
     overrides = {"model": model, "runtime.fast": True, "rounds": 1, "partition.keep": 0.05}
     tiny.run("out", overrides)
     assert tuning("out")["batch_clients"] == (2 if batched else 1)
-    assert tuning("out")["conv_kernel"] == batched
+    assert tuning("out")["conv_kernel"]
 
 
 @pytest.mark.parametrize(
