@@ -1,10 +1,12 @@
 """What programs may rely on, line by line, so that nothing joins or leaves it by accident."""
 
+import ast
 import dataclasses
 import inspect
 from enum import Enum
 from pathlib import Path
 
+import pytest
 import typer
 
 import flwr_baselines
@@ -35,7 +37,7 @@ def members(name, kind):
         if owner.__module__.startswith(OURS) and not any(issubclass(b, owner) for b in bases):
             fields = dataclasses.fields(owner) if dataclasses.is_dataclass(owner) else ()
             for member in {*vars(owner), *(field.name for field in fields)}:
-                value = getattr(owner, member, None)
+                value = getattr(kind, member, None)
                 if member == "__init__" and not issubclass(owner, Enum):
                     yield call(name, value)
                 elif not member.startswith(("_", "model_")):
@@ -73,7 +75,61 @@ def interface():
     yield from (f"{kind} {name}" for kind, each in names.items() for name in each)
 
 
+def parse(line):
+    """A function's name and arguments. Any other line is all name."""
+    name, bracket, rest = line.partition("(")
+    if not bracket or line.startswith("class "):
+        return line, None
+    return name, ast.parse(f"def f({rest.replace('…', '...')}: pass").body[0].args
+
+
+def required(arguments):
+    positional = [*arguments.posonlyargs, *arguments.args]
+    keywords = zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
+    without_default = positional[: len(positional) - len(arguments.defaults)]
+    return {each.arg for each in (*without_default, *(k for k, v in keywords if v is None))}
+
+
+def takes_every_call(new, old):
+    """Optional arguments may join, as long as no old one moves or becomes required."""
+    if new is None or old is None:
+        return new is old
+    before, after = ([each.arg for each in (*a.posonlyargs, *a.args)] for a in (old, new))
+    by_name = [{each.arg for each in (*a.args, *a.kwonlyargs)} for a in (old, new)]
+    return (
+        (after if old.vararg else after[: len(before)]) == before
+        and by_name[0] <= by_name[1]
+        and required(new) <= required(old)
+        and all(getattr(new, rest) for rest in ("vararg", "kwarg") if getattr(old, rest))
+    )
+
+
 def test_the_public_interface_is_the_recorded_one():
-    found, recorded = set(interface()), set(RECORD.read_text("utf-8").splitlines())
-    assert not recorded - found, "programs written against a release may use these"
-    assert not found - recorded, f"give these an underscore, or add them to {RECORD.name}"
+    found, lines = dict(map(parse, interface())), RECORD.read_text("utf-8").splitlines()
+    broken = [
+        line
+        for line, (name, arguments) in zip(lines, map(parse, lines), strict=True)
+        if name not in found or not takes_every_call(found[name], arguments)
+    ]
+    assert not broken, "programs written against a release may use these"
+    unrecorded = found.keys() - dict(map(parse, lines)).keys()
+    assert not unrecorded, f"give these an underscore, or add them to {RECORD.name}"
+
+
+@pytest.mark.parametrize(
+    ("new", "compatible"),
+    [
+        ("f(a, b=…, *, c, d=…)", True),
+        ("f(a, b=…, new=…, *, c, d=…)", True),
+        ("f(a=…, b=…, *, new=…, d=…, c=…)", True),
+        ("f(a, new=…, b=…, *, c, d=…)", False),
+        ("f(a, b=…, *, c, d=…, new)", False),
+        ("f(a, b, *, c, d=…)", False),
+        ("f(a, *, b=…, c, d=…)", False),
+        ("f(a, b=…, *, c)", False),
+        ("f(a, /, b=…, *, c, d=…)", False),
+        ("f", False),
+    ],
+)
+def test_only_a_new_optional_argument_is_no_break(new, compatible):
+    assert takes_every_call(parse(new)[1], parse("f(a, b=…, *, c, d=…)")[1]) == compatible
