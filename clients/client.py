@@ -170,7 +170,7 @@ class Client(NumPyClient):
     def _finish(self, ctx: Context) -> tuple[Update, Tensors]:
         with torch.no_grad():
             self.after_training(ctx)
-        shared = protocol.read_tensors(self.model, self.layout.shared)
+        shared = protocol.pack(self.model.state_dict(), self.layout)
         local = protocol.read_tensors(self.model, self.initial_local) if self.initial_local else {}
         state = _detached(ctx.state) | {_LOCAL + name: tensor for name, tensor in local.items()}
         if self.scoring.after_training and self.holdout:

@@ -13,7 +13,7 @@ from flwr import common
 from flwr.common import FitRes, NDArrays, Parameters, Scalar
 from torch import Tensor, nn
 
-Tensors = dict[str, Tensor]
+from clients.vector import Tensors, Vector, copy_into, to_device
 
 # Keys of Flower's property, config and metrics dictionaries.
 CLIENT_ID = "client_id"
@@ -52,6 +52,9 @@ class Role(Enum):
     LOCAL = "local"  # never leaves the client
 
 
+_ROLES = list(Role)
+
+
 @dataclass(frozen=True)
 class Layout:
     """The role of each `state_dict` entry of a model, in order."""
@@ -62,13 +65,14 @@ class Layout:
     def of(
         cls, model: nn.Module, local: Collection[str] = (), frozen: Collection[str] = ()
     ) -> "Layout":
-        """A parameter that needs no gradient is frozen too."""
-        roles = {}
-        for name, tensor in model.state_dict(keep_vars=True).items():
+        """A tensor with two names has one role. A parameter that needs no gradient is frozen."""
+        entries, roles = model.state_dict(keep_vars=True), {}
+        kept, fixed = ({id(entries[n]) for n in names if n in entries} for names in (local, frozen))
+        for name, tensor in entries.items():
             is_parameter = isinstance(tensor, nn.Parameter)
-            if name in frozen or (is_parameter and not tensor.requires_grad):
+            if id(tensor) in fixed or (is_parameter and not tensor.requires_grad):
                 roles[name] = Role.FROZEN
-            elif name in local:
+            elif id(tensor) in kept:
                 roles[name] = Role.LOCAL
             else:
                 roles[name] = Role.TRAINABLE if is_parameter else Role.BUFFER
@@ -82,6 +86,12 @@ class Layout:
         return self.names(Role.TRAINABLE, Role.BUFFER, Role.FROZEN)
 
 
+def pack(tensors: Mapping[str, Tensor], layout: Layout) -> Vector:
+    """A copy of a model's shared tensors, in which each role is a range."""
+    shared = {name: tensors[name] for name in layout.shared}
+    return Vector.copy_of(shared, rank=lambda name: _ROLES.index(layout.roles[name]))
+
+
 def read_tensors(model: nn.Module, names: Iterable[str]) -> Tensors:
     """Contiguous copies of those entries of the model."""
     own = model.state_dict()
@@ -90,13 +100,7 @@ def read_tensors(model: nn.Module, names: Iterable[str]) -> Tensors:
 
 def write_tensors(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     """Copy into the model in place, which keeps its device and memory format."""
-    own = model.state_dict()
-    for name, tensor in tensors.items():
-        own[name].copy_(tensor)
-
-
-def to_device(tensors: Mapping[str, Tensor], device: torch.device) -> Tensors:
-    return {name: tensor.to(device) for name, tensor in tensors.items()}
+    copy_into(model.state_dict(), tensors)
 
 
 @dataclass(frozen=True)

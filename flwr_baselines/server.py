@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from flwr.server import History, Server
 
-from clients.protocol import AFTER_TRAINING, Failure, Instruction, Update
+from clients.protocol import AFTER_TRAINING, Failure, Instruction, Update, pack
 from flwr_baselines.assembly.checks import needs_server_set
 from flwr_baselines.assembly.experiment import Experiment
 from flwr_baselines.errors import Diverged, RunError
@@ -77,7 +77,7 @@ class RoundServer(Server):
             state = copy_tree(self.strategy.state_dict())
             saved = Progress(0, self.strategy.weights, state, after_training=own)
         self._go_back_to(saved)
-        self.progress = saved
+        self.progress = replace(saved, weights=self.strategy.weights)
         """The last round that is complete: what an interrupted run saves."""
 
     def fit(self, num_rounds: int, timeout: float | None) -> tuple[History, float]:
@@ -166,7 +166,7 @@ class RoundServer(Server):
 
     def _go_back_to(self, progress: Progress) -> None:
         self._after_training = copy_tree(progress.after_training)
-        self.strategy.weights = progress.weights
+        self.strategy.weights = pack(progress.weights, self.strategy.layout)
         self.strategy.load_state_dict(copy_tree(progress.strategy))
 
     def _noted(

@@ -68,7 +68,7 @@ class TensorStrategy(Strategy):
         self.seed = seed
         self.layout = layout or Layout.of(model)
         self.device = next(model.parameters()).device
-        self.weights = protocol.read_tensors(model, self.layout.shared)
+        self.weights: Tensors = protocol.pack(model.state_dict(), self.layout)
         self.sizes: NDArray[np.int64] | None = None
         self.cohort: list[int] = []
         """This round's draws, in id order."""

@@ -10,7 +10,8 @@ from flwr.common import Scalar
 from numpy.typing import NDArray
 from torch import nn
 
-from clients.protocol import Assignment, Instruction, Role, Tensors, Update, generator
+from clients.protocol import Assignment, Instruction, Role, Tensors, Update, generator, pack
+from clients.vector import as_vector, copy_into, pairs
 from strategies.base import RoundReport, TensorStrategy
 from strategies.parts import (
     Federation,
@@ -94,18 +95,22 @@ class ComposedStrategy(TensorStrategy):
 
     def combine(self, server_round: int, updates: Iterator[Update], report: RoundReport) -> Tensors:
         kept = self._filtered(self._observed(updates), report)
+        old = as_vector(self.weights) or pack(self.weights, self.layout)
         changing = self.layout.names(Role.TRAINABLE, Role.BUFFER)
-        floats = {n: self.weights[n] for n in changing if self.weights[n].is_floating_point()}
-        largest: Tensors = {}
-        counted = self._counted(kept, [name for name in changing if name not in floats], largest)
-        average = self.weighting.average(counted, floats)
-        average = {name: average[name].to(current.dtype) for name, current in floats.items()}
+        floats = old.only([name for name in changing if old[name].is_floating_point()])
+        new = old.map(torch.clone)
+        integers = new.only([name for name in changing if name not in floats])
+        mean = self.weighting.average(self._counted(kept, integers), floats)
+        average = new.only(floats)
+        for rounded, exact in pairs(average, mean):
+            rounded.copy_(exact)
 
         # Only trainable tensors are stepped: momentum can push a running variance below zero.
-        trainable = {name: floats[name] for name in self.layout.names(Role.TRAINABLE)}
-        stepped = self.optimizer.advance(trainable, average)
-        merged = {**self.weights, **largest, **average, **stepped}
-        return {name: merged[name].to(old.dtype).contiguous() for name, old in self.weights.items()}
+        stepped = self.optimizer.advance(old.only(self.layout.names(Role.TRAINABLE)), average)
+        if stepped is not average:
+            new = new.map(torch.clone)  # The optimiser may have kept the average.
+            copy_into(new, stepped)
+        return new
 
     def _observed(self, updates: Iterable[Update]) -> Iterator[Update]:
         for update in updates:
@@ -124,15 +129,12 @@ class ComposedStrategy(TensorStrategy):
             self.sampler.reward(client_id, client_id in report.kept)
         return kept
 
-    def _counted(
-        self, updates: Iterable[Update], integers: list[str], largest: Tensors
-    ) -> Iterator[Update]:
+    def _counted(self, updates: Iterable[Update], largest: Tensors) -> Iterator[Update]:
         """Each update as often as it was drawn, noting the maxima of the integer buffers."""
         draws = Counter(self.cohort)
-        for update in updates:
-            for name in integers:
-                value = update.tensors[name]
-                largest[name] = torch.maximum(largest.get(name, value), value)
+        for position, update in enumerate(updates):
+            for most, value in pairs(largest, update.tensors):
+                most.copy_(torch.maximum(most, value) if position else value)
             yield from [update] * max(draws[update.client_id], 1)
 
     # What lasts

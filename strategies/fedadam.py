@@ -11,7 +11,7 @@ Flower's FedAdam corrects with the exponent t + 1, and so is neither.
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from clients.protocol import Tensors
 from strategies.composed import ComposedStrategy
@@ -39,15 +39,15 @@ class Adam(ServerOptimizer, name="adam"):
     def step(self, weights: Tensors, gradient: Tensors) -> Tensors:
         self.t += 1
         first_v = 0.0 if self.bias_correction else self.eps**2
-        stepped = {}
-        for name, w in weights.items():
-            g = gradient[name] + self.weight_decay * w
-            m = self.m[name] = self.beta1 * self.m.get(name, 0.0) + (1 - self.beta1) * g
-            v = self.v[name] = self.beta2 * self.v.get(name, first_v) + (1 - self.beta2) * g * g
-            if self.bias_correction:
-                m, v = m / (1 - self.beta1**self.t), v / (1 - self.beta2**self.t)
-            stepped[name] = w - self.lr * m / (v.sqrt() + self.eps)
-        return stepped
+        return self._apply(self._rule, weights, gradient, m=0.0, v=first_v)
+
+    def _rule(self, w: Tensor, g: Tensor, m: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+        g = g + self.weight_decay * w
+        m_hat = m = self.beta1 * m + (1 - self.beta1) * g
+        v_hat = v = self.beta2 * v + (1 - self.beta2) * g * g
+        if self.bias_correction:
+            m_hat, v_hat = m / (1 - self.beta1**self.t), v / (1 - self.beta2**self.t)
+        return w - self.lr * m_hat / (v_hat.sqrt() + self.eps), m, v
 
 
 class FedAdam(ComposedStrategy):

@@ -18,7 +18,7 @@ class Sgd(ServerOptimizer, name="sgd"):
         self.lr = lr
 
     def step(self, weights: Tensors, gradient: Tensors) -> Tensors:
-        return {name: weights[name].sub(g, alpha=self.lr) for name, g in gradient.items()}
+        return self._apply(lambda w, g: [w.sub(g, alpha=self.lr)], weights, gradient)
 
     def advance(self, weights: Tensors, average: Tensors) -> Tensors:
         # Skipping five passes over the model matters when clients are quick.

@@ -7,7 +7,7 @@ w ← w − lr·v                 with Nesterov: w − lr·(g + momentum·v)
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from clients.protocol import Tensors
 from strategies.composed import ComposedStrategy
@@ -22,12 +22,11 @@ class Momentum(ServerOptimizer, name="momentum"):
         self.v: Tensors = {}
 
     def step(self, weights: Tensors, gradient: Tensors) -> Tensors:
-        stepped = {}
-        for name, g in gradient.items():
-            v = self.v[name] = self.momentum * self.v.get(name, 0.0) + g
-            direction = g + self.momentum * v if self.nesterov else v
-            stepped[name] = weights[name] - self.lr * direction
-        return stepped
+        return self._apply(self._rule, weights, gradient, v=0.0)
+
+    def _rule(self, w: Tensor, g: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+        v = self.momentum * v + g
+        return w - self.lr * (g + self.momentum * v if self.nesterov else v), v
 
 
 class FedAvgM(ComposedStrategy):

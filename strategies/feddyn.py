@@ -6,7 +6,7 @@ w ← mean_S w_k − h/α
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from clients.protocol import Tensors, Update
 from strategies.composed import ComposedStrategy
@@ -24,9 +24,12 @@ class _DynamicStep(ServerOptimizer):
     def step(self, weights: Tensors, gradient: Tensors) -> Tensors:
         # g = w − mean_S w_k, so Σ_S (w_k − w) = −|S|·g.
         share, self.answers = self.answers / len(self.federation.sizes), 0
-        for name, g in gradient.items():
-            self.h[name] = self.h.get(name, 0.0) + self.alpha * share * g
-        return {name: weights[name] - g - self.h[name] / self.alpha for name, g in gradient.items()}
+
+        def rule(w: Tensor, g: Tensor, h: Tensor) -> tuple[Tensor, ...]:
+            h = h + self.alpha * share * g
+            return w - g - h / self.alpha, h
+
+        return self._apply(rule, weights, gradient, h=0.0)
 
 
 class FedDyn(ComposedStrategy):

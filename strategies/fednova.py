@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from clients.protocol import Role, Tensors, Update
+from clients.vector import Vector, elementwise, pairs
 from strategies.fedavg import FedAvg
 from strategies.parts import Weighting
 
@@ -21,18 +22,22 @@ class _NormalisedAverage(Weighting):
     weighs_by_size = True
 
     def average(self, updates: Iterable[Update], current: Tensors) -> Tensors:
-        trainable = set(self.federation.layout.names(Role.TRAINABLE))
-        w = {name: tensor.double() for name, tensor in current.items()}
-        drift = {name: torch.zeros_like(tensor) for name, tensor in w.items()}
+        w = Vector.of(current).map(lambda flat: flat.to(torch.float64, copy=True))
+        drift = w.zeros()
+        trainable = drift.only(self.federation.layout.names(Role.TRAINABLE))
+        buffers = drift.only(drift.keys() - trainable.keys())
         examples, steps = 0, 0.0
         for update in updates:
             n_k, a_k = update.examples, float(update.extras["effective_steps"])
             examples, steps = examples + n_k, steps + n_k * a_k
-            for name in w:
-                weight = n_k / a_k if name in trainable else n_k
-                drift[name].add_(w[name] - update.tensors[name], alpha=weight)
-        stretch = {name: steps / examples if name in trainable else 1.0 for name in w}
-        return {name: w[name] - stretch[name] * drift[name] / examples for name in w}
+            (moved,) = elementwise(lambda w, w_k: [w - w_k], w, update.tensors)
+            for part, weight in ((trainable, n_k / a_k), (buffers, n_k)):
+                for summed, move in pairs(part, moved):
+                    summed.add_(move, alpha=weight)
+        for part, stretch in ((trainable, steps / examples), (buffers, 1.0)):
+            for summed, average in pairs(part, w):
+                average -= stretch * summed / examples
+        return w
 
 
 class FedNova(FedAvg):

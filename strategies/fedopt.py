@@ -28,15 +28,15 @@ class _Adaptive(ServerOptimizer):
         self.v: Tensors = {}
 
     @abstractmethod
-    def _next_v(self, v: Tensor | float, g_squared: Tensor) -> Tensor: ...
+    def _next_v(self, v: Tensor, g_squared: Tensor) -> Tensor: ...
 
     def step(self, weights: Tensors, gradient: Tensors) -> Tensors:
-        stepped = {}
-        for name, g in gradient.items():
-            m = self.m[name] = self.beta1 * self.m.get(name, 0.0) + (1 - self.beta1) * g
-            v = self.v[name] = self._next_v(self.v.get(name, self.eps**2), g * g)
-            stepped[name] = weights[name] - self.lr * m / (v.sqrt() + self.eps)
-        return stepped
+        return self._apply(self._rule, weights, gradient, m=0.0, v=self.eps**2)
+
+    def _rule(self, w: Tensor, g: Tensor, m: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+        m = self.beta1 * m + (1 - self.beta1) * g
+        v = self._next_v(v, g * g)
+        return w - self.lr * m / (v.sqrt() + self.eps), m, v
 
 
 class Yogi(_Adaptive, name="yogi"):
@@ -46,7 +46,7 @@ class Yogi(_Adaptive, name="yogi"):
         super().__init__(lr, beta1, eps)
         self.beta2 = beta2
 
-    def _next_v(self, v: Tensor | float, g_squared: Tensor) -> Tensor:
+    def _next_v(self, v: Tensor, g_squared: Tensor) -> Tensor:
         return v - (1 - self.beta2) * g_squared * (v - g_squared).sign()
 
 
@@ -54,7 +54,7 @@ class Adagrad(_Adaptive, name="adagrad"):
     def __init__(self, lr: float = 0.01, beta1: float = 0.0, eps: float = 1e-3) -> None:
         super().__init__(lr, beta1, eps)
 
-    def _next_v(self, v: Tensor | float, g_squared: Tensor) -> Tensor:
+    def _next_v(self, v: Tensor, g_squared: Tensor) -> Tensor:
         return v + g_squared
 
 

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from clients.protocol import Layout, Tensors, Update
+from clients.vector import Rule, elementwise
 
 
 @dataclass(frozen=True)
@@ -117,5 +119,20 @@ class ServerOptimizer(Part, ABC):
         """New weights, from the pseudo-gradient g = w − average. All are float64."""
 
     def advance(self, weights: Tensors, average: Tensors) -> Tensors:
-        w = {name: tensor.double() for name, tensor in weights.items()}
-        return self.step(w, {name: w[name] - average[name] for name in w})
+        w, g = elementwise(lambda w, a: (w := w.double(), w - a), weights, average)
+        return self.step(w, g)
+
+    def _apply(self, rule: Rule, w: Tensors, g: Tensors, **first: float) -> Tensors:
+        """One step on whole vectors: `rule(w, g, *moments)` gives the next w and moments.
+
+        The moments are the attributes that `first` names, with the values that they start at.
+        """
+        moments = []
+        for attribute, value in first.items():
+            known = getattr(self, attribute)
+            unseen = {name: torch.full_like(g[name], value) for name in g if name not in known}
+            moments.append(known | unseen if unseen else known)
+        stepped, *advanced = elementwise(lambda g, w, *rest: rule(w, g, *rest), g, w, *moments)
+        for attribute, old, new in zip(first, moments, advanced, strict=True):
+            setattr(self, attribute, new if len(new) == len(old) else old | new)
+        return stepped

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from clients.protocol import Role, Tensors, Update
+from clients.vector import Vector, elementwise, pairs
 from strategies.base import RoundReport
 from strategies.fedavg import FedAvg
 from strategies.parts import Weighting
@@ -21,7 +22,7 @@ class Scaffold(FedAvg):
         self, model: nn.Module, *, weighting: str | Weighting = "equal", **options: Any
     ) -> None:
         super().__init__(model, weighting=weighting, **options)
-        self.c = {n: torch.zeros_like(self.weights[n]) for n in self.layout.names(Role.TRAINABLE)}
+        self.c: Tensors = Vector.of(self.weights).only(self.layout.names(Role.TRAINABLE)).zeros()
         self._change: Tensors = {}
 
     def extras(self) -> Tensors:
@@ -32,13 +33,15 @@ class Scaffold(FedAvg):
 
     def observe(self, update: Update) -> None:
         # A client that the filter drops has moved its c_k all the same, and c is their mean.
-        for name, change in self._change.items():
-            change.add_(update.extras[name])
+        for summed, change in pairs(self._change, update.extras):
+            summed.add_(change)
 
     def combine(self, server_round: int, updates: Iterator[Update], report: RoundReport) -> Tensors:
-        self._change = {n: torch.zeros_like(c, dtype=torch.float64) for n, c in self.c.items()}
+        self._change = Vector.of(self.c).zeros(torch.float64)
         weights = super().combine(server_round, updates, report)
-        self.c = {n: (c + self._change[n] / self.clients).to(c.dtype) for n, c in self.c.items()}
+        (self.c,) = elementwise(
+            lambda c, change: [(c + change / self.clients).to(c.dtype)], self.c, self._change
+        )
         return weights
 
     def state_dict(self) -> dict[str, Any]:
@@ -46,4 +49,4 @@ class Scaffold(FedAvg):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self.c = state["c"]
+        self.c = Vector.of({name: state["c"][name] for name in self.c})

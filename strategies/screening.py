@@ -3,6 +3,7 @@
 import torch
 
 from clients.protocol import Tensors, Update
+from clients.vector import as_vector, float_sums
 
 
 def find_fault(update: Update, tensors: Tensors, extras: Tensors, size: int | None) -> str | None:
@@ -25,11 +26,9 @@ def find_fault(update: Update, tensors: Tensors, extras: Tensors, size: int | No
 
 
 def first_not_finite(tensors: Tensors) -> str | None:
-    floats = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
-    if not floats:
+    if (packed := as_vector(tensors)) is not None and packed.known_finite:
         return None
-    # A sum is the quickest pass, and costs a GPU one sync. It can overflow, hence the second look.
-    sums = [tensor.sum() for tensor in floats.values()]
-    if torch.stack([total.to(sums[0].device) for total in sums]).isfinite().all():
+    sums = float_sums(tensors)
+    if not sums or torch.stack([total.to(sums[0].device) for total in sums]).isfinite().all():
         return None
-    return next((name for name, tensor in floats.items() if not tensor.isfinite().all()), None)
+    return next((name for name, tensor in tensors.items() if not tensor.isfinite().all()), None)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from clients.protocol import Role, Tensors, Update
+from clients.vector import Vector, pairs
 from strategies.parts import Federation, Weighting
 
 _log = logging.getLogger(__name__)
@@ -22,25 +23,24 @@ class WeightedMean(Weighting):
     @abstractmethod
     def weight(self, update: Update) -> float: ...
 
-    def _rescale(self, summed: Tensor, total: float, count: int, current: Tensor) -> Tensor:
-        """A trainable tensor's average, from the weighted sum of `count` clients."""
-        return summed.div_(total)
+    def _rescale(self, summed: Tensor, total: float, count: int, current: Tensor) -> None:
+        """Make the weighted sum of `count` clients' trainable values their average, in place."""
+        summed.div_(total)
 
     def average(self, updates: Iterable[Update], current: Tensors) -> Tensors:
-        sums = {name: torch.zeros_like(w, dtype=torch.float64) for name, w in current.items()}
+        sums = Vector.of(current).zeros(torch.float64)
         total, count = 0.0, 0
         for update in updates:
             weight = self.weight(update)
-            for name, summed in sums.items():
-                summed.add_(update.tensors[name], alpha=weight)
+            for summed, values in pairs(sums, update.tensors):
+                summed.add_(values, alpha=weight)
             total, count = total + weight, count + 1
-        roles = self.federation.layout.roles
-        return {
-            name: self._rescale(summed, total, count, current[name])
-            if roles[name] is Role.TRAINABLE
-            else summed.div_(total)
-            for name, summed in sums.items()
-        }
+        trainable = sums.only(self.federation.layout.names(Role.TRAINABLE))
+        for summed, w in pairs(trainable, current):
+            self._rescale(summed, total, count, w)
+        for _, summed in sums.only(sums.keys() - trainable.keys()).parts:
+            summed.div_(total)
+        return sums
 
 
 class Equal(WeightedMean, name="equal"):
@@ -68,8 +68,8 @@ class _ByPopulation(Samples):
 class Stale(_ByPopulation, name="stale"):
     """Σ_K p_k w_k + (1 − Σ_K p_k) w: absent clients count as if they had returned w."""
 
-    def _rescale(self, summed: Tensor, total: float, count: int, current: Tensor) -> Tensor:
-        return summed.add_(current, alpha=self._examples - total).div_(self._examples)
+    def _rescale(self, summed: Tensor, total: float, count: int, current: Tensor) -> None:
+        summed.add_(current, alpha=self._examples - total).div_(self._examples)
 
 
 class Pdp(_ByPopulation, name="pdp"):
@@ -77,7 +77,7 @@ class Pdp(_ByPopulation, name="pdp"):
 
     _warned = False
 
-    def _rescale(self, summed: Tensor, total: float, count: int, current: Tensor) -> Tensor:
+    def _rescale(self, summed: Tensor, total: float, count: int, current: Tensor) -> None:
         divisor = count * self._examples / len(self.federation.sizes)
         if not self._warned and not 2 / 3 <= total / divisor <= 3 / 2:
             self._warned = True
@@ -86,4 +86,4 @@ class Pdp(_ByPopulation, name="pdp"):
                 "With clients of unequal size, the weighting samples is safer.",
                 total / divisor,
             )
-        return summed.div_(divisor)
+        summed.div_(divisor)

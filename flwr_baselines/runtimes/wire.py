@@ -1,25 +1,65 @@
-"""Messages as Ray moves them best: NumPy arrays, which it shares without copying."""
+"""Messages as Ray moves them best: a model as one NumPy array, which it shares without copying."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from clients.protocol import Instruction, Update
+from clients.vector import Packing, Vector, as_vector, send
 from flwr_baselines.assembly.clients import ClientRecipe, read_only_allowed
 from flwr_baselines.datasets.cache import open_entry
 
+_HOST = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class _Buffers:
+    """A `Vector` as bytes, since NumPy lacks some of torch's dtypes."""
+
+    names: list[str]
+    parts: list[tuple[Packing, torch.dtype, NDArray[np.uint8]]]
+
 
 def pack(message: Any) -> Any:
-    return _convert(message, Tensor, lambda tensor: tensor.cpu().numpy())
+    """From a GPU, each model comes as one pinned buffer, and the host waits once for all."""
+    gpus = set()
+
+    def fetched(tensor: Tensor) -> Tensor:
+        gpus.update([tensor.device] * tensor.is_cuda)
+        return tensor.to(_HOST, non_blocking=True)
+
+    def change(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return fetched(value).numpy()
+        if isinstance(value, dict) and (as_vector(value) or _all_on_a_gpu(value)):
+            parts = Vector.of(value).parts
+            return _Buffers(
+                list(value), [(p, t.dtype, fetched(t).view(torch.uint8).numpy()) for p, t in parts]
+            )
+        return None
+
+    packed = _convert(message, change)
+    for gpu in gpus:
+        torch.cuda.current_stream(gpu).synchronize()
+    return packed
 
 
-def unpack(message: Any, device: torch.device | None = None) -> Any:
+def unpack(message: Any, device: torch.device = _HOST) -> Any:
+    def change(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return send(torch.from_numpy(value), device)
+        if isinstance(value, _Buffers):
+            parts = [(p, change(raw).view(dtype)) for p, dtype, raw in value.parts]
+            return Vector.over(value.names, parts)
+        return None
+
     with read_only_allowed():
-        return _convert(message, np.ndarray, lambda array: torch.from_numpy(array).to(device))
+        return _convert(message, change)
 
 
 def detach_data(recipe: ClientRecipe, same_machine: bool) -> tuple[ClientRecipe, Any]:
@@ -40,14 +80,19 @@ def attach_data(recipe: ClientRecipe, arrays: Any) -> ClientRecipe:
     return replace(recipe, dataset=replace(dataset, arrays=arrays))
 
 
-def _convert(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    if isinstance(value, kind):
-        return change(value)
+def _all_on_a_gpu(values: dict[Any, Any]) -> bool:
+    return bool(values) and all(isinstance(v, Tensor) and v.is_cuda for v in values.values())
+
+
+def _convert(value: Any, change: Callable[[Any], Any]) -> Any:
+    """`change` gives None for what it leaves alone."""
+    if (changed := change(value)) is not None:
+        return changed
     if isinstance(value, dict):
-        return {key: _convert(item, kind, change) for key, item in value.items()}
+        return {key: _convert(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(_convert(item, kind, change) for item in value)
+        return type(value)(_convert(item, change) for item in value)
     if isinstance(value, Instruction | Update):
-        tensors, extras = _convert((value.tensors, value.extras), kind, change)
+        tensors, extras = _convert((value.tensors, value.extras), change)
         return replace(value, tensors=tensors, extras=extras)
     return value

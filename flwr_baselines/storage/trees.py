@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from clients.protocol import Tensors
+from clients.vector import Vector, as_vector
 
 
 def copy_tree(value: Any) -> Any:
@@ -16,6 +17,8 @@ def copy_tree(value: Any) -> Any:
         return value.detach().clone(memory_format=torch.contiguous_format)
     if isinstance(value, np.ndarray):
         return value.copy()
+    if isinstance(value, Vector) and as_vector(value) is not None:
+        return Vector.copy_of(value)
     if isinstance(value, dict):
         return {copy_tree(key): copy_tree(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -1,0 +1,236 @@
+"""Named tensors as views of one flat vector per dtype, so that a whole model is one operation.
+
+A `Vector` is an ordinary dictionary to whoever does not know better. The functions here take any
+dictionary, and go name by name where it is not packed. Both ways give the same bits.
+"""
+
+import math
+import operator
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache, reduce
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Tensors = dict[str, Tensor]
+Rule = Callable[..., Sequence[Tensor]]
+Shapes = tuple[tuple[str, tuple[int, ...]], ...]
+
+# In elements. Libraries choose their kernels by alignment, up to 256 bytes.
+_ALIGNMENT = 128
+# A CPU is bound by memory, not by launches, so it goes in blocks that stay in its cache.
+_CPU_BLOCK = 2**16
+
+
+class Packing:
+    """Where each of some tensors lies in a flat vector. Each is contiguous."""
+
+    def __init__(self, shapes: Shapes) -> None:
+        self.shapes, self.size = shapes, 0
+        self.slots: dict[str, tuple[tuple[int, ...], list[int], int]] = {}
+        for name, shape in shapes:
+            strides = [math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape))]
+            self.slots[name] = shape, strides, self.size
+            self.size += _ALIGNMENT * max(math.ceil(math.prod(shape) / _ALIGNMENT), 1)
+        self._positions = {name: position for position, name in enumerate(self.slots)}
+
+    def __reduce__(self) -> Any:
+        return _packing, (self.shapes,)
+
+    def range_of(self, inner: "Packing") -> slice | None:
+        """Where those tensors lie here, if they follow one another in the same order."""
+        first = inner.shapes[0][0]
+        position = self._positions.get(first, len(self.shapes))
+        if self.shapes[position : position + len(inner.shapes)] != inner.shapes:
+            return None
+        return slice(start := self.slots[first][2], start + inner.size)
+
+    def views(self, flat: Tensor) -> Tensors:
+        start = flat.storage_offset()
+        return {
+            name: flat.as_strided(shape, strides, start + offset)
+            for name, (shape, strides, offset) in self.slots.items()
+        }
+
+
+@lru_cache(maxsize=256)
+def _packing(shapes: Shapes) -> Packing:
+    return Packing(shapes)
+
+
+Part = tuple[Packing, Tensor]
+
+
+class Vector(dict[str, Tensor]):
+    def __init__(self, views: Mapping[str, Tensor], parts: Sequence[Part]) -> None:
+        super().__init__(views)
+        self._parts, self._names, self._views = list(parts), list(self), list(self.values())
+        self._finite_at: list[int] | None = None
+
+    def __reduce__(self) -> Any:
+        """Saved or deep-copied, it is a dictionary that `torch.load` accepts."""
+        return OrderedDict, (), None, None, iter(self.items())
+
+    @classmethod
+    def over(cls, names: Iterable[str], parts: Sequence[Part]) -> "Vector":
+        views: Tensors = {}
+        for packing, flat in parts:
+            views |= packing.views(flat)
+        return cls({name: views[name] for name in names}, parts)
+
+    @classmethod
+    def copy_of(
+        cls, tensors: Mapping[str, Tensor], rank: Callable[[str], int] | None = None
+    ) -> "Vector":
+        """Tensors of one `rank` follow one another, and so form a range."""
+        if rank is None and (packed := as_vector(tensors)) is not None:
+            return packed.map(Tensor.clone)
+        kinds = defaultdict(list)
+        for name in tensors if rank is None else sorted(tensors, key=rank):
+            tensor = tensors[name]
+            kinds[tensor.dtype, tensor.device].append((name, tuple(tensor.shape)))
+        parts = []
+        for (dtype, device), shapes in kinds.items():
+            packing = _packing(tuple(shapes))
+            parts.append((packing, torch.zeros(packing.size, dtype=dtype, device=device)))
+        vector = cls.over(tensors, parts)
+        copy_into(vector, tensors)
+        return vector
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, Tensor]) -> "Vector":
+        """The tensors themselves if they are packed, and else a packed copy."""
+        return cls.copy_of(tensors) if (packed := as_vector(tensors)) is None else packed
+
+    @property
+    def parts(self) -> list[Part]:
+        return self._parts
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Vector":
+        """The same names over what `change` makes of each flat vector."""
+        return Vector.over(self, [(packing, change(flat)) for packing, flat in self._parts])
+
+    def zeros(self, dtype: torch.dtype | None = None) -> "Vector":
+        return self.map(lambda flat: torch.zeros_like(flat, dtype=dtype))
+
+    def only(self, names: Collection[str]) -> "Vector":
+        """Those of the tensors, over the same memory."""
+        wanted, parts = set(names), []
+        for packing, flat in self._parts:
+            for kept, run in groupby(packing.shapes, lambda entry: entry[0] in wanted):
+                if kept:
+                    inner = _packing(tuple(run))
+                    parts.append((inner, flat[packing.range_of(inner)]))
+        return Vector({name: view for name, view in self.items() if name in wanted}, parts)
+
+    def note_finite(self) -> None:
+        """Spares the next check a wait for the device, unless a value is written meanwhile."""
+        self._finite_at = [flat._version for _, flat in self._parts]
+
+    @property
+    def known_finite(self) -> bool:
+        return self._finite_at == [flat._version for _, flat in self._parts]
+
+
+def as_vector(tensors: Mapping[str, Tensor]) -> Vector | None:
+    """None for a plain dictionary, and for a `Vector` whose entries someone has replaced."""
+    if not isinstance(tensors, Vector) or list(tensors) != tensors._names:
+        return None
+    return tensors if all(map(operator.is_, tensors.values(), tensors._views)) else None
+
+
+def float_sums(tensors: Mapping[str, Tensor]) -> list[Tensor]:
+    """If these are finite, all values are. A sum is the quickest pass, but it can overflow."""
+    packed = as_vector(tensors)
+    wholes = tensors.values() if packed is None else (flat for _, flat in packed.parts)
+    return [whole.sum() for whole in wholes if whole.is_floating_point()]
+
+
+def pairs(
+    first: Mapping[str, Tensor], second: Mapping[str, Tensor]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """All of `first` in few pieces, each with the matching piece of `second`."""
+    packed, other = as_vector(first), as_vector(second)
+    if packed is None or other is None:
+        yield from ((tensor, second[name]) for name, tensor in first.items())
+        return
+    for packing, flat in packed.parts:
+        if (matching := _range(other, packing)) is None:
+            yield from ((first[name], second[name]) for name in packing.slots)
+        else:
+            yield from zip(_blocks(flat), _blocks(matching), strict=True)
+
+
+@torch.no_grad()
+def copy_into(target: Mapping[str, Tensor], source: Mapping[str, Tensor]) -> None:
+    """Each tensor of `source` over its namesake, rounded to that one's dtype."""
+    if source:
+        given, into = zip(*pairs(source, target), strict=True)
+        torch._foreach_copy_(into, given)
+
+
+def elementwise(
+    rule: Rule, first: Mapping[str, Tensor], *others: Mapping[str, Tensor]
+) -> Iterator[Vector]:
+    """What a rule that treats every element alike gives: a vector like `first` for each result."""
+    packed, results = Vector.of(first), []
+    for packing, flat in packed.parts:
+        operands = [flat, *(_flat(other, packing) for other in others)]
+        results.append([(packing, result) for result in _by_blocks(rule, operands)])
+    # Without any tensor, only the rule can tell how many results it has.
+    count = len(results[0] if results else rule(*[torch.zeros(0)] * (1 + len(others))))
+    return (Vector.over(packed, [each[i] for each in results]) for i in range(count))
+
+
+def to_device(tensors: Mapping[str, Tensor], device: torch.device) -> Tensors:
+    """A new dictionary. Tensors that are on that device already are not copied."""
+    if all(tensor.device == device for tensor in tensors.values()):
+        packed = as_vector(tensors)
+        return dict(tensors) if packed is None else Vector(packed, packed.parts)
+    return Vector.of(tensors).map(lambda flat: send(flat, device))
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """From pinned memory a GPU fetches in its own time, and the host need not wait."""
+    if tensor.is_cpu and device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def _range(vector: Vector, wanted: Packing) -> Tensor | None:
+    for packing, flat in vector.parts:
+        if packing is wanted:
+            return flat
+        if (found := packing.range_of(wanted)) is not None:
+            return flat[found]
+    return None
+
+
+def _flat(tensors: Mapping[str, Tensor], packing: Packing) -> Tensor:
+    if (packed := as_vector(tensors)) is not None and (flat := _range(packed, packing)) is not None:
+        return flat
+    own = {name: tensors[name] for name in packing.slots}
+    dtype = reduce(torch.promote_types, (tensor.dtype for tensor in own.values()))
+    flat = next(iter(own.values())).new_zeros(packing.size, dtype=dtype)
+    copy_into(packing.views(flat), own)
+    return flat
+
+
+def _blocks(flat: Tensor) -> Sequence[Tensor]:
+    return flat.split(_CPU_BLOCK) if flat.is_cpu and len(flat) > _CPU_BLOCK else [flat]
+
+
+def _by_blocks(rule: Rule, operands: list[Tensor]) -> Sequence[Tensor]:
+    blocks = list(zip(*map(_blocks, operands), strict=True))
+    if len(blocks) == 1:
+        return rule(*operands)
+    wholes: list[Tensor] = []
+    for index, block in enumerate(blocks):
+        results = rule(*block)
+        wholes = wholes or [result.new_empty(len(operands[0])) for result in results]
+        for whole, result in zip(wholes, results, strict=True):
+            whole[index * _CPU_BLOCK :][: len(result)] = result
+    return wholes
