@@ -9,7 +9,7 @@ from statistics import median
 import torch
 
 from clients import Examples
-from clients.scoring import predict
+from clients.engine.step import Stepper
 from flwr_baselines.models.plain import lenet
 from flwr_baselines.runtimes.hardware import compute_alike
 from strategies import AccuracyFilter, LossFilter
@@ -49,7 +49,7 @@ def main() -> None:
             )
     images = torch.randn(EXAMPLES, 32, 32, 3).permute(0, 3, 1, 2)
     model = lenet(10, 3, (32, 32)).to(memory_format=torch.channels_last)
-    one_pass = seconds(partial(predict, model, Examples(images, labels), 250))
+    one_pass = seconds(partial(Stepper().predict, model, Examples(images, labels), 250))
     print(f"{CLIENTS} lenet passes: {CLIENTS * one_pass:.2f} s")
 
 

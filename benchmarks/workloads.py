@@ -4,6 +4,7 @@ import json
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -77,6 +78,21 @@ class Task:
         images, labels = self.split("test")
         logits = torch.cat([model.eval()(part) for part in normalised(images).split(250)])
         return float((logits.argmax(1).numpy() == labels).mean())
+
+
+def write_generated_images(file: Path, count: int = 50_000) -> Path:
+    """In CIFAR-10's size and number: noise, with a bright row that tells the class."""
+    rng = np.random.default_rng(0)
+    arrays: dict[str, Any] = {}
+    for split, size in (("train", count), ("test", count // 5)):
+        images, labels = (
+            rng.integers(256, size=(size, 32, 32, 3), dtype=np.uint8),
+            np.arange(size) % 10,
+        )
+        images[np.arange(size), 3 * labels] = 255
+        arrays |= {f"x_{split}": images, f"y_{split}": labels}
+    np.savez(file, **arrays)
+    return file
 
 
 def normalised(images: NDArray[np.uint8]) -> torch.Tensor:

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from clients.vector import send
+
 
 class Crop:
     """Pad with black, then cut each image back to its size at a random place."""
@@ -23,7 +25,7 @@ class Crop:
         # With a row's pixels and channels as one axis, a crop copies whole runs of bytes.
         rows = images.permute(0, 2, 3, 1).reshape(count, height, width * channels)
         padded = functional.pad(rows, (pad * channels, pad * channels, pad, pad))
-        top, left = rng.integers(2 * pad + 1, size=(2, count, 1))
+        top, left = _corners(pad, count, rng)[..., None]
         lines = np.arange(count)[:, None] * padded.shape[1] + top + np.arange(height)
         starts = lines * padded.shape[2] + left * channels
         cut = _select(padded.flatten().unfold(0, width * channels, 1), starts.ravel())
@@ -35,16 +37,41 @@ class CropFlip(Crop):
 
     def __call__(self, images: Tensor, rng: np.random.Generator) -> Tensor:
         pixels = super().__call__(images, rng).permute(0, 2, 3, 1)
-        chosen = np.flatnonzero(rng.random(len(images)) < 0.5)
+        chosen = np.flatnonzero(_mirrored(len(images), rng))
         both = torch.cat([pixels, _select(pixels, chosen).flip(2)])
         order = np.arange(len(images))
         order[chosen] = np.arange(len(images), len(both))
         return _select(both, order).permute(0, 3, 1, 2)
 
 
+def draw_cuts(crop: Crop, count: int, rng: np.random.Generator) -> NDArray[np.int64]:
+    """What `crop` would draw for that many images: each one's top, left, and whether to mirror."""
+    top, left = _corners(crop.padding, count, rng)
+    mirrored = _mirrored(count, rng) if isinstance(crop, CropFlip) else np.zeros(count, bool)
+    return np.stack([top, left, mirrored], axis=1)
+
+
+def cut_as_drawn(images: Tensor, cuts: Tensor, padding: int) -> Tensor:
+    """The same images as from `crop`, by operations that do not depend on the values drawn."""
+    count, _, height, width = images.shape
+    padded = functional.pad(images.permute(0, 2, 3, 1), (0, 0, *[padding] * 4))
+    each, down, across = (torch.arange(n, device=images.device) for n in (count, height, width))
+    top, left, mirrored = cuts.split(1, dim=1)
+    rows, columns = top + down, left + torch.where(mirrored > 0, width - 1 - across, across)
+    return padded[each[:, None, None], rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2)
+
+
+def _corners(padding: int, count: int, rng: np.random.Generator) -> NDArray[np.int64]:
+    return rng.integers(2 * padding + 1, size=(2, count))
+
+
+def _mirrored(count: int, rng: np.random.Generator) -> NDArray[np.bool_]:
+    return rng.random(count) < 0.5
+
+
 def _select(tensor: Tensor, rows: NDArray[np.int64]) -> Tensor:
     """This copies blocks of memory, where indexing and `index_copy_` go byte by byte."""
-    return tensor.index_select(0, torch.from_numpy(rows).to(tensor.device, non_blocking=True))
+    return tensor.index_select(0, send(torch.from_numpy(rows), tensor.device))
 
 
 class Normalise:

@@ -13,6 +13,7 @@ class CentralisedClient(Client):
     """Ordinary epochs over the union, cut into rounds of as many examples as a cohort sees."""
 
     holds_all_data = True
+    replayable = True
 
     def before_training(self, ctx: Context) -> None:
         total = len(ctx.data)
@@ -29,5 +30,5 @@ class CentralisedClient(Client):
         # The local epochs are in the count already.
         once = replace(self.settings, epochs=1)
         ordinary = Client(ctx.model, ctx.data, client_id=0, settings=once)
-        ordinary._stepper = self._stepper
+        ordinary.stepper = self.stepper
         ordinary.train(ctx)

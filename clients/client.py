@@ -5,23 +5,20 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import replace
 
-import numpy as np
-import torch
 from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 from torch import Tensor, nn
 
 from clients import protocol
 from clients.context import Context
+from clients.engine.step import Stepper
+from clients.engine.turn import Turn
 from clients.examples import Batch, Examples
 from clients.losses import cross_entropy
 from clients.protocol import Instruction, Layout, Role, Tensors, Update
-from clients.scoring import Scoring, Tally, predict
+from clients.scoring import Scoring, Tally
 from clients.settings import LocalTraining
 from clients.state import StateStore
-from clients.step import Stepper
-
-_LOCAL = "local/"
 
 
 class Client(NumPyClient):
@@ -34,7 +31,10 @@ class Client(NumPyClient):
     stackable = True
     """That `train` is the ordinary one, and `loss` and `adjust_gradients` read only the batch and
     the context's model, parameters, constants, received, extras and config, whatever leading
-    axes those have. Each subclass must state it again to train in a stack or a CUDA graph."""
+    axes those have. Each subclass must state it again to train in a stack or in lanes."""
+    replayable = False
+    """The part of that promise that lanes need: the hooks read nothing else, apart from frozen
+    copies. They need not take leading axes, and `train` may be the client's own."""
     has_own_model = False
     """That `load_own_model` makes something other than the global model."""
     holds_all_data = False
@@ -68,7 +68,8 @@ class Client(NumPyClient):
             initial_local = protocol.read_tensors(model, self.layout.names(Role.LOCAL))
         self.initial_local = initial_local
         self.scoring = scoring or Scoring()
-        self._stepper = Stepper()
+        self.stepper = Stepper()
+        """Takes the local steps. An engine puts its own here."""
 
     # Hooks
 
@@ -87,13 +88,8 @@ class Client(NumPyClient):
 
     def train(self, ctx: Context) -> None:
         """All local steps of a round."""
-        step = self._stepper.start(self, ctx)
-        losses, sizes = [], []
-        for batch in ctx.data.shuffled(self.settings, ctx.stream("batches")):
-            losses.append(step(ctx, batch))
-            sizes.append(len(batch.labels))
-        # Read once, after the last step, so that a GPU never waits for the host.
-        log_mean_loss(ctx, torch.stack(losses).tolist(), sizes)
+        for _ in self.stepper.steps(self, ctx):
+            pass
 
     def load_own_model(self, ctx: Context) -> None:
         """Before personal scores. The model holds the global weights and the local tensors."""
@@ -109,10 +105,10 @@ class Client(NumPyClient):
 
     def run_round(self, instruction: Instruction, state: Tensors) -> tuple[Update, Tensors]:
         """Train from `state`; returns the update and the state to store."""
-        ctx = self._begin(instruction, state)
-        self.before_training(ctx)
-        self.train(ctx)
-        return self._finish(ctx)
+        turn = Turn(self, instruction, state)
+        self.before_training(turn.ctx)
+        self.train(turn.ctx)
+        return turn.finish()
 
     def assess(self, instruction: Instruction, state: Tensors) -> dict[str, Tally]:
         """Score the global model on the hold-out.
@@ -124,67 +120,15 @@ class Client(NumPyClient):
         splits = {"holdout": self.holdout, "test": self.test if own else None}
         if not any(splits.values()):
             return {}
-        ctx = self._begin(replace(instruction, config={}), state)
+        turn = Turn(self, replace(instruction, config={}), state)
         if own:
-            self.load_own_model(ctx)
-        tallies = {name: self._score(examples) for name, examples in splits.items() if examples}
+            self.load_own_model(turn.ctx)
+        tallies = {name: turn.score(examples) for name, examples in splits.items() if examples}
         if self.holdout and instruction.config.get("personalise"):
-            self._enter_training_mode()
-            self.personalise(ctx)
-            tallies["personalised"] = self._score(self.holdout)
+            turn.holder.enter_training_mode()
+            self.personalise(turn.ctx)
+            tallies["personalised"] = turn.score(self.holdout)
         return tallies
-
-    def _begin(self, instruction: Instruction, state: Tensors) -> Context:
-        parameters = dict(self.model.named_parameters())
-        device = next(iter(parameters.values())).device
-        ctx = Context(
-            round=instruction.round,
-            client_id=self.client_id,
-            seed=self.seed,
-            lr=self.settings.rate(instruction.round),
-            model=self.model,
-            parameters={name: p for name, p in parameters.items() if p.requires_grad},
-            data=self.data,
-            received=protocol.to_device(instruction.tensors, device),
-            extras=protocol.to_device(instruction.extras, device),
-            config=instruction.config,
-            state={name: tensor.to(device, copy=True) for name, tensor in state.items()},
-        )
-        local = {n: ctx.state.pop(_LOCAL + n, first) for n, first in self.initial_local.items()}
-        protocol.write_tensors(self.model, ctx.received | local)
-        self._enter_training_mode()
-        # The client before this one may have failed in the middle of a step.
-        for parameter in parameters.values():
-            parameter.grad = None
-        protocol.seed_globals(ctx.stream("globals"), device)
-        if self.settings.wsm:
-            ctx.constants["class_counts"] = self.data.own_labels.cpu().bincount().to(device)
-        return ctx
-
-    def _enter_training_mode(self) -> None:
-        self.model.train()
-        for name in self.layout.names(Role.FROZEN):
-            if name.endswith("running_mean"):
-                self.model.get_submodule(name.rpartition(".")[0]).eval()
-
-    def _finish(self, ctx: Context) -> tuple[Update, Tensors]:
-        with torch.no_grad():
-            self.after_training(ctx)
-        shared = protocol.pack(self.model.state_dict(), self.layout)
-        local = protocol.read_tensors(self.model, self.initial_local) if self.initial_local else {}
-        state = _detached(ctx.state) | {_LOCAL + name: tensor for name, tensor in local.items()}
-        if self.scoring.after_training and self.holdout:
-            tally = self._score(self.holdout)
-            ctx.reply[protocol.AFTER_TRAINING] = torch.tensor(
-                np.stack([tally.examples, tally.correct])
-            )
-            ctx.log("after_training_accuracy", tally.accuracy)
-        extras, logs = _detached(ctx.reply), ctx.logged()
-        return Update(self.client_id, shared, len(self.data), extras, logs, bool(state)), state
-
-    def _score(self, examples: Examples) -> Tally:
-        logits = predict(self.model, examples, self.scoring.batch_size)
-        return Tally.of(logits, examples.own_labels, self.scoring.metrics)
 
     # The same, at Flower's boundary
 
@@ -231,16 +175,3 @@ class Client(NumPyClient):
         if self.store is None:
             raise ValueError(f"{type(self).__name__} keeps state: pass store=StateStore(folder)")
         return self.store
-
-
-def log_mean_loss(ctx: Context, losses: list[float], sizes: list[int]) -> None:
-    summed = sum(loss * size for loss, size in zip(losses, sizes, strict=True))
-    ctx.log("train_loss", summed / sum(sizes))
-
-
-def _detached(tensors: Tensors) -> Tensors:
-    """Copies, since a hook may have stored a parameter that the next client will overwrite."""
-    return {
-        name: tensor.detach().clone(memory_format=torch.contiguous_format)
-        for name, tensor in tensors.items()
-    }

@@ -75,4 +75,10 @@ class Context:
         self._logs.setdefault(name, []).append(value.detach())
 
     def logged(self) -> dict[str, float]:
-        return {name: torch.stack(each).double().mean().item() for name, each in self._logs.items()}
+        return {name: mean_of(values).item() for name, values in self._logs.items()}
+
+
+def mean_of(values: list[Tensor]) -> Tensor:
+    if len(values) == 1 and not values[0].ndim:
+        return values[0].double()
+    return torch.stack(values).double().mean()

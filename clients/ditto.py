@@ -7,21 +7,24 @@ When drawn it also trains its own model v_k, which starts as the global model w,
 
 from dataclasses import replace
 
+from torch import Tensor
+
 from clients.client import Client
-from clients.context import Context
+from clients.context import Context, mean_of
 from clients.protocol import read_tensors, write_tensors
 
 
 class DittoClient(Client):
     has_own_model = True
+    replayable = True
 
     def train(self, ctx: Context) -> None:
         super().train(ctx)
         for_the_server = read_tensors(ctx.model, self.layout.roles)
         write_tensors(ctx.model, ctx.state or ctx.received)
-        personal = replace(ctx, config={"mu": ctx.config["lam"]}, steps=0, _logs={})
-        super().train(personal)
-        ctx.log("own_train_loss", personal.logged()["train_loss"])
+        logs: dict[str, list[Tensor]] = {}
+        super().train(replace(ctx, config={"mu": ctx.config["lam"]}, steps=0, _logs=logs))
+        ctx.log("own_train_loss", mean_of(logs["train_loss"]))
         ctx.state = read_tensors(ctx.model, self.layout.roles)
         write_tensors(ctx.model, for_the_server)
 

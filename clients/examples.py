@@ -3,18 +3,23 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from clients.settings import LocalTraining
+from clients.vector import send
 
 Augmentation = Callable[[Tensor, np.random.Generator], Tensor]
 
 # Batches are prepared this many input values at a time: few calls, and bounded memory.
 _BULK_VALUES = 2**20
+# Fetching a dataset's labels from a GPU for each client would be a wait each time.
+_FETCHED_LABELS = WeakTensorKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,9 @@ class Examples:
     def in_order(self, batch_size: int) -> Iterator[Batch]:
         """Every example once, not augmented."""
         for start in range(0, len(self), batch_size):
-            yield self._take(np.arange(start, min(start + batch_size, len(self))), None)
+            yield self._take(
+                _rows(self, np.arange(start, min(start + batch_size, len(self)))), None
+            )
 
     def shuffled(self, settings: LocalTraining, rng: np.random.Generator) -> Iterator[Batch]:
         """The batches of one round of local training. The short last batch of an epoch is kept."""
@@ -58,26 +65,65 @@ class Examples:
 
     def _epochs(self, settings: LocalTraining, rng: np.random.Generator) -> Iterator[Batch]:
         size = settings.batch_size
-        bulk = size * max(_BULK_VALUES // (size * self.inputs.shape[1:].numel()), 1)
-        order_rng, augment_rng = rng.spawn(2)
-        for _ in range(settings.epochs):
-            order = order_rng.permutation(len(self))
-            for start in range(0, len(order), bulk):
-                taken = self._take(order[start : start + bulk], augment_rng)
-                yield from map(Batch, taken.inputs.split(size), taken.labels.split(size))
+        for rows, augment_rng in shuffled_bulks(self, settings, rng):
+            taken = self._take(rows, augment_rng)
+            yield from map(Batch, map(_aligned, taken.inputs.split(size)), taken.labels.split(size))
 
-    def _take(self, positions: NDArray[np.int64], rng: np.random.Generator | None) -> Batch:
+    def _take(self, indices: NDArray[np.int64], rng: np.random.Generator | None) -> Batch:
         device = self.labels.device
-        rows = torch.from_numpy(positions if self.indices is None else self.indices[positions])
-        inputs = _gather(self.inputs, rows.to(self.inputs.device, non_blocking=True)).to(device)
+        rows = send(on_host := torch.from_numpy(indices), device)
+        inputs = send(gather(self.inputs, on_host if self.inputs.is_cpu else rows), device)
         if self.augment is not None and rng is not None:
             inputs = self.augment(inputs, rng)
         if self.prepare is not None:
             inputs = self.prepare(inputs)
-        return Batch(inputs, self.labels.index_select(0, rows.to(device, non_blocking=True)))
+        return Batch(inputs, self.labels.index_select(0, rows))
 
 
-def _gather(inputs: Tensor, rows: Tensor) -> Tensor:
+def bulk_size(examples: Examples, batch_size: int) -> int:
+    return batch_size * max(_BULK_VALUES // (batch_size * examples.inputs.shape[1:].numel()), 1)
+
+
+def shuffled_bulks(
+    examples: Examples, settings: LocalTraining, rng: np.random.Generator
+) -> Iterator[tuple[NDArray[np.int64], np.random.Generator]]:
+    """A round's rows of the dataset, some batches at a time, and the augmentation's generator."""
+    bulk = bulk_size(examples, settings.batch_size)
+    order_rng, augment_rng = rng.spawn(2)
+    for _ in range(settings.epochs):
+        rows = _rows(examples, order_rng.permutation(len(examples)))
+        for start in range(0, len(rows), bulk):
+            yield rows[start : start + bulk], augment_rng
+
+
+def class_counts(examples: Examples) -> Tensor:
+    """On the host, and up to the highest class among them."""
+    return torch.from_numpy(np.bincount(_labels_on_host(examples)[_rows(examples, slice(None))]))
+
+
+def class_count(examples: Examples) -> int:
+    """Of the whole dataset, whichever rows these are."""
+    return int(_labels_on_host(examples).max()) + 1
+
+
+def _labels_on_host(examples: Examples) -> NDArray[np.int64]:
+    labels = examples.labels
+    if not labels.is_cpu and labels not in _FETCHED_LABELS:
+        _FETCHED_LABELS[labels] = labels.cpu()
+    on_host: NDArray[np.int64] = _FETCHED_LABELS.get(labels, labels).numpy()
+    return on_host
+
+
+def _rows(examples: Examples, positions: Any) -> Any:
+    return positions if examples.indices is None else examples.indices[positions]
+
+
+def _aligned(inputs: Tensor) -> Tensor:
+    """A GPU's libraries choose kernels by alignment, and a batch cut alone always has it."""
+    return inputs.clone() if inputs.is_cuda and inputs.data_ptr() % 256 else inputs
+
+
+def gather(inputs: Tensor, rows: Tensor) -> Tensor:
     if inputs.ndim == 4 and inputs.is_contiguous(memory_format=torch.channels_last):
         # In memory order each row is one block copy.
         return inputs.permute(0, 2, 3, 1).index_select(0, rows).permute(0, 3, 1, 2)

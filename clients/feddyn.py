@@ -26,5 +26,5 @@ class FedDynClient(Client):
                 gradient.sub_(ctx.constants[f"h/{name}"])
 
     def after_training(self, ctx: Context) -> None:
-        for name, h_k in ctx.state.items():
-            h_k -= float(ctx.config["mu"]) * (ctx.parameters[name] - ctx.received[name])
+        for name in ctx.state.keys() & ctx.received.keys():
+            ctx.state[name] -= float(ctx.config["mu"]) * (ctx.parameters[name] - ctx.received[name])

@@ -16,8 +16,8 @@ from torch.nn import functional
 
 from clients.client import Client
 from clients.context import Context
+from clients.engine.optimiser import LocalOptimiser
 from clients.examples import Examples
-from clients.optimiser import LocalOptimiser
 from clients.settings import LocalTraining
 
 _ALTERNATIONS = 20

@@ -19,6 +19,8 @@ from clients.losses import cross_entropy
 
 
 class MoonClient(Client):
+    replayable = True
+
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         if not (hasattr(self.model, "features") and hasattr(self.model, "head")):

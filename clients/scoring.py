@@ -5,12 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from clients.examples import Examples
 from clients.metrics import Metric
 
 
@@ -22,13 +20,6 @@ class Scoring:
     metrics: Sequence[Metric] = ()
     after_training: bool = False
     """Also score the model that has just been trained, on the hold-out."""
-
-
-@torch.no_grad()
-def predict(model: nn.Module, examples: Examples, batch_size: int) -> Tensor:
-    """Plain logits. The batch size can change the last bits, so callers keep it fixed."""
-    model.eval()
-    return torch.cat([model(batch.inputs) for batch in examples.in_order(batch_size)])
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ def score_stored_run(folder: RunFolder, config: Config) -> dict[str, Any]:
         if progress is None:
             raise InputError(f"{folder.path} has no model yet")
         experiment.strategy.state_versions = progress.state_versions
-        with venue.connect(experiment, folder) as runtime:
+        with closing(experiment.factory.engine), venue.connect(experiment, folder) as runtime:
             evaluator, scores = Evaluator(experiment, runtime), {}
             for name, (number, weights) in _stored_models(folder, progress, device).items():
                 # The clients' own models are kept for the last round only, and in simulation only.

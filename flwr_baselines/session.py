@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from clients.kernels.library import NoKernel
+from clients.engine.kernels.library import NoKernel
 from flwr_baselines import plugins
 from flwr_baselines.assembly.experiment import Experiment
 from flwr_baselines.config.loader import to_yaml
@@ -58,6 +58,7 @@ def sit(sitting: Sitting, venue: Venue | None = None) -> dict[str, Any]:
             stack.enter_context(folder.locked())
             folder.require_unused()
 
+        stack.callback(experiment.factory.engine.close)
         checkpoints = Checkpoints(folder, venue.store(folder))
         saved = stack.enter_context(closing(checkpoints)).load(device)
         done = saved.round if saved else 0

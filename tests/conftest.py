@@ -1,12 +1,18 @@
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
+import torch
 from deployed import deploy  # noqa: F401
 from hypothesis import settings
 
+from benchmarks.tape import as_on_a_gpu
+
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -33,9 +39,13 @@ def figures_only_where_asked_for(request, monkeypatch):
             monkeypatch.setattr(f"flwr_baselines.session.{name}", lambda *arguments: None)
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda"):
-        import torch
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
+def gpu(request):
+    """The name of a real GPU, and of a CPU that takes a GPU's paths with tapes for graphs."""
+    with as_on_a_gpu() if request.param == "cpu" else nullcontext():
+        yield request.param
 
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")

@@ -24,10 +24,11 @@ from clients import (
     LocalTraining,
     ScaffoldClient,
 )
-from clients.graphed import GraphedStepper
-from clients.kernels import conv_pool, library, routing
-from clients.stacking import Stack
-from clients.step import Stepper
+from clients.engine.kernels import conv_pool, library, routing
+from clients.engine.stacks import Stack
+from clients.engine.step import Stepper
+from clients.engine.tuning import Tuning
+from clients.engine.turn import Turn
 from flwr_baselines.assembly.model import ModelRecipe
 from flwr_baselines.assembly.tuning import _wanted
 from flwr_baselines.config.schema import ModelConfig
@@ -56,7 +57,7 @@ def clients_of(model, kind=Client, settings=SETTINGS, sizes=SIZES, stepper=None,
         for k, share in enumerate(shares)
     ]
     for client in clients if stepper else ():
-        client._stepper = stepper
+        client.stepper = stepper
     return clients
 
 
@@ -102,9 +103,10 @@ def test_the_kernels_agree_with_the_plain_path_alone_and_in_a_stack(name, norm):
     instruction, states = instruction_for(model, mu=0.5), [{}] * len(SIZES)
     expected = [c.run_round(instruction, {}) for c in clients_of(model)]
     with without_plain_pooling(), patch.object(routing, "winograd", wraps=routing.winograd) as wide:
-        clients = clients_of(model, stepper=Stepper(kernel=True))
+        clients = clients_of(model, stepper=Stepper(Tuning(conv_kernel=True)))
         assert_agree([c.run_round(instruction, {}) for c in clients], expected)
-        assert_agree(Stack(model, 5).run_round(clients, instruction, states), expected)
+        stack = Stack(model, 5, conv_kernel=True)
+        assert_agree(stack.run_round(clients, instruction, states), expected)
     stacks_seen = {len(call.args[1]) for call in wide.call_args_list}
     assert (stacks_seen >= {1, len(SIZES)}) == ("wide" in name)
     assert_agree([c.run_round(instruction, {}) for c in clients_of(model)], expected, tolerance=0)
@@ -144,38 +146,18 @@ def test_a_lone_value_in_batch_norm_is_treated_as_when_alone():
     assert_stack_agrees(model, clients_of(model, sizes=[9, 1, 5]))
 
 
-def rehearsing_recorder():
-    """Like CUDA's, it takes real steps first, and then repeats a closure over fixed tensors."""
+def test_a_stack_that_raises_trains_singly_with_one_warning(monkeypatch, caplog):
+    ordinary = Stack.run_round
 
-    def record(function, device):
-        function()
-        return function
+    def fails_later(self, clients, instruction, states):
+        if instruction.round > 1:
+            raise RuntimeError("no room")
+        return ordinary(self, clients, instruction, states)
 
-    return record
-
-
-@pytest.mark.parametrize("stacked", [False, True])
-def test_a_replayed_step_sees_each_clients_own_tensors(stacked):
-    model = network("resnet20", norm="batch")
-    stack, graphed = Stack(model, 4), GraphedStepper(rehearsing_recorder)
-    extras = {name: torch.randn_like(p) for name, p in model.named_parameters()}
-
-    def two_rounds(stepper):
-        clients, results = clients_of(model, ScaffoldClient, stepper=stepper), []
-        states, instruction = [{}] * 4, first
-        for _ in range(2):
-            if stacked:
-                results = stack.run_round(clients, instruction, states)
-            else:
-                results = [
-                    c.run_round(instruction, s) for c, s in zip(clients, states, strict=True)
-                ]
-            states = [state for _, state in results]
-            instruction = replace(first, round=2, tensors=results[1][0].tensors)
-        return results
-
-    first = instruction_for(model, extras={n: 0.01 * c for n, c in extras.items()}, mu=0.5)
-    assert_agree(two_rounds(graphed), two_rounds(Stepper()), tolerance=1e-12)
+    monkeypatch.setattr(Stack, "run_round", fails_later)
+    tiny.run("out", {"runtime.batch_clients": 2})
+    assert caplog.text.count("A stack's clients train singly: RuntimeError: no room") == 1
+    assert not any("failed" in line for line in tiny.lines("out"))
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adam"])
@@ -187,7 +169,7 @@ def test_no_step_reads_a_value_back_from_the_device(optimizer):
         model, ScaffoldClient if optimizer == "sgd" else Client, settings, sizes=[9]
     )[0]
     extras = {name: torch.zeros_like(p) for name, p in model.named_parameters()}
-    ctx = client._begin(instruction_for(model, extras=extras, mu=0.5), {})
+    ctx = Turn(client, instruction_for(model, extras=extras, mu=0.5), {}).ctx
     ctx.constants["class_counts"] = torch.ones(5, device="meta")
     client.before_training(ctx)
     with pytest.raises(NotImplementedError, match="meta"):

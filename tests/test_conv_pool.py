@@ -5,8 +5,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from clients.kernels.conv_pool import conv_pool
-from clients.kernels.routing import pooled_convolutions, routed
+from clients.engine.kernels.conv_pool import conv_pool
+from clients.engine.kernels.routing import pooled_convolutions, routes
+from clients.engine.swap import swapped
 
 
 def plain(maps, weight, bias, padding):
@@ -81,7 +82,7 @@ def test_a_relu_may_stand_before_the_pooling():
     model = nn.Sequential(nn.Conv2d(3, 6, 5), nn.ReLU(inplace=True), nn.MaxPool2d((2, 2)))
     images = torch.randn(2, 3, 32, 32)
     assert list(pooled_convolutions(model)) == [(model[0], model[2])]
-    with routed(model):
+    with swapped(routes(model)):
         found = model(images)
     outcomes = [
         (each, torch.autograd.grad(each.sum(), model.parameters()))

@@ -94,7 +94,7 @@ def test_refusals_follow_a_cgroups_memory_limit(membership, files, monkeypatch):
 
 def test_workers_are_spread_over_the_gpus_several_to_each():
     gpus = [torch.device("cuda", index) for index in range(2)]
-    runtime = flwr_baselines.Config().runtime
+    runtime = flwr_baselines.load_config({"runtime": "ray"}).runtime
     assert hardware.place_workers(runtime, gpus, cohort=10, cores=16) == gpus * 4
     assert hardware.place_workers(runtime, gpus, cohort=3, cores=16) == [*gpus, gpus[0]]
 

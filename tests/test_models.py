@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch import nn
 
+from clients.engine.kernels.wide_linear import route_wide_layers
 from flwr_baselines import registry
 from flwr_baselines.assembly.model import ModelRecipe
 from flwr_baselines.config.schema import ModelConfig
 from flwr_baselines.models import plain as plain_models
-from flwr_baselines.models.wide_linear import route_wide_layers
 
 
 def build(name, classes=10, channels=3, size=(32, 32), device="cpu", **keys):

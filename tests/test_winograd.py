@@ -5,8 +5,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from clients.kernels.routing import routed, routes
-from clients.kernels.winograd import winograd
+from clients.engine.kernels.routing import routes
+from clients.engine.kernels.winograd import winograd
+from clients.engine.swap import swapped
 
 
 def plain(maps, weight, bias):
@@ -79,7 +80,7 @@ def test_other_layers_are_left_to_pytorch(changes):
 def test_only_maps_that_gain_go_to_the_kernel(shape, taken):
     torch.manual_seed(0)
     model, maps = nn.Sequential(nn.Conv2d(64, 64, 3, padding=1)), torch.randn(shape)
-    with routed(model):
+    with swapped(routes(model)):
         found = model(maps)
     torch.testing.assert_close(found, model(maps), rtol=0, atol=1e-4)
     assert torch.equal(found, model(maps)) != taken

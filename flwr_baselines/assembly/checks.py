@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 
 from clients import Role
-from clients.scoring import predict
 from flwr_baselines import plugins
 from flwr_baselines.allowance import usable_memory
 from flwr_baselines.assembly.clients import ClientFactory
@@ -66,7 +65,7 @@ def try_out(factory: ClientFactory, classes: int) -> None:
     blank = data.inputs.new_zeros((2, *data.inputs.shape[1:]))
     sample = replace(data, inputs=blank, labels=data.labels.new_zeros(2), indices=None)
     try:
-        shape = tuple(predict(factory.model, sample, 2).shape)
+        shape = tuple(factory.engine.stepper.predict(factory.model, sample, 2).shape)
     except Exception as error:
         size = "×".join(map(str, blank.shape[1:]))
         problem = f"cannot take images of {size} ({error}); data.size resizes them"

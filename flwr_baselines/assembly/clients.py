@@ -2,9 +2,10 @@
 
 import copy
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,15 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from clients import Client, Examples, LocalTraining, Normalise, StateStore
-from clients.graphed import GraphedStepper
-from clients.protocol import Instruction, Tensors, Update
+from clients.engine.lanes import LaneEngine
+from clients.engine.plain import Cast, Engine
+from clients.engine.stacks import StackEngine
+from clients.engine.tuning import Tuning
+from clients.protocol import Tensors
 from clients.scoring import Tally
-from clients.stacking import Stack
-from clients.step import Stepper
+from clients.vector import to_device
 from flwr_baselines import plugins
+from flwr_baselines.assembly import numerics
 from flwr_baselines.assembly.data import build_augmentation
 from flwr_baselines.assembly.method import find_method
 from flwr_baselines.assembly.model import ModelRecipe
@@ -30,21 +34,6 @@ from partitions import Partition
 
 # A dataset goes onto a GPU if it takes at most this share of the memory; several workers may.
 _DEVICE_SHARE = 0.05
-
-
-# A client's id and the state that it starts from.
-Turn = tuple[int, Tensors]
-
-
-@dataclass(frozen=True)
-class Tuning:
-    """The `runtime` keys of these names, as decided for this model and hardware."""
-
-    batch_clients: int = 1
-    precision: str = "float32"
-    compile: bool = False
-    cuda_graphs: bool = False
-    conv_kernel: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,7 +52,7 @@ class ClientRecipe:
     rounds: int
     evaluation: EvaluationConfig
     initial_local: Tensors
-    tuning: Tuning = Tuning()
+    tuning: Tuning
 
 
 class ClientFactory:
@@ -75,13 +64,14 @@ class ClientFactory:
         self.layout = recipe.model.layout(self.model)
         self.scoring = build_scoring(recipe.evaluation)
         config, dataset = recipe.client, recipe.dataset
-        self._adopt(recipe)
 
         name = find_method(recipe.method).client if config.name == "auto" else config.name
         self.client_class = plugins.resolve(name, "client.name")
         if not (isinstance(self.client_class, type) and issubclass(self.client_class, Client)):
             raise KeyProblem("client.name", f"{name} is not a subclass of clients.Client")
         self._further = plugins.arguments(self.client_class, "client", config.further)
+
+        self._adopt(recipe)
 
         normalise = Normalise(dataset.mean, dataset.std)
         self.pool = Examples(
@@ -96,43 +86,38 @@ class ClientFactory:
             prepare=normalise,
         )
 
-    def like(self, recipe: ClientRecipe) -> "ClientFactory":
+    def like(self, recipe: ClientRecipe, on_trial: bool = False) -> "ClientFactory":
         """Around the same model and data, with another partition, training or tuning."""
         other = copy.copy(self)
-        other._adopt(recipe)
+        other._adopt(recipe, on_trial)
         return other
 
-    def _adopt(self, recipe: ClientRecipe) -> None:
+    def _adopt(self, recipe: ClientRecipe, on_trial: bool = False) -> None:
         self.recipe, tuning = recipe, recipe.tuning
         keys = recipe.client.model_dump(include={field.name for field in fields(LocalTraining)})
         self.settings = LocalTraining(**keys, rounds=recipe.rounds)
-        kind = GraphedStepper if tuning.cuda_graphs else Stepper
-        self._stepper = kind(
-            bf16=tuning.precision == "bf16", compiled=tuning.compile, kernel=tuning.conv_kernel
-        )
-        self._stack: Stack | None = None
+        self._initial_local = to_device(recipe.initial_local, self.device)
         self._everyone: NDArray[np.int64] | None = None
-
-    def train(
-        self, instruction: Instruction, turns: Sequence[Turn]
-    ) -> list[tuple[Update, Tensors]]:
-        """In one stack, if the tuning has them."""
-        clients, states = [self.client(k) for k, _ in turns], [state for _, state in turns]
-        if self.recipe.tuning.batch_clients == 1 or len(turns) == 1:
-            return [
-                c.run_round(instruction, state) for c, state in zip(clients, states, strict=True)
-            ]
-        self._stack = self._stack or Stack(self.model, self.recipe.tuning.batch_clients)
-        return self._stack.run_round(clients, instruction, states)
+        numerics.apply(self.device, tuning.tf32, tuning.deterministic)
+        new_model = partial(recipe.model.build, self.device)
+        cast = Cast(self.client_class, self._client, self.model, new_model, self.layout)
+        self.engine: Engine = (
+            LaneEngine(cast, tuning, on_trial)
+            if tuning.lanes
+            else (StackEngine if tuning.batch_clients > 1 else Engine)(cast, tuning)
+        )
 
     def client(self, client_id: int, store: StateStore | None = None) -> Client:
+        return self.engine.client(client_id, store)
+
+    def _client(self, client_id: int, model: nn.Module, store: StateStore | None) -> Client:
         share = self.recipe.partition.clients[client_id]
         if self.client_class.holds_all_data:
             if self._everyone is None:
                 self._everyone = np.concatenate([s.train for s in self.recipe.partition.clients])
             share = replace(share, train=self._everyone)
         client: Client = self.client_class(
-            self.model,
+            model,
             *(
                 replace(self.pool, indices=rows)
                 for rows in (share.train, share.holdout, share.test)
@@ -142,11 +127,10 @@ class ClientFactory:
             seed=self.recipe.seed,
             layout=self.layout,
             store=store,
-            initial_local=self.recipe.initial_local,
+            initial_local=self._initial_local,
             scoring=self.scoring,
             **self._further,
         )
-        client._stepper = self._stepper
         return client
 
     def blank_tally(self) -> Tally:

@@ -4,13 +4,14 @@ import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from clients.engine.tuning import Tuning
 from clients.protocol import Role, read_tensors, to_device
 from flwr_baselines import plugins, registry
 from flwr_baselines.assembly import checks
@@ -20,6 +21,7 @@ from flwr_baselines.assembly.data import load_dataset
 from flwr_baselines.assembly.method import complete, find_method, import_paths, settle
 from flwr_baselines.assembly.model import ModelRecipe
 from flwr_baselines.assembly.scores import Selection, choose_selection
+from flwr_baselines.assembly.self_check import SelfCheck
 from flwr_baselines.assembly.start_weights import load_start
 from flwr_baselines.assembly.strategy import build_strategy
 from flwr_baselines.assembly.tuning import choose_tuning
@@ -149,7 +151,8 @@ def _assemble(
     # Local tensors never come from the server, so everyone needs their start.
     if starts or layout.names(Role.LOCAL):
         load_start(model, settled.model)
-    strategy = build_strategy(
+    new_strategy = partial(
+        build_strategy,
         settled.strategy,
         method,
         model,
@@ -158,6 +161,7 @@ def _assemble(
         clients_per_round=settled.clients_per_round,
         seed=seed,
     )
+    strategy = new_strategy()
     checks.require_workable(strategy)
 
     filtered = checks.needs_server_set(strategy)
@@ -180,6 +184,7 @@ def _assemble(
         rounds=settled.rounds,
         evaluation=settled.evaluation,
         initial_local=to_device(read_tensors(model, layout.names(Role.LOCAL)), torch.device("cpu")),
+        tuning=Tuning(deterministic=False),  # Whether the model allows that is not known yet.
     )
     factory = ClientFactory(client_recipe, device, model)
     if own is not None and not own.is_stand_in and factory.client_class.holds_all_data:
@@ -187,7 +192,8 @@ def _assemble(
             "strategy", "it needs all the data in one place, but sites bring their own"
         )
     checks.try_out(factory, len(dataset.classes))
-    factory = factory.like(replace(client_recipe, tuning=choose_tuning(settled, factory)))
+    tuning = choose_tuning(settled, factory, SelfCheck(factory, new_strategy))
+    factory = factory.like(replace(client_recipe, tuning=tuning))
     code = plugins.source_files(import_paths(settled, method))
     experiment = Experiment(config, settled, dataset, partition, noisy, strategy, factory, code)
     experiment.selection  # noqa: B018 (a wrong evaluation.select is bad input)

@@ -7,12 +7,12 @@ import torch
 from torch import nn
 
 from clients import EtfHead, Layout
+from clients.engine.kernels.wide_linear import gains_from_onednn, route_wide_layers
 from clients.protocol import generator, seed_globals
 from flwr_baselines import plugins, registry
 from flwr_baselines.config.schema import ModelConfig
 from flwr_baselines.errors import KeyProblem, suggest
 from flwr_baselines.models import stock
-from flwr_baselines.models.wide_linear import gains_from_onednn, route_wide_layers
 
 _NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 

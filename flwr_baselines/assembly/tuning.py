@@ -1,95 +1,129 @@
-"""The options that trade the last bits for speed: which of them a run uses."""
+"""Which of the options for speed a run uses, and whether it can repeat."""
 
 import logging
 import math
+import os
 from dataclasses import replace
 
 import torch
 
-from clients.kernels.routing import pooled_convolutions, routes
-from clients.stacking import opts_in
+from clients.engine import streams
+from clients.engine.kernels.routing import pooled_convolutions, routes
+from clients.engine.plain import declares
+from clients.engine.tuning import Tuning
 from flwr_baselines.allowance import usable_cores
-from flwr_baselines.assembly.clients import ClientFactory, Tuning
-from flwr_baselines.assembly.self_check import disagreement
-from flwr_baselines.config.schema import Config
+from flwr_baselines.assembly import numerics
+from flwr_baselines.assembly.clients import ClientFactory
+from flwr_baselines.assembly.lanes import with_lanes
+from flwr_baselines.assembly.self_check import SelfCheck
+from flwr_baselines.config.schema import Config, RuntimeConfig
+from flwr_baselines.errors import KeyProblem
 
 _log = logging.getLogger(__name__)
 
 # Past this size a model fills the device with one client's batch, and stacking gains nothing.
 _SMALL_MODEL = {"cpu": 100_000, "cuda": 1_000_000}
 _STACK = {"cpu": 5, "cuda": 10}
+# Each is checked on top of those before it.
+_TRADES = ("precision", "batch_clients", "conv_kernel", "compile", "gpu_kernels", "fused_adam")
 
 
-def choose_tuning(config: Config, factory: ClientFactory) -> Tuning:
-    """It follows from the config and the hardware, never from a timing, so it is repeatable."""
-    wanted, tuning = _wanted(config, factory), Tuning()
-    for option in ("precision", "batch_clients", "conv_kernel", "compile", "cuda_graphs"):
+def choose_tuning(config: Config, factory: ClientFactory, check: SelfCheck) -> Tuning:
+    """The bits follow from the config and the hardware, never from a timing or from free memory."""
+    tuning = plain = _numerics(config.runtime, factory.device, check)
+    wanted = _wanted(config, factory)
+    for option in _TRADES:
         if (trial := replace(tuning, **{option: getattr(wanted, option)})) != tuning:
-            if obstacle := _obstacle(option, factory, config) or disagreement(
-                factory, tuning, trial
+            if obstacle := _obstacle(option, factory, config, tuning) or check.disagreement(
+                tuning, trial
             ):
-                _log.warning("runtime.%s stays off: %s.", option, obstacle)
+                name = "The fused Adam" if option == "fused_adam" else f"runtime.{option}"
+                _log.warning("%s stays off: %s.", name, obstacle)
             else:
                 tuning = trial
-    if tuning != Tuning():
-        used = (f"{k} {v}" for k, v in vars(tuning).items() if v != getattr(Tuning(), k))
+    if tuning != plain:
+        used = (f"{k} {v}" for k, v in vars(tuning).items() if v != getattr(plain, k))
         _log.info("Trading the last bits for speed: %s.", ", ".join(used).lower())
-    return tuning
+    return with_lanes(tuning, config, factory, check)
+
+
+def _numerics(runtime: RuntimeConfig, device: torch.device, check: SelfCheck) -> Tuning:
+    if not numerics.governs(device):
+        return Tuning()
+    tf32 = runtime.tf32 and device.type == "cuda" and _is_ampere_or_later(device)
+    tuning = Tuning(tf32=tf32, deterministic=runtime.deterministic is not False)
+    fault = check.fault(tuning) if tuning.deterministic else None
+    if (operation := numerics.lacking_determinism(fault or "")) is None:
+        return tuning
+    problem = f"the model uses {operation}, which has no deterministic form on a GPU"
+    if runtime.deterministic is True:
+        raise KeyProblem("runtime.deterministic", f"{problem}; set it to auto to go on without")
+    _log.warning("This run will not repeat bit for bit: %s.", problem)
+    return replace(tuning, deterministic=False)
 
 
 def _wanted(config: Config, factory: ClientFactory) -> Tuning:
     runtime, device = config.runtime, factory.device
+    fast_on_gpu = runtime.fast and streams.has_graphs(device)
     small = sum(p.numel() for p in factory.model.parameters()) <= _SMALL_MODEL[device.type]
-    stack = "auto" if runtime.fast and runtime.batch_clients == 1 else runtime.batch_clients
-    precision, kernel = runtime.precision, runtime.conv_kernel
-    bf16 = precision == "bf16" or (
-        precision == "auto" and runtime.fast and not small and _has_bf16(device)
-    )
+    stack = runtime.batch_clients
+    if stack == 1 and runtime.fast and not fast_on_gpu:  # A GPU has lanes instead.
+        stack = "auto"
+    precision, kernel, fused = runtime.precision, runtime.conv_kernel, runtime.gpu_kernels
+    pays = runtime.fast and not small and _has_bf16(device)
+    bf16 = precision == "bf16" or (precision == "auto" and (pays or fused is True))
+    if fused == "auto":
+        fused = fast_on_gpu and bf16 and not runtime.compile and stack in (1, "auto")
     if kernel == "auto":
         # bf16 beats the kernel for wide layers, but not the one for pooled layers.
         pays = not runtime.compile and (not bf16 or any(pooled_convolutions(factory.model)))
-        kernel = stack != 1 and pays and not _obstacle("conv_kernel", factory, config)
+        kernel = stack != 1 and pays and not _obstacle("conv_kernel", factory, config, Tuning())
     if precision == "auto":
         precision = "bf16" if bf16 and not kernel else "float32"
     if stack == "auto":
         # On a CPU, a stack must not take work away from a core that would then be idle.
-        lanes = max(usable_cores() // runtime.threads, 1) if device.type == "cpu" else 1
+        cores = max(usable_cores() // runtime.threads, 1) if device.type == "cpu" else 1
         stack = (
-            min(_STACK[device.type], math.ceil(config.clients_per_round / lanes)) if small else 1
+            min(_STACK[device.type], math.ceil(config.clients_per_round / cores)) if small else 1
         )
         if stack == 1:
             cause = "there is a core for each" if small else "this model is too large to gain"
-            _log.info("Clients train one at a time: %s.", cause)
-    graphs = runtime.cuda_graphs
-    if graphs == "auto":
-        steady_rate = config.client.lr_schedule in ("constant", "step")
-        graphs = runtime.fast and device.type == "cuda" and steady_rate
+            _log.info("Clients are not stacked: %s.", cause)
     return Tuning(
-        min(int(stack), config.clients_per_round),
-        precision,
-        runtime.compile,
-        bool(graphs),
-        bool(kernel),
+        batch_clients=min(int(stack), config.clients_per_round),
+        precision=precision,
+        compile=runtime.compile,
+        conv_kernel=bool(kernel),
+        gpu_kernels=bool(fused),
+        fused_adam=fast_on_gpu and stack == 1 and config.client.optimizer != "sgd",
     )
 
 
 def _has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
+        return _is_ampere_or_later(device)
     return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
 
 
-def _obstacle(option: str, factory: ClientFactory, config: Config) -> str | None:
-    if option == "conv_kernel" and (factory.device.type, config.runtime.threads) != ("cpu", 1):
-        return "it is for a CPU, with runtime.threads 1"
-    if option == "conv_kernel" and not routes(factory.model):
-        return "this model has no small pooled convolution, and no wide 3×3 one"
-    if option == "cuda_graphs" and factory.device.type != "cuda":
-        return "there is no GPU"
-    if option == "cuda_graphs" and factory.settings.optimizer != "sgd":
-        return "it needs the local optimizer sgd"
-    if option == "batch_clients" and factory.settings.micro_batches > 1:
-        return "micro-batches ask for less at a time, not more"
-    if option in ("batch_clients", "cuda_graphs") and not opts_in(factory.client_class):
-        return f"{factory.client_class.__name__} does not declare itself stackable"
+def _is_ampere_or_later(gpu: torch.device) -> bool:
+    return torch.cuda.get_device_capability(gpu)[0] >= 8
+
+
+def _obstacle(option: str, factory: ClientFactory, config: Config, so_far: Tuning) -> str | None:
+    on_cpu, kind = factory.device.type == "cpu", factory.client_class
+    match option:
+        case "conv_kernel" if not on_cpu or config.runtime.threads != 1:
+            return "it is for a CPU, with runtime.threads 1"
+        case "conv_kernel" if not routes(factory.model):
+            return "this model has no small pooled convolution, and no wide 3×3 one"
+        case "batch_clients" if factory.settings.micro_batches > 1:
+            return "micro-batches ask for less at a time, not more"
+        case "batch_clients" if not declares(kind, "stackable"):
+            return f"{kind.__name__} does not declare itself stackable"
+        case "gpu_kernels" if on_cpu and os.environ.get("TRITON_INTERPRET") != "1":
+            return "there is no GPU"
+        case "gpu_kernels" if so_far.precision != "bf16":
+            return "they need the precision bf16"
+        case "gpu_kernels" if so_far.batch_clients > 1 or so_far.compile or so_far.conv_kernel:
+            return "they do not combine with batch_clients, compile or conv_kernel"
     return None

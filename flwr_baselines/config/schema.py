@@ -319,35 +319,54 @@ class CheckpointConfig(Section):
 
 class RuntimeConfig(Section):
     selector = "engine"
-    engine: Annotated[str, Checked(choice(["ray", "local"]))] = "ray"
-    """ray, or local for one process."""
+    engine: Annotated[str, Checked(choice(["auto", "ray", "local"]))] = "auto"
+    """ray, or local for one process. auto is local on a single GPU, unless address or workers is
+    set; else it is Ray, with one worker to a GPU."""
     workers: Annotated[int | Auto, Checked(auto_or(whole(1)))] = "auto"
-    """Ray workers. auto fills the cores, with at most four to a GPU."""
+    """Ray workers. auto fills the cores; a GPU gets one, or up to four under the engine ray."""
     threads: Annotated[int, Checked(whole(1, 1024))] = 1
     """Threads per process. Another number can change the last bits."""
     device: Annotated[str, Checked(device_name)] = "auto"
     """cpu, cuda (all GPUs) or cuda:N; auto takes the GPUs if there are any."""
     address: Annotated[str | None, Checked(optional(cluster_address))] = None
     """HOST:PORT of an existing Ray cluster, or auto, in place of a private Ray."""
+    lanes: Annotated[int | Auto | None, Checked(optional(auto_or(whole(0, 1000))))] = None
+    """Clients that train side by side on a GPU; it changes no bit. auto follows free memory, and
+    0 is none. Left out, it is auto under `fast`, and else 0."""
+    cuda_graphs: AutoSwitch = "auto"
+    """Whether a lane replays its steps as CUDA graphs. true alone gives one lane."""
     batch_clients: Annotated[int | Auto, Checked(auto_or(whole(1, 1000)))] = 1
     """Clients trained in one pass; auto batches where that pays. It changes the last bits."""
     conv_kernel: AutoSwitch = "auto"
     """Faster CPU kernels for convolutions; auto takes them with batch_clients, if they pay."""
+    gpu_kernels: AutoSwitch = "auto"
+    """Fused GroupNorm and SGD in bf16, for training and evaluation; auto comes with `fast`."""
     precision: Annotated[str, Checked(choice(["auto", "float32", "bf16"]))] = "auto"
-    """bf16 trains under autocast; auto is float32 unless `fast` picks bf16."""
+    """bf16 trains under autocast; auto is float32 unless `fast` or `gpu_kernels` picks bf16."""
+    tf32: Switch = True
+    """Whether float32 convolutions round their inputs to TF32, on GPUs that can."""
+    deterministic: AutoSwitch = "auto"
+    """On a GPU, use only kernels that repeat. If a layer has none, auto warns and goes on, and
+    true refuses."""
     compile: Switch = False
     """Pass the local loss through torch.compile."""
-    cuda_graphs: AutoSwitch = "auto"
-    """Replay the local step as a CUDA graph; auto is false unless `fast` picks it."""
     fast: Switch = False
-    """Use every trade of the last bits for speed that pays on this hardware."""
+    """Use lanes, and every trade of the last bits for speed that pays on this hardware."""
     profile: Switch = False
     """Show where a round's time goes, as --profile does."""
 
     @model_validator(mode="after")
     def _a_cluster_needs_ray(self) -> Self:
-        if self.address is not None and self.engine != "ray":
+        if self.address is not None and self.engine == "local":
             raise KeyProblem("address", "names a Ray cluster, but runtime.engine is local")
+        return self
+
+    @model_validator(mode="after")
+    def _lanes_or_stacks(self) -> Self:
+        if self.lanes and self.batch_clients not in (1, "auto"):
+            raise KeyProblem(
+                "lanes", "a client trains in a lane or in a stack; remove runtime.batch_clients"
+            )
         return self
 
 

@@ -16,6 +16,7 @@ from flwr.client import Client as FlowerClient
 from flwr.common import Code, Scalar, Status
 
 from clients import Client, StateStore, protocol
+from clients.engine.plain import describe_error
 from flwr_baselines import __version__
 from flwr_baselines.assembly.clients import ClientFactory
 from flwr_baselines.assembly.data import read_dataset
@@ -26,7 +27,6 @@ from flwr_baselines.datasets.conform import with_test_share
 from flwr_baselines.deployment import handshake
 from flwr_baselines.deployment.handshake import Description, Hello, Holding, Terms
 from flwr_baselines.errors import InputError
-from flwr_baselines.runtimes.worker import describe_error
 from partitions import Share
 
 _log = logging.getLogger(__name__)
@@ -100,11 +100,14 @@ class Site:
         with self._turn:
             if keep:
                 store.prune(client_id, [*json.loads(keep), int(config[protocol.STATE_VERSION])])
-            return action(self._factory_on(terms, client_id).client(client_id, store))
+            with self._factory_on(terms, client_id).engine.hosting(client_id, store) as client:
+                return action(client)
 
     def close(self) -> None:
         """Wait for the client at work, if any: a process that exits inside torch aborts."""
         self._turn.acquire()
+        if self._factory is not None:
+            self._factory.engine.close()
 
     def _factory_on(self, terms: Terms, client_id: int) -> ClientFactory:
         if self._source is not None and terms != self._terms:

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from functools import partial
 
-from torch import Tensor, nn
+from torch import nn
 
+from clients.residual import Residual
 from flwr_baselines.models.classifier import Classifier, GlobalMean, Resize, Size, norm_layer
 
 
@@ -13,7 +14,7 @@ def _convolution(source: int, target: int, kernel: int, stride: int, norm: str) 
     return [layer, norm_layer(norm, target)]
 
 
-class Block(nn.Module):
+class Block(Residual):
     def __init__(self, source: int, width: int, stride: int, norm: str, bottleneck: bool) -> None:
         super().__init__()
         self.channels = 4 * width if bottleneck else width
@@ -27,10 +28,6 @@ class Block(nn.Module):
         self.shortcut = nn.Sequential(
             *(_convolution(source, self.channels, 1, stride, norm) if reshaped else ())
         )
-
-    def forward(self, maps: Tensor) -> Tensor:
-        summed: Tensor = self.residual(maps) + self.shortcut(maps)
-        return summed.relu_()
 
 
 def _network(

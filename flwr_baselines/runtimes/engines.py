@@ -42,12 +42,13 @@ class Simulated(Venue):
         self._config, self._cohort = config.runtime, config.clients_per_round
         runtime = config.runtime
         self._workers = hardware.choose_devices(runtime.device)
+        self._on_ray, self._cluster_gpus = hardware.uses_ray(runtime), 0
         self.where = f"in this process ({self._workers[0]})"
         if runtime.address is not None:
             self.where = f"on the Ray cluster at {runtime.address}"
             with building(config):
                 self._workers = self._place_on_cluster(runtime.address)
-        elif runtime.engine == "ray":
+        elif self._on_ray:
             with building(config):
                 cores = usable_cores()
                 self._workers = hardware.place_workers(runtime, self._workers, self._cohort, cores)
@@ -60,13 +61,20 @@ class Simulated(Venue):
     @contextmanager
     def connect(self, experiment: Experiment, folder: RunFolder) -> Iterator[Runtime]:
         factory, config = experiment.factory, self._config
-        if config.engine == "local":
+        if not self._on_ray:
             yield Simulation(factory, LocalPool(factory), self.store(folder))
             return
         with joined_cluster(config.address) if config.address else private_ray(len(self._workers)):
+            from flwr_baselines.runtimes import ray_placement
             from flwr_baselines.runtimes.ray_pool import RayPool
 
-            with RayPool(experiment, self._workers, on_cluster=config.address is not None) as pool:
+            on_cluster, count = config.address is not None, len(self._workers)
+            placed = (
+                ray_placement.on_cluster(count, self._cluster_gpus, config.threads)
+                if on_cluster
+                else ray_placement.on_this_machine(self._workers)
+            )
+            with placed as options, RayPool(experiment, self._workers, options, on_cluster) as pool:
                 yield Simulation(factory, pool, self.store(folder))
 
     def _place_on_cluster(self, address: str) -> list[torch.device]:
@@ -75,6 +83,7 @@ class Simulated(Venue):
         devices = self._workers[:1]
         if devices[0].type == "cuda":
             devices = [torch.device("cuda", 0)] * gpus  # Ray shows each worker only its own.
+            self._cluster_gpus = gpus
         if not devices or cores < self._config.threads:
             raise KeyProblem(
                 "runtime.address",

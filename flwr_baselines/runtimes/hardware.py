@@ -4,14 +4,17 @@ import ctypes
 import os
 import platform
 import random
+import re
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from flwr_baselines.allowance import usable_cores
+from flwr_baselines.assembly import numerics
 from flwr_baselines.config.schema import Config, RuntimeConfig
 from flwr_baselines.errors import KeyProblem
 
@@ -21,6 +24,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 def choose_devices(wanted: str) -> list[torch.device]:
     """The devices to spread the workers over. The server takes the first."""
+    if wanted != "cpu":
+        _prepare_for_cuda()
     present = torch.cuda.device_count() if wanted != "cpu" and torch.cuda.is_available() else 0
     if wanted == "cpu" or (wanted == "auto" and not present):
         return [torch.device("cpu")]
@@ -29,7 +34,17 @@ def choose_devices(wanted: str) -> list[torch.device]:
         raise KeyProblem(
             "runtime.device", f"{wanted} does not exist: PyTorch sees {present} GPUs; use auto"
         )
+    for index in chosen:
+        _require_kernels(index)
     return [torch.device("cuda", index) for index in chosen]
+
+
+def uses_ray(config: RuntimeConfig) -> bool:
+    if config.engine != "auto":
+        return config.engine == "ray"
+    if config.address is not None or config.workers != "auto":
+        return True
+    return [device.type for device in choose_devices(config.device)] != ["cuda"]
 
 
 def place_workers(
@@ -37,11 +52,37 @@ def place_workers(
 ) -> list[torch.device]:
     """The device of each worker."""
     if config.workers == "auto":
-        per_gpu = [WORKERS_PER_GPU * len(devices)] if devices[0].type == "cuda" else []
+        each = WORKERS_PER_GPU if config.engine == "ray" else 1
+        per_gpu = [each * len(devices)] if devices[0].type == "cuda" else []
         count = max(min(cores // config.threads, cohort, *per_gpu), 1)
     elif (count := config.workers) > cores:
         raise KeyProblem("runtime.workers", f"{count} is more than the {cores} cores at hand")
     return [devices[index % len(devices)] for index in range(count)]
+
+
+def _prepare_for_cuda() -> None:
+    """CUDA reads these once, at its first use."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    # By default all streams share eight queues, and lanes in one queue wait for each other.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+
+
+def _require_kernels(index: int) -> None:
+    """Machine code runs on later GPUs of its own generation, and PTX on all later ones."""
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # PyTorch's own word on it, before it fails further on.
+        own = torch.cuda.get_device_capability(index)
+    if built and not any(
+        (int(major), int(minor)) <= own and (kind == "compute" or int(major) == own[0])
+        for kind, major, minor in built
+    ):
+        raise KeyProblem(
+            "runtime.device",
+            f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(index)} "
+            f"(sm_{own[0]}{own[1]}), only for {', '.join(torch.cuda.get_arch_list())}; install a "
+            "build for this GPU from pytorch.org, or choose cpu",
+        )
 
 
 def keep_freed_memory() -> None:
@@ -53,14 +94,12 @@ def keep_freed_memory() -> None:
 
 
 def compute_alike(threads: int, device: torch.device) -> None:
+    """For this thread. A GPU's numerics depend on the model, and are set with the clients."""
     torch.set_num_threads(threads)
     keep_freed_memory()
     if device.type == "cuda":
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.backends.cudnn.benchmark = False
-        torch.use_deterministic_algorithms(True)
-        # That mode also fills every new tensor, which nothing here reads before writing.
-        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        _prepare_for_cuda()
+        torch.cuda.set_device(device)  # Triton launches on the current one.
 
 
 @contextmanager
@@ -70,20 +109,17 @@ def claimed(config: Config) -> Iterator[torch.device]:
         device = choose_devices(config.runtime.device)[0]
     except KeyProblem as problem:
         raise config._origins.locate(problem) from None
-    before = torch.get_num_threads(), torch.backends.cudnn.benchmark
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    generators = random.getstate(), np.random.get_state()
-    try:
+    gpus = [device] if device.type == "cuda" else []
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.enter_context(numerics.restored(device))
+        for gpu in gpus:
+            stack.enter_context(torch.cuda.device(gpu))
         compute_alike(config.runtime.threads, device)
-        with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
+        with torch.random.fork_rng(gpus), torch.enable_grad():
             yield device
-    finally:
-        torch.set_num_threads(before[0])
-        torch.backends.cudnn.benchmark = before[1]
-        if device.type == "cuda":
-            torch.use_deterministic_algorithms(deterministic)
-        random.setstate(generators[0])
-        np.random.set_state(generators[1])
 
 
 def describe(device: torch.device) -> dict[str, object]:

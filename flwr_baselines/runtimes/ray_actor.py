@@ -20,7 +20,8 @@ class Surroundings:
     """What a worker takes over from the server's process."""
 
     path: list[str]
-    home: str | None
+    environment: dict[str, str | None]
+    """None for a variable that is not set."""
     threads: int
     sources: dict[str, tuple[str, bytes]]
     """The user's modules, each with its path, as they were when the run began."""
@@ -54,8 +55,9 @@ class Actor:
     ) -> None:
         sys.path[:] = [*surroundings.path, *(p for p in sys.path if p not in surroundings.path)]
         sys.meta_path.insert(0, _SentModules(surroundings.sources))
-        if surroundings.home is not None:
-            os.environ["HOME"] = surroundings.home
+        for name, value in surroundings.environment.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
 
         import torch
 

@@ -19,13 +19,15 @@ from flwr_baselines.assembly.experiment import Experiment
 from flwr_baselines.assembly.method import find_method, import_paths
 from flwr_baselines.errors import RunError
 from flwr_baselines.runtimes import wire
-from flwr_baselines.runtimes.hardware import WORKERS_PER_GPU
 from flwr_baselines.runtimes.ray_actor import Actor, Surroundings
-from flwr_baselines.runtimes.worker import Job
+from flwr_baselines.runtimes.ray_placement import Options
+from flwr_baselines.runtimes.worker import Done, Job
 
 _log = logging.getLogger(__name__)
 
 _LOST = (exceptions.RayActorError, exceptions.ObjectLostError, exceptions.OutOfMemoryError)
+# A private Ray has a home of its own, and a caller's Ray hides the GPUs that it has not handed out.
+_INHERITED = ("HOME", "CUDA_VISIBLE_DEVICES")
 _ATTEMPTS = 4
 _START_SECONDS = 60
 _NO_WORKER_SECONDS = 600
@@ -37,19 +39,15 @@ class RayPool:
     remote = True
 
     def __init__(
-        self, experiment: Experiment, devices: list[torch.device], on_cluster: bool
+        self,
+        experiment: Experiment,
+        devices: list[torch.device],
+        options: list[Options],
+        on_cluster: bool,
     ) -> None:
         self.size = len(devices)
-        self._devices = devices
+        self._devices, self._options = devices, options
         surroundings = _surroundings(experiment, on_cluster)
-        self._options: dict[str, Any] = {"num_cpus": 0}
-        if on_cluster:
-            share = 1 / WORKERS_PER_GPU if devices[0].type == "cuda" else 0
-            self._options = {
-                "num_cpus": surroundings.threads,
-                "num_gpus": share,
-                "scheduling_strategy": "SPREAD",
-            }
         light, arrays = wire.detach_data(experiment.factory.recipe, same_machine=not on_cluster)
         self._setup = surroundings, ray.put(ray.cloudpickle.dumps(light)), ray.put(arrays)
         self._small_model = sum(t.nbytes for t in experiment.strategy.weights.values()) < 10**6
@@ -76,7 +74,7 @@ class RayPool:
         for actor in self._actors.values():
             ray.kill(actor)
 
-    def map(self, jobs: Sequence[Job]) -> Iterator[tuple[Any, float]]:
+    def map(self, jobs: Sequence[Job]) -> Iterator[Done]:
         """The longest jobs of each window go first, so that the workers finish together."""
         window = _WINDOW_PER_WORKER * self.size
         waiting = deque(sorted(range(len(jobs)), key=lambda i: (i // window, -jobs[i].cost)))
@@ -137,7 +135,7 @@ class RayPool:
         """It does not wait: a cluster that has lost a node may have no room for a long time."""
         if slot in self._actors:
             ray.kill(self._actors[slot])
-        self._actors[slot] = ray.remote(Actor).options(**self._options).remote()
+        self._actors[slot] = ray.remote(Actor).options(**self._options[slot]).remote()
         self._starting[self._actors[slot].start.remote(str(self._devices[slot]), *self._setup)] = (
             slot
         )
@@ -165,7 +163,7 @@ def _surroundings(experiment: Experiment, on_cluster: bool) -> Surroundings:
     in_main = [name.partition(".")[0] for module, _, name in named if module == "__main__"]
     return Surroundings(
         path=list(sys.path),
-        home=None if on_cluster else os.environ.get("HOME"),
+        environment={} if on_cluster else {name: os.environ.get(name) for name in _INHERITED},
         threads=config.runtime.threads,
         sources={n: (str(p), p.read_bytes()) for n, p in files.items() if p.suffix == ".py"},
         from_main=ray.cloudpickle.dumps(

@@ -1,5 +1,6 @@
 """Virtual clients on a pool of workers, in this process or on Ray."""
 
+import logging
 import math
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
@@ -12,14 +13,17 @@ from flwr.server.client_proxy import ClientProxy
 from torch import Tensor
 
 from clients import StateStore
+from clients.engine.plain import Start
 from clients.protocol import Assignment, Failure, Tensors, Update
 from clients.scoring import Tally
-from flwr_baselines.assembly.clients import ClientFactory, Turn
+from flwr_baselines.assembly.clients import ClientFactory
 from flwr_baselines.runtimes.base import Runtime
 from flwr_baselines.runtimes.bundling import bundle, turns_per_job
 from flwr_baselines.runtimes.virtual_proxy import VirtualProxy
-from flwr_baselines.runtimes.worker import Job, Worker
+from flwr_baselines.runtimes.worker import Done, Job, Worker
 from strategies.handshake import meet_clients
+
+_log = logging.getLogger(__name__)
 
 # Evaluation is cut this finely, so that no worker waits long for the last piece.
 _PIECES_PER_WORKER = 8
@@ -29,7 +33,7 @@ class Pool(Protocol):
     size: int
     remote: bool
 
-    def map(self, jobs: Sequence[Job]) -> Iterator[tuple[Any, float]]:
+    def map(self, jobs: Sequence[Job]) -> Iterator[Done]:
         """What `Worker.do` returns for each job, in their order."""
 
 
@@ -42,7 +46,7 @@ class LocalPool:
     def __init__(self, factory: ClientFactory) -> None:
         self._worker = Worker(factory)
 
-    def map(self, jobs: Sequence[Job]) -> Iterator[tuple[Any, float]]:
+    def map(self, jobs: Sequence[Job]) -> Iterator[Done]:
         for job in jobs:
             yield self._worker.do(job.method, job.shared, job.own())
 
@@ -55,6 +59,7 @@ class Simulation(Runtime):
         self._factory, self._pool, self._store = factory, pool, store
         self._shares = factory.recipe.partition.clients
         self._splits = factory.splits()
+        self._told: set[str] = set()
         self._model_bytes = sum(tensor.nbytes for tensor in factory.model.state_dict().values())
 
     def meet(self) -> tuple[list[ClientProxy], list[int] | None]:
@@ -64,14 +69,15 @@ class Simulation(Runtime):
         return meet_clients(self.manager, len(self._shares), in_parallel=False)
 
     def train(self, assignments: Sequence[Assignment]) -> Iterator[Update | Failure]:
-        results = self._visit("train", assignments, self._factory.recipe.tuning.batch_clients)
+        size = self._factory.engine.group_size(len(assignments), self._pool.size)
+        results = self._visit("train", assignments, size)
         for assignment, (reply, state) in zip(assignments, results, strict=True):
             if state:
                 self._store.save(assignment.client_id, assignment.instruction.round, state)
             yield reply
 
     def assess(self, assignments: Sequence[Assignment]) -> dict[int, dict[str, Tally]]:
-        results = self._visit("assess", assignments, stack=1)
+        results = self._visit("assess", assignments, size=1)
         return {a.client_id: found for a, found in zip(assignments, results, strict=True)}
 
     def score_holdouts(self, server_round: int, weights: Tensors) -> dict[int, Tally]:
@@ -94,36 +100,42 @@ class Simulation(Runtime):
             for weights in models
             for start in range(0, examples, step)
         ]
-        logits = torch.cat([piece for piece, _ in self._pool.map(jobs)]).to(self._factory.device)
+        logits = torch.cat([piece for piece, *_ in self._pool.map(jobs)]).to(self._factory.device)
         return logits.view(len(models), examples, -1)
 
     def keep_states(self, client_id: int, versions: Collection[int]) -> None:
         self._store.prune(client_id, versions)
 
-    def _visit(self, method: str, assignments: Sequence[Assignment], stack: int) -> Iterator[Any]:
+    def _visit(self, method: str, assignments: Sequence[Assignment], size: int) -> Iterator[Any]:
         """Each client's result, in the order of the assignments."""
         for _, same in groupby(assignments, lambda assignment: id(assignment.instruction)):
             alike = list(same)
-            # By id, not by who is free, so that the stacks are the same for any number of workers.
-            stacks = [alike[start : start + stack] for start in range(0, len(alike), stack)]
-            yield from self._visit_stacks(method, stacks)
+            # By id, not by who is free, so that stacks are the same for any number of workers.
+            groups = [alike[start : start + size] for start in range(0, len(alike), size)]
+            yield from self._visit_groups(method, groups)
 
-    def _visit_stacks(self, method: str, stacks: list[list[Assignment]]) -> Iterator[Any]:
-        costs = [sum(len(self._shares[a.client_id].train) for a in stack) for stack in stacks]
-        per_job = turns_per_job(self._model_bytes * len(stacks[0])) if self._pool.remote else 1
+    def _visit_groups(self, method: str, groups: list[list[Assignment]]) -> Iterator[Any]:
+        costs = [sum(len(self._shares[a.client_id].train) for a in group) for group in groups]
+        per_job = turns_per_job(self._model_bytes * len(groups[0])) if self._pool.remote else 1
         bundles = bundle(costs, self._pool.size, per_job)
         jobs = [
             Job(
                 method,
-                stacks[0][0].instruction,
-                partial(self._turns, [stacks[position] for position in positions]),
+                groups[0][0].instruction,
+                partial(self._starts, [groups[position] for position in positions]),
                 cost=sum(costs[position] for position in positions),
             )
             for positions in bundles
         ]
         done: dict[int, list[Any]] = {}
         due = 0
-        for positions, (results, seconds) in zip(bundles, self._pool.map(jobs), strict=True):
+        for positions, (results, seconds, setbacks) in zip(
+            bundles, self._pool.map(jobs), strict=True
+        ):
+            for setback in setbacks:
+                if (what := setback.partition(":")[0]) not in self._told:
+                    self._told.add(what)
+                    _log.warning("%s%s.", setback[0].upper(), setback[1:])
             if method == "train":
                 self.training_seconds += seconds / self._pool.size
             done.update(zip(positions, results, strict=True))
@@ -131,8 +143,8 @@ class Simulation(Runtime):
                 yield from done.pop(due)
                 due += 1
 
-    def _turns(self, stacks: list[list[Assignment]]) -> list[list[Turn]]:
+    def _starts(self, groups: list[list[Assignment]]) -> list[list[Start]]:
         load = self._store.load
         return [
-            [(a.client_id, load(a.client_id, a.state_version)) for a in stack] for stack in stacks
+            [(a.client_id, load(a.client_id, a.state_version)) for a in group] for group in groups
         ]

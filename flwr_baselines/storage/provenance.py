@@ -6,6 +6,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from clients.engine.tuning import CHANGE_NO_BIT
 from flwr_baselines import __version__, plugins
 from flwr_baselines.assembly.experiment import Experiment
 from flwr_baselines.errors import InputError
@@ -58,7 +59,7 @@ def require_same(saved: dict[str, Any], now: dict[str, Any], run: Path, any_code
         )
     before = (
         saved["versions"]
-        | saved["tuning"]
+        | {key: value for key, value in saved["tuning"].items() if key not in CHANGE_NO_BIT}
         | {key: saved["hardware"][key] for key in ("cpu", "gpu")}
     )
     after = now["versions"] | now["tuning"] | now["hardware"]

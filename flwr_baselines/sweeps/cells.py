@@ -39,7 +39,7 @@ _WITHOUT_EFFECT = (
         "partition.file",
         "model.weights",
     ),
-    *(f"runtime.{key}" for key in ("engine", "workers", "device", "address", "profile")),
+    *(f"runtime.{key}" for key in ("engine", "workers", "device", "address", "lanes", "profile")),
 )
 
 
@@ -83,6 +83,8 @@ def _try_out(row: Row, candidate: Candidate) -> Experiment:
         "batch_clients": 1,
         "compile": False,
         "cuda_graphs": False,
+        "lanes": 0,
+        "gpu_kernels": False,
         "precision": "auto",
     }
     config = load_config(candidate.config, {"runtime": plain})

@@ -135,9 +135,8 @@ def _executor(jobs: int, progress: bool) -> Iterator[Callable[[list[_Run]], list
             if jobs > 1 and due:
                 outcomes = _side_by_side(stack, jobs, due)
             else:
-                if any(
-                    r.config.runtime.engine == "ray" and not r.config.runtime.address for r in due
-                ):
+                runtimes = [run.config.runtime for run in due]
+                if any(hardware.uses_ray(each) and not each.address for each in runtimes):
                     stack.enter_context(private_ray(usable_cores()))
                 outcomes = (_run_one(replace(run, shown=progress)) for run in due)
             faults = []

@@ -5,12 +5,13 @@ products take half as long as MKL's; on one without, longer. The choice follows 
 processor, so runs still repeat.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from clients.engine.swap import swap
 
 # Below this, the detour through Python costs more than it saves.
 _LEAST_WEIGHTS = 2**18
@@ -21,11 +22,9 @@ def gains_from_onednn(device: torch.device) -> bool:
 
 
 def route_wide_layers(model: nn.Module) -> None:
-    if not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
-        return
-    for layer in model.modules():
-        if type(layer) is nn.Linear and layer.weight.numel() >= _LEAST_WEIGHTS:
-            layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+    if hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        linear = [layer for layer in model.modules() if type(layer) is nn.Linear]
+        swap({layer: _forward for layer in linear if layer.weight.numel() >= _LEAST_WEIGHTS})
 
 
 def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:

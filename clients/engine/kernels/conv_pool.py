@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from clients.kernels.library import REAL, build, call, channels_innermost
+from clients.engine.kernels.library import REAL, build, call, channels_innermost
 
 
 def conv_pool(

@@ -6,7 +6,6 @@ become grouped ones, and linear layers batched products. `torch.func.vmap` arriv
 convolution, but copies the maps out of channels-last around each pooling and norm layer.
 """
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from clients.engine.kernels.routing import routes
+from clients.engine.swap import Forwards, swapped
 from clients.fedetf import EtfHead
 from clients.protocol import Tensors
 
@@ -22,13 +23,10 @@ class Unstackable(ValueError):
     """The model has a layer that cannot be stacked."""
 
 
-class _Layer(nn.Module):
-    """Stands in for `original`. `own` has its tensors, each with a leading axis of clients."""
+class _Layer:
+    """Stands in for a layer's `forward`. `own` has its tensors, with a leading axis of clients."""
 
     def __init__(self, original: nn.Module) -> None:
-        super().__init__()
-        self.like: Any
-        object.__setattr__(self, "like", original)  # for its settings, not as a child
         self.own: Tensors = {}
         self.mask: Tensor | None = None
 
@@ -52,8 +50,8 @@ class _Conv(_Layer):
         outputs, inputs, height, width = like.shape
         return like.new_empty((clients, outputs, height, width, inputs)).permute(0, 1, 4, 2, 3)
 
-    def forward(self, maps: Tensor) -> Tensor:
-        like, groups = self.like, len(self.own["weight"]) * self.like.groups
+    def __call__(self, like: Any, maps: Tensor) -> Tensor:
+        groups = len(self.own["weight"]) * like.groups
         weight, bias = self.joined("weight"), self.joined("bias")
         return functional.conv2d(
             maps, weight, bias, like.stride, like.padding, like.dilation, groups
@@ -61,7 +59,7 @@ class _Conv(_Layer):
 
 
 class _Linear(_Layer):
-    def forward(self, vectors: Tensor) -> Tensor:
+    def __call__(self, like: Any, vectors: Tensor) -> Tensor:
         weight = self.own["weight"]
         outputs = _Products.apply(_apart(vectors, len(weight)), weight)
         return _together(outputs + self.own["bias"].unsqueeze(1) if "bias" in self.own else outputs)
@@ -88,8 +86,7 @@ class _Products(torch.autograd.Function):
 
 
 class _GroupNorm(_Layer):
-    def forward(self, maps: Tensor) -> Tensor:
-        like = self.like
+    def __call__(self, like: Any, maps: Tensor) -> Tensor:
         groups = maps.shape[1] // like.num_channels * like.num_groups
         return functional.group_norm(
             maps, groups, self.joined("weight"), self.joined("bias"), like.eps
@@ -102,10 +99,9 @@ class _BatchNorm(_Layer):
         if original.momentum is None or not (original.track_running_stats and original.affine):
             raise Unstackable("a batch norm layer is not of the default kind")
 
-    def forward(self, maps: Tensor) -> Tensor:
-        like = self.like
+    def __call__(self, like: Any, maps: Tensor) -> Tensor:
         if like.training and (self.mask is not None or maps.numel() == maps.shape[1]):
-            return self._over_real_examples(maps)
+            return self._over_real_examples(like, maps)
         if like.training:
             self.own["num_batches_tracked"].add_(1)
         own = {
@@ -115,8 +111,8 @@ class _BatchNorm(_Layer):
             maps, **own, training=like.training, momentum=like.momentum, eps=like.eps
         )
 
-    def _over_real_examples(self, maps: Tensor) -> Tensor:
-        own, like = self.own, self.like
+    def _over_real_examples(self, like: Any, maps: Tensor) -> Tensor:
+        own = self.own
         clients, channels = own["weight"].shape
         values = maps.reshape(len(maps), clients, channels, -1).to(own["weight"].dtype)
         real = values.new_ones(values.shape[:2]) if self.mask is None else self.mask.T
@@ -140,13 +136,9 @@ class _BatchNorm(_Layer):
 
 
 class _Etf(_Layer):
-    def __init__(self, original: EtfHead) -> None:
-        super().__init__(original)
-        self.projection = _Linear(original.projection)
-
-    def forward(self, features: Tensor) -> Tensor:
+    def __call__(self, like: Any, features: Tensor) -> Tensor:
         frame, temperature = self.own["frame"], self.own["temperature"]
-        unit = functional.normalize(_apart(self.projection(features), len(frame)), dim=-1)
+        unit = functional.normalize(_apart(like.projection(features), len(frame)), dim=-1)
         return _together(temperature.view(-1, 1, 1) * (unit @ frame))
 
 
@@ -163,10 +155,20 @@ _STAND_INS: dict[type, Any] = {
 class StackedModel(nn.Module):
     """Maps K × B × … inputs to K × B × classes, with the tensors that it is bound to."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, conv_kernel: bool = False) -> None:
         super().__init__()
-        self.network: Any = _stand_in(model)
-        self._layers = {n: m for n, m in self.network.named_modules() if isinstance(m, _Layer)}
+        self.network: Any
+        object.__setattr__(self, "network", model)  # No child, since its tensors are not in use.
+        taken = {name: m for name, m in model.named_modules() if type(m) in _STAND_INS}
+        self._layers = {name: _STAND_INS[type(layer)](layer) for name, layer in taken.items()}
+        stand_ins = {layer: self._layers[name] for name, layer in taken.items()}
+        self._forwards: Forwards = dict(stand_ins)
+        if conv_kernel:
+            self._forwards |= routes(
+                model,
+                lambda conv: (stand_ins[conv].own["weight"], stand_ins[conv].own.get("bias")),
+                lambda conv, maps: stand_ins[conv](conv, maps),
+            )
         self._bound: Tensors = {}
         named = dict(model.named_parameters(remove_duplicate=False))
         if len(named) != len(list(model.parameters())):
@@ -197,23 +199,17 @@ class StackedModel(nn.Module):
         return {name: tensor.detach() for name, tensor in self._bound.items()}
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return _apart(self.network(_side_by_side(inputs)), len(inputs))
+        return self._through(self.network, _side_by_side(inputs), len(inputs))
 
     def features(self, inputs: Tensor) -> Tensor:
-        return _apart(self.network.features(_side_by_side(inputs)), len(inputs))
+        return self._through(self.network.features, _side_by_side(inputs), len(inputs))
 
     def head(self, features: Tensor) -> Tensor:
-        return _apart(self.network.head(_together(features)), len(features))
+        return self._through(self.network.head, _together(features), len(features))
 
-
-def _stand_in(module: nn.Module) -> nn.Module:
-    if type(module) in _STAND_INS:
-        layer: nn.Module = _STAND_INS[type(module)](module)
-        return layer
-    shell = copy.copy(module)
-    shell._modules = {name: m if m is None else _stand_in(m) for name, m in module._modules.items()}
-    shell.training = True
-    return shell
+    def _through(self, part: Any, inputs: Tensor, clients: int) -> Tensor:
+        with swapped(self._forwards):
+            return _apart(part(inputs), clients)
 
 
 def _side_by_side(inputs: Tensor) -> Tensor:

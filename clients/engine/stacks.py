@@ -13,24 +13,49 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from clients import protocol
-from clients.client import Client, log_mean_loss
+from clients.client import Client
 from clients.context import Context
+from clients.engine.holder import Holder
+from clients.engine.plain import MACHINE_FAULTS, Cast, Engine, Start, Trained, describe_error
+from clients.engine.stacked_layers import StackedModel
+from clients.engine.step import log_mean_loss
+from clients.engine.tuning import Tuning
+from clients.engine.turn import Turn
 from clients.examples import Batch
 from clients.protocol import Instruction, Tensors, Update
-from clients.stacked_layers import StackedModel
+
+Logs = dict[str, list[Tensor]]
 
 
-def opts_in(kind: type[Client]) -> bool:
-    """Not inherited: a subclass may have changed a hook in a way that stacking would break."""
-    return bool(vars(kind).get("stackable"))
+class StackEngine(Engine):
+    def __init__(self, cast: Cast, tuning: Tuning) -> None:
+        super().__init__(cast, tuning)
+        self._stack: Stack | None = None
+
+    def group_size(self, cohort: int, workers: int) -> int:
+        """Who shares a stack decides the last bits, so it cannot depend on the workers."""
+        return self.tuning.batch_clients
+
+    def train(self, instruction: Instruction, starts: Sequence[Start]) -> list[Trained]:
+        try:
+            if len(starts) > 1:
+                size, kernel = self.tuning.batch_clients, self.tuning.conv_kernel
+                self._stack = self._stack or Stack(self.cast.model, size, kernel)
+                clients = [self.client(client_id) for client_id, _ in starts]
+                return [*self._stack.run_round(clients, instruction, [s for _, s in starts])]
+        except MACHINE_FAULTS:
+            raise
+        except Exception as error:
+            self.setbacks.append(f"a stack's clients train singly: {describe_error(error)}")
+        return super().train(instruction, starts)
 
 
 class Stack:
     """For up to `capacity` clients that share `model`. Raises `Unstackable` if that cannot be."""
 
-    def __init__(self, model: nn.Module, capacity: int) -> None:
+    def __init__(self, model: nn.Module, capacity: int, conv_kernel: bool = False) -> None:
         self._model = model
-        self._stacked = StackedModel(model)
+        self._stacked = StackedModel(model, conv_kernel)
         self._storage = self._stacked.allocate(model.state_dict(), capacity)
         self._trainable = [name for name, p in model.named_parameters() if p.requires_grad]
         self._views: dict[int, Tensors] = {}
@@ -40,35 +65,36 @@ class Stack:
     ) -> list[tuple[Update, Tensors]]:
         """What each client's own `run_round` returns, up to rounding."""
         order = sorted(range(len(clients)), key=lambda k: -len(clients[k].data))
-        contexts = []
+        holder, turns = Holder(self._model, clients[0].layout), []
         for slot, k in enumerate(order):
-            contexts.append(ctx := clients[k]._begin(instruction, states[k]))
-            clients[k].before_training(ctx)
+            turns.append(turn := Turn(clients[k], instruction, states[k], holder))
+            clients[k].before_training(turn.ctx)
             for name, tensor in self._model.state_dict().items():
                 self._storage[name][slot].copy_(tensor)
-        self._train(clients[order[0]], contexts)
+        self._train(clients[order[0]], [turn.ctx for turn in turns])
         results = {}
-        for slot, (k, ctx) in enumerate(zip(order, contexts, strict=True)):
+        for slot, (k, turn) in enumerate(zip(order, turns, strict=True)):
             protocol.write_tensors(self._model, {n: t[slot] for n, t in self._storage.items()})
-            results[k] = clients[k]._finish(ctx)
+            results[k] = turn.finish()
         return [results[k] for k in range(len(clients))]
 
     def _train(self, objective: Client, contexts: list[Context]) -> None:
-        constants = {n: _padded([c.constants[n] for c in contexts]) for n in contexts[0].constants}
-        together = self._narrowed(contexts[0], constants, len(contexts), steps=0)
-        step = objective._stepper.start(objective, together)
-        stages = [together]
+        first, stepper = contexts[0], objective.stepper
+        constants = {n: _padded([c.constants[n] for c in contexts]) for n in first.constants}
+        logs: Logs = {}
+        together = self._narrowed(first, constants, logs, len(contexts))
+        optimiser = stepper.optimiser(objective.settings, self._stacked, first.lr)
         losses: list[Tensor] = []
         sizes: list[list[int]] = []
         streams = [c.data.shuffled(objective.settings, c.stream("batches")) for c in contexts]
         for drawn in zip_longest(*streams):
             batches = [batch for batch in drawn if batch is not None]
             if len(batches) < len(sizes[-1] if sizes else contexts):
-                together = self._narrowed(contexts[0], constants, len(batches), together.steps)
-                stages.append(together)
-            losses.append(
-                functional.pad(step(together, _stacked(batches)), (0, len(drawn) - len(batches)))
-            )
+                together = self._narrowed(first, constants, logs, len(batches))
+            together.steps, batch = len(sizes), _stacked(batches)
+            self._stacked.mask_padding(batch.mask)
+            loss = stepper.step(objective, optimiser, together, batch)
+            losses.append(functional.pad(loss, (0, len(drawn) - len(batches))))
             sizes.append([len(batch.labels) for batch in batches])
         for slot, (ctx, own) in enumerate(
             zip(contexts, torch.stack(losses).T.tolist(), strict=True)
@@ -76,12 +102,12 @@ class Stack:
             counts = [row[slot] for row in sizes if slot < len(row)]
             ctx.steps = len(counts)
             log_mean_loss(ctx, own[: ctx.steps], counts)
-            for name, values in (pair for stage in stages for pair in stage._logs.items()):
+            for name, values in logs.items():
                 for value in values:
                     if not value.ndim or slot < len(value):
                         ctx.log(name, value[slot] if value.ndim else value)
 
-    def _narrowed(self, first: Context, constants: Tensors, count: int, steps: int) -> Context:
+    def _narrowed(self, first: Context, constants: Tensors, logs: Logs, count: int) -> Context:
         """The context of the `count` longest clients together."""
         if count not in self._views:
             self._views[count] = {
@@ -97,8 +123,7 @@ class Stack:
             parameters={name: tensors[name] for name in self._trainable},
             constants={name: tensor[:count] for name, tensor in constants.items()},
             state={},
-            steps=steps,
-            _logs={},
+            _logs=logs,
         )
 
 

@@ -1,0 +1,60 @@
+"""Batches that a step cuts for itself, so that the host only sends a plan for many at a time.
+
+The plan holds the draws of `Examples.shuffled`, and the batches are the same to the last bit.
+"""
+
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+import torch
+
+from clients.augment import Crop, CropFlip, Normalise, cut_as_drawn, draw_cuts
+from clients.examples import Batch, Examples, bulk_size, gather, shuffled_bulks
+from clients.settings import LocalTraining
+
+
+def can_cut(data: Examples) -> bool:
+    """Any other augmentation is code that must run for each batch."""
+    return (
+        type(data) is Examples
+        and data.inputs.device == data.labels.device
+        and type(data.prepare) is Normalise
+        and (data.augment is None or type(data.augment) in (Crop, CropFlip))
+    )
+
+
+class Cutter:
+    """For all clients whose examples are rows of the same pool as `pool`'s."""
+
+    def __init__(self, pool: Examples, settings: LocalTraining) -> None:
+        self._pool, self._settings = pool, settings
+        # The first line says which comes next. The others are: row, top, left, mirrored.
+        lines = 1 + bulk_size(pool, settings.batch_size)
+        self._plan = pool.labels.new_zeros((lines, 4), dtype=torch.int64)
+
+    def sizes(self, data: Examples, rng: np.random.Generator) -> Iterator[int]:
+        """The size of each batch of a round. It must be cut before the next is asked for."""
+        return islice(self._planned(data, rng), self._settings.max_steps)
+
+    def cut(self, size: int) -> Batch:
+        pool, cursor = self._pool, self._plan[0, 0]
+        lines = self._plan.index_select(0, cursor + torch.arange(size, device=cursor.device))
+        cursor.add_(size)
+        images = gather(pool.inputs, rows := lines[:, 0])
+        if isinstance(pool.augment, Crop):
+            images = cut_as_drawn(images, lines[:, 1:], pool.augment.padding)
+        assert pool.prepare is not None
+        return Batch(pool.prepare(images), pool.labels.index_select(0, rows))
+
+    def _planned(self, data: Examples, rng: np.random.Generator) -> Iterator[int]:
+        size = self._settings.batch_size
+        for rows, augment_rng in shuffled_bulks(data, self._settings, rng):
+            plan = np.ones((1 + len(rows), 4), np.int64)
+            plan[1:, 0] = rows
+            if isinstance(data.augment, Crop):
+                plan[1:, 1:] = draw_cuts(data.augment, len(rows), augment_rng)
+            staged = torch.from_numpy(plan)
+            staged = staged.pin_memory() if self._plan.is_cuda else staged
+            self._plan[: len(plan)].copy_(staged, non_blocking=True)
+            yield from (min(size, len(rows) - start) for start in range(0, len(rows), size))

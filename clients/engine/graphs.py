@@ -1,0 +1,117 @@
+"""Work that comes again and again, as graphs: one launch in place of hundreds.
+
+A graph replays kernels on fixed addresses, and runs no Python. So whatever differs between calls
+must first be copied into seats that never move.
+"""
+
+import random
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from clients.engine.streams import Stream, Work
+from clients.vector import Tensors, Vector, as_vector, copy_into
+
+T = TypeVar("T")
+
+# Clients may end on a short batch of any size. Past this many sizes, those run as plain steps.
+MOST_OPTIONAL_GRAPHS = 8
+
+
+class Unreplayable(RuntimeError):
+    """A replay would not compute what the Python does."""
+
+
+class Graphs:
+    """Those of one lane. Unless `enabled`, the work is simply done each time."""
+
+    def __init__(self, stream: Stream, model: nn.Module, enabled: bool) -> None:
+        self._stream, self._model, self.enabled = stream, model, enabled
+        self._graphs: dict[Hashable, tuple[Work, list[Tensor], Any]] = {}
+        self._warm: set[Hashable] = set()
+        self._optional = 0
+
+    def run(
+        self, key: Hashable, work: Callable[..., T], *inputs: Tensor, optional: bool = False
+    ) -> T:
+        """`work(*inputs)`. A tensor in the result is good only until this lane's next graph.
+
+        The first call under a key is an ordinary one. It is also the warm-up that capture needs,
+        in which libraries choose their kernels and make this thread's handles.
+        """
+        if not self.enabled:
+            return work(*inputs)
+        key = key, *map(form_of, inputs)
+        if key not in self._graphs:
+            caller = key, threading.get_ident()
+            if caller not in self._warm or (optional and self._optional == MOST_OPTIONAL_GRAPHS):
+                outcome = work(*inputs)
+                self._warm.add(caller)
+                return outcome
+            self._graphs[key] = self._record(work, [each.clone() for each in inputs])
+            self._optional += optional
+        replay, seats, result = self._graphs[key]
+        for seat, given in zip(seats, inputs, strict=True):
+            seat.copy_(given)
+        replay()
+        found: T = result
+        return found
+
+    def release(self) -> None:
+        self._stream.release()
+        self._graphs, self._warm, self._optional = {}, set(), 0
+
+    def _record(self, work: Callable[..., Any], seats: list[Tensor]) -> tuple[Work, Any, Any]:
+        results: list[Any] = []
+        before = self._host_state()
+        replay = self._stream.record(lambda: results.append(work(*seats)))
+        if changed := [what for what, now in self._host_state().items() if now != before.get(what)]:
+            raise Unreplayable(f"a step changes {changed[0]}, which a graph cannot")
+        return replay, seats, results[0]
+
+    def _host_state(self) -> dict[str, Any]:
+        _, words, *position = np.random.get_state()
+        return {
+            "Python's random generator": random.getstate(),
+            "NumPy's random generator": (np.asarray(words).tobytes(), position),
+            "torch's generator on the host": torch.get_rng_state().numpy().tobytes(),
+            **{
+                f"the attribute {f'{path}.{name}'.lstrip('.')}": value
+                for path, layer in self._model.named_modules()
+                for name, value in vars(layer).items()
+                if isinstance(value, int | float | str)
+            },
+        }
+
+
+class Seats:
+    """Fixed places for named tensors: one set for each kind and form that comes."""
+
+    def __init__(self) -> None:
+        self._seats: dict[Hashable, Tensors] = {}
+
+    def take(self, kind: str, tensors: Mapping[str, Tensor]) -> tuple[Hashable, Tensors]:
+        """What tells those seats from others, and the seats, filled with the tensors' values."""
+        key = kind, *((name, form_of(tensor)) for name, tensor in tensors.items())
+        if (seats := self._seats.get(key)) is None:
+            seats = self._seats[key] = (
+                Vector.copy_of(tensors)
+                if as_vector(tensors)
+                else {name: tensor.detach().clone() for name, tensor in tensors.items()}
+            )
+        elif seats is not tensors:
+            copy_into(seats, tensors)
+        return key, seats
+
+
+def form_of(tensor: Tensor) -> Hashable:
+    return tensor.shape, tensor.stride(), tensor.dtype
+
+
+def versions(groups: Sequence[Mapping[str, Tensor]]) -> list[int]:
+    """They move whenever a tensor is written to."""
+    return [tensor._version for group in groups for tensor in group.values()]

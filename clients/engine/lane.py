@@ -1,0 +1,111 @@
+"""One lane: a copy of the model with its own stream, graphs and random generators."""
+
+import random
+from collections.abc import Generator, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from clients.client import Client
+from clients.engine import streams
+from clients.engine.graphs import Graphs, Unreplayable
+from clients.engine.holder import Holder
+from clients.engine.lane_steps import LaneStepper
+from clients.engine.plain import Cast, Start
+from clients.engine.tuning import Tuning
+from clients.engine.turn import Turn
+from clients.protocol import Instruction, Layout, Tensors, Update, pack
+from clients.state import StateStore
+from clients.vector import Vector, copy_into
+
+Pending = tuple[Update, Tensors, Tensors]
+"""An update, a state and the means of the logged values, all still being computed."""
+
+
+class _LaneHolder(Holder):
+    """Messages are contiguous and the model is channels-last, so they are copied tensor by
+    tensor; but in a graph, between the model and a vector that is filled in one go."""
+
+    def __init__(
+        self, model: nn.Module, layout: Layout, stepper: LaneStepper, graphs: Graphs
+    ) -> None:
+        super().__init__(model, layout)
+        self._stepper, self._graphs = stepper, graphs
+        self._live, self._tensors = model.state_dict(keep_vars=True), model.state_dict()
+        self._outgoing = pack(self._tensors, layout)
+        self._layers = list(model.modules())
+        self._training_modes: list[bool] = []
+
+    def load(self, received: Tensors, local: Tensors) -> Tensors:
+        form, seats = self._stepper.seats.take("received", received)
+        self._copy(("load", form), self._tensors, seats, list(seats))
+        copy_into(self._tensors, local)
+        return seats
+
+    def read_shared(self) -> Tensors:
+        for name, tensor in self._tensors.items():
+            if self._live[name].data_ptr() != tensor.data_ptr():
+                raise Unreplayable(f"{name} was given new memory, where a graph would use the old")
+        self._copy("read", self._outgoing, self._tensors, list(self._outgoing))
+        return Vector.copy_of(self._outgoing)
+
+    def enter_training_mode(self) -> None:
+        if [layer.training for layer in self._layers] != self._training_modes:
+            super().enter_training_mode()
+            self._training_modes = [layer.training for layer in self._layers]
+
+    def _copy(self, key: Hashable, target: Tensors, source: Tensors, names: list[str]) -> None:
+        def copy() -> None:
+            # Tensors of one dtype and layout go in a single launch, unless another is among them.
+            alike: dict[Hashable, Tensors] = {}
+            for name in names:
+                kind = source[name].dtype, source[name].stride() == target[name].stride()
+                alike.setdefault(kind, {})[name] = source[name]
+            for group in alike.values():
+                copy_into(target, group)
+
+        self._graphs.run(key, copy)
+
+
+class Lane:
+    def __init__(self, cast: Cast, tuning: Tuning, device: torch.device, on_trial: bool) -> None:
+        self._cast, self.model = cast, cast.new_model()
+        self.stream = streams.open_stream(device, on_trial)
+        graphs = Graphs(self.stream, self.model, tuning.cuda_graphs)
+        self.stepper = LaneStepper(tuning, cast.hooks_read_gradients, self.model, graphs)
+        self.holder = _LaneHolder(self.model, cast.layout, self.stepper, graphs)
+        self._generators: tuple[Any, Any, Tensor] | None = None
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """The global generators go on where this lane left them, whatever ran in between."""
+        if self._generators is not None:
+            random.setstate(self._generators[0])
+            np.random.set_state(self._generators[1])
+            torch.default_generator.set_state(self._generators[2])
+        with self.stream.current():
+            yield
+        on_host = torch.default_generator.get_state()
+        self._generators = random.getstate(), np.random.get_state(legacy=False), on_host
+
+    def client(self, client_id: int, store: StateStore | None = None) -> Client:
+        self.stepper.make_room()
+        client = self._cast.client(client_id, self.model, store)
+        client.stepper = self.stepper
+        return client
+
+    def play(self, instruction: Instruction, start: Start) -> Generator[None, None, Pending]:
+        """A client's whole round. It pauses after each step, and never waits for the device."""
+        client = self.client(start[0])
+        turn = Turn(client, instruction, start[1], self.holder)
+        client.before_training(turn.ctx)
+        if type(client).train is Client.train:
+            yield from self.stepper.steps(client, turn.ctx)
+        else:
+            client.train(turn.ctx)
+        update, state = turn.finish_without_waiting()
+        on_host = Vector.of(state).map(lambda flat: flat.to("cpu", non_blocking=True))
+        return update, on_host, turn.log_means()

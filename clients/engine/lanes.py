@@ -1,0 +1,150 @@
+"""The engine that trains clients side by side, each in a lane. It changes no bit.
+
+One client's batch cannot fill a GPU, and its Python takes longer than its arithmetic.
+"""
+
+import math
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from clients.client import Client
+from clients.engine.lane import Lane, Pending
+from clients.engine.plain import Cast, Engine, Start, Trained, describe_error
+from clients.engine.tuning import Tuning
+from clients.examples import Examples
+from clients.protocol import Instruction, Tensors, Update
+from clients.state import StateStore
+from clients.vector import Vector, float_sums, to_device
+
+# PyTorch has this many streams for a device, and then hands out the same ones again.
+MOST_LANES = 32
+# Updates wait on the device until the host looks at them, so they come in groups of this size.
+_GROUP_BYTES = 2**31
+
+
+class LaneEngine(Engine):
+    def __init__(self, cast: Cast, tuning: Tuning, on_trial: bool = False) -> None:
+        super().__init__(cast, tuning)
+        self._device, self._on_trial = next(cast.model.parameters()).device, on_trial
+        self._model_bytes = sum(tensor.nbytes for tensor in cast.model.state_dict().values())
+        self._count = tuning.lanes
+        self._lanes: list[Lane] = []
+
+    def group_size(self, cohort: int, workers: int) -> int:
+        return min(math.ceil(cohort / workers), max(_GROUP_BYTES // self._model_bytes, self._count))
+
+    def train(self, instruction: Instruction, starts: Sequence[Start]) -> list[Trained]:
+        done: dict[int, Trained] = {}
+        faults: dict[int, str] = {}
+        while self._count and not (done or faults):
+            try:
+                done, faults = self._side_by_side(instruction, starts)
+                break
+            except torch.OutOfMemoryError:
+                self._count = min(self._count, len(starts)) // 2
+            self.close()
+            self.setbacks.append(f"memory ran out, so {self._count or 'no'} lanes go on")
+        # The plain path has the last word on who fails.
+        for position, start in enumerate(starts):
+            if position not in done:
+                done[position] = reply, _ = self.train_alone(instruction, start)
+                if position in faults and isinstance(reply, Update) and self._count:
+                    self._count = 0
+                    self.setbacks.append(f"lanes give way to the plain path: {faults[position]}")
+        if not self._count:
+            self.close()
+        return [done[position] for position in range(len(starts))]
+
+    def predict(self, weights: Tensors, examples: Examples, batch_size: int) -> Tensor:
+        if not self._count:
+            return super().predict(weights, examples, batch_size)
+        weights = to_device(weights, self._device)
+        with self._forked(1) as (lane,), lane.current():
+            lane.holder.load(weights, {})
+            return lane.stepper.predict(lane.model, examples, batch_size)
+
+    @contextmanager
+    def hosting(self, client_id: int, store: StateStore) -> Iterator[Client]:
+        with self._forked(1) as (lane,), lane.current():
+            yield lane.client(client_id, store)
+
+    def close(self) -> None:
+        while self._lanes:
+            self._lanes.pop().stepper.release()
+
+    @contextmanager
+    def _forked(self, count: int) -> Iterator[list[Lane]]:
+        """Lanes work only inside this, and the caller's stream only outside.
+
+        So memory that the one side frees is never reused while the other still reads it.
+        """
+        while len(self._lanes) < count:
+            self._lanes.append(Lane(self.cast, self.tuning, self._device, self._on_trial))
+        lanes = self._lanes[:count]
+        for lane in lanes:
+            lane.stream.fork()
+        try:
+            yield lanes
+        finally:
+            for lane in lanes:
+                lane.stream.join()
+
+    def _side_by_side(
+        self, instruction: Instruction, starts: Sequence[Start]
+    ) -> tuple[dict[int, Trained], dict[int, str]]:
+        """By position in `starts`: what those who finished give, and why the others did not."""
+        instruction = replace(
+            instruction,
+            tensors=to_device(instruction.tensors, self._device),
+            extras=to_device(instruction.extras, self._device),
+        )
+        waiting = deque(enumerate(starts))
+        busy: dict[Lane, tuple[int, Generator[None, None, Pending]]] = {}
+        pending: dict[int, Pending] = {}
+        faults: dict[int, str] = {}
+        with self._forked(min(self._count, len(starts))) as lanes:
+            # One step of each in turn, so that no stream's queue fills while another is empty.
+            while waiting or busy:
+                for lane in lanes:
+                    if waiting and lane not in busy:
+                        position, start = waiting.popleft()
+                        busy[lane] = position, lane.play(instruction, start)
+                    if lane not in busy:
+                        continue
+                    position, steps = busy[lane]
+                    try:
+                        with lane.current():
+                            next(steps)
+                    except StopIteration as end:
+                        pending[position] = end.value
+                        del busy[lane]
+                    except torch.OutOfMemoryError:
+                        raise
+                    except Exception as error:
+                        faults[position] = describe_error(error)
+                        lane.stepper.release()  # It may have stopped in the middle of a step.
+                        del busy[lane]
+        return self._awaited(pending), faults
+
+    def _awaited(self, pending: dict[int, Pending]) -> dict[int, Trained]:
+        """The one wait for the device: it brings the logs, and whether the updates are finite."""
+        messages = [each for u, _, _ in pending.values() for each in (u.tensors, u.extras)]
+        sums = [float_sums(message) for message in messages]
+        scalars = [each for _, _, means in pending.values() for each in means.values()]
+        scalars += [total for totals in sums for total in totals]
+        # The states are on their way to the host too, so there must be something to wait for.
+        anchor = torch.zeros((), dtype=torch.float64, device=self._device)
+        there = [each for each in scalars if each.device == anchor.device]
+        fetched = iter(torch.stack([*there, anchor]).tolist())
+        values = iter([next(fetched) if s.device == anchor.device else s.item() for s in scalars])
+        for update, _, means in pending.values():
+            update.logs.update({name: next(values) for name in means})
+        for message, totals in zip(messages, sums, strict=True):
+            if math.isfinite(sum(next(values) for _ in totals)) and isinstance(message, Vector):
+                message.note_finite()
+        return {position: (update, state) for position, (update, state, _) in pending.items()}

@@ -1,0 +1,93 @@
+"""The engine that trains one client at a time. The others must give its results."""
+
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from clients.client import Client
+from clients.engine.kernels.library import NoKernel
+from clients.engine.step import Stepper
+from clients.engine.tuning import Tuning
+from clients.examples import Examples
+from clients.protocol import Failure, Instruction, Layout, Tensors, Update, write_tensors
+from clients.state import StateStore
+
+Start = tuple[int, Tensors]
+"""A client's id and the state that it starts from."""
+Trained = tuple[Update | Failure, Tensors]
+"""A client's reply and the state to store."""
+
+# Leaving a client out for one of these would change the result.
+MACHINE_FAULTS = (MemoryError, torch.OutOfMemoryError, NoKernel)
+
+
+@dataclass(frozen=True)
+class Cast:
+    """The clients of a run, any of which can be made around any copy of the model."""
+
+    kind: type[Client]
+    client: Callable[[int, nn.Module, StateStore | None], Client]
+    model: nn.Module
+    new_model: Callable[[], nn.Module]
+    layout: Layout
+
+    @property
+    def hooks_read_gradients(self) -> bool:
+        return self.kind.adjust_gradients is not Client.adjust_gradients
+
+
+class Engine:
+    def __init__(self, cast: Cast, tuning: Tuning) -> None:
+        self.cast, self.tuning = cast, tuning
+        self.stepper = Stepper(tuning, cast.hooks_read_gradients)
+        self.setbacks: list[str] = []
+        """Why a faster way has given way to this one. Whoever tells the user empties it."""
+
+    def group_size(self, cohort: int, workers: int) -> int:
+        """How many clients one call of `train` should be given."""
+        return 1
+
+    def train(self, instruction: Instruction, starts: Sequence[Start]) -> list[Trained]:
+        """In the order given. One client's fault costs no other its round."""
+        return [self.train_alone(instruction, start) for start in starts]
+
+    def train_alone(self, instruction: Instruction, start: Start) -> Trained:
+        client_id, state = start
+        try:
+            return self.client(client_id).run_round(instruction, state)
+        except MACHINE_FAULTS:
+            raise
+        except Exception as error:
+            return Failure(client_id, describe_error(error)), {}
+
+    def predict(self, weights: Tensors, examples: Examples, batch_size: int) -> Tensor:
+        write_tensors(self.cast.model, weights)
+        return self.stepper.predict(self.cast.model, examples, batch_size)
+
+    def client(self, client_id: int, store: StateStore | None = None) -> Client:
+        client = self.cast.client(client_id, self.cast.model, store)
+        client.stepper = self.stepper
+        return client
+
+    @contextmanager
+    def hosting(self, client_id: int, store: StateStore) -> Iterator[Client]:
+        """A client for a transport to call, with as much of this engine's speed as one can have."""
+        yield self.client(client_id, store)
+
+    def close(self) -> None:
+        """Let go of what must not wait for Python's collector. The engine stays usable."""
+
+
+def declares(kind: type[Client], promise: str) -> bool:
+    """Not inherited: a subclass may have changed a hook in a way that breaks the promise."""
+    return bool(vars(kind).get(promise))
+
+
+def describe_error(error: BaseException) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {error} ({Path(frame.filename).name}:{frame.lineno})"

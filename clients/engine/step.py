@@ -1,0 +1,151 @@
+"""One local step, for one client or for a stack of them; and the forward pass that scores."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from clients.context import Context
+from clients.engine.kernels.bf16_copies import Bf16Copies
+from clients.engine.kernels.fusion import fused_norms
+from clients.engine.kernels.routing import routes
+from clients.engine.optimiser import LocalOptimiser, Rate, clip_gradients
+from clients.engine.swap import Forwards, as_written, swapped
+from clients.engine.tuning import Tuning
+from clients.examples import Batch, Examples
+from clients.settings import LocalTraining
+
+
+class Objective(Protocol):
+    settings: LocalTraining
+
+    def loss(self, ctx: Context, batch: Batch) -> Tensor: ...
+
+    def adjust_gradients(self, ctx: Context) -> None: ...
+
+
+class Stepper:
+    """Takes the steps. One serves all the clients of a model, so what it compiles is reused."""
+
+    def __init__(self, tuning: Tuning | None = None, hooks_read_gradients: bool = True) -> None:
+        self.tuning = tuning or Tuning()
+        self._hooks_read_gradients = hooks_read_gradients
+        self._loss = torch.compile(_loss_of, dynamic=True) if self.tuning.compile else _loss_of
+        self._kernels: WeakKeyDictionary[nn.Module, Forwards] = WeakKeyDictionary()
+        self._copies: WeakKeyDictionary[nn.Module, Bf16Copies] = WeakKeyDictionary()
+
+    def steps(self, objective: Objective, ctx: Context) -> Iterator[None]:
+        """All local steps of a round. It pauses after each, so that clients can take turns."""
+        optimiser = self.optimiser(objective.settings, ctx.model, ctx.lr)
+        optimiser.start()
+        losses, sizes = [], []
+        for batch in ctx.data.shuffled(objective.settings, ctx.stream("batches")):
+            losses.append(self.step(objective, optimiser, ctx, batch))
+            sizes.append(len(batch.labels))
+            ctx.steps += 1
+            yield
+        # Read once, after the last step, so that a GPU never waits for the host.
+        log_mean_loss(ctx, torch.stack(losses).tolist(), sizes)
+
+    def optimiser(self, settings: LocalTraining, model: nn.Module, lr: Rate) -> LocalOptimiser:
+        copies = None
+        if self.tuning.gpu_kernels and settings.optimizer == "sgd":
+            if model not in self._copies:
+                self._copies[model] = Bf16Copies(model)
+            copies = self._copies[model]
+        return LocalOptimiser(settings, lr, self.tuning.fused_adam, copies)
+
+    def step(
+        self, objective: Objective, optimiser: LocalOptimiser, ctx: Context, batch: Batch
+    ) -> Tensor:
+        """Gradient, proximal term, clipping, the method's correction, update. Returns the loss."""
+        settings, copies, mu = objective.settings, optimiser.copies, float(ctx.config.get("mu", 0))
+        reworked = mu or settings.clip_norm or settings.micro_batches > 1
+        forwards = self._kernels_of(ctx.model) | (copies.forwards if copies else {})
+        losses = []
+        for part, share in _micro_batches(batch, settings.micro_batches):
+            lone = _lone_values_allowed(ctx.model) if part.labels.numel() == 1 else {}
+            with swapped(forwards | lone), self._autocast(part):
+                loss = self._loss(objective, ctx, part)
+            if share is not None:
+                loss = loss * share
+            (loss.sum() if loss.ndim else loss).backward()
+            losses.append(loss.detach())
+            if copies and (reworked or self._hooks_read_gradients):
+                copies.hand_over_gradients()
+        with torch.no_grad():
+            # FedProx (Li et al., arXiv 1812.06127): the gradient of (μ/2)‖w_k − w‖².
+            for name, value, gradient in ctx.gradients() if mu else ():
+                if name in ctx.received:
+                    gradient.add_(value - ctx.received[name], alpha=mu)
+            if settings.clip_norm is not None:
+                gradients = [gradient for _, _, gradient in ctx.gradients()]
+                clip_gradients(gradients, settings.clip_norm, batch.labels.ndim - 1)
+            objective.adjust_gradients(ctx)
+        optimiser.step(ctx.parameters)
+        return sum(losses[1:], losses[0])
+
+    @torch.no_grad()
+    def predict(self, model: nn.Module, examples: Examples, batch_size: int) -> Tensor:
+        """Plain logits. The batch size can change the last bits, so callers keep it fixed."""
+        model.eval()
+        return torch.cat([self.logits(model, batch) for batch in examples.in_order(batch_size)])
+
+    def logits(self, model: nn.Module, batch: Batch) -> Tensor:
+        """Of all the options, only the GPU kernels reach evaluation."""
+        if not self.tuning.gpu_kernels:
+            plain: Tensor = model(batch.inputs)
+            return plain
+        with swapped(self._kernels_of(model)), self._autocast(batch):
+            rounded: Tensor = model(batch.inputs)
+        return rounded.float()
+
+    def _kernels_of(self, model: nn.Module) -> Forwards:
+        find: Callable[[nn.Module], Forwards] = fused_norms if self.tuning.gpu_kernels else routes
+        if model not in self._kernels and (self.tuning.gpu_kernels or self.tuning.conv_kernel):
+            self._kernels[model] = find(model)
+        return self._kernels.get(model, {})
+
+    def _autocast(self, batch: Batch) -> AbstractContextManager[Any]:
+        if self.tuning.precision != "bf16":
+            return nullcontext()
+        return torch.autocast(batch.labels.device.type, torch.bfloat16, cache_enabled=False)
+
+
+def log_mean_loss(ctx: Context, losses: list[float], sizes: list[int]) -> None:
+    summed = sum(loss * size for loss, size in zip(losses, sizes, strict=True))
+    ctx.log("train_loss", summed / sum(sizes))
+
+
+def _loss_of(objective: Objective, ctx: Context, batch: Batch) -> Tensor:
+    return objective.loss(ctx, batch)
+
+
+def _micro_batches(batch: Batch, count: int) -> Iterator[tuple[Batch, float | None]]:
+    """Parts of the batch, each with its share of the examples."""
+    if count == 1:
+        yield batch, None
+        return
+    size = len(batch.labels)
+    inputs, labels = (
+        whole.tensor_split(min(count, size)) for whole in (batch.inputs, batch.labels)
+    )
+    for part in map(Batch, inputs, labels):
+        yield part, len(part.labels) / size
+
+
+def _lone_values_allowed(model: nn.Module) -> Forwards:
+    """One value per channel has no variance: such a BatchNorm uses its running statistics."""
+
+    def forward(layer: nn.Module, inputs: Tensor) -> Tensor:
+        layer.training = inputs.numel() > inputs.shape[1]
+        try:
+            return as_written(layer, inputs)
+        finally:
+            layer.training = True
+
+    return {m: forward for m in model.modules() if isinstance(m, _BatchNorm) and m.training}

@@ -1,0 +1,125 @@
+"""A lane's queue of work on its device. All of the lanes' CUDA calls are in this file."""
+
+import gc
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import torch
+
+Work = Callable[[], None]
+
+
+class Stream:
+    """On a CPU, work is done as it is issued."""
+
+    def fork(self) -> None:
+        """Later work here waits for all that the caller has issued so far."""
+
+    def join(self) -> None:
+        """The caller's later work waits for all that has been issued here. The host does not."""
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Meanwhile work is issued here."""
+        yield
+
+    def record(self, work: Work) -> Work:
+        """What repeats that work's operations on the same tensors. Nothing is computed yet."""
+        raise NotImplementedError("only a GPU has graphs")
+
+    def release(self) -> None:
+        """Drop all that has been recorded."""
+
+
+class CudaStream(Stream):
+    """`on_trial` refuses a wait for the device before it can spoil a capture for good.
+
+    That switch is process-wide, so it is only for the check at the start, when no checkpoint is
+    being written.
+    """
+
+    def __init__(self, device: torch.device, on_trial: bool) -> None:
+        self._device, self._on_trial = device, on_trial
+        self._stream = torch.cuda.Stream(device)
+        self._default_generator = torch.cuda.default_generators[self._stream.device.index]
+        # Graphs that shared a generator's state would race for the seed that it keeps on the GPU.
+        self._generator = self._default_generator.clone_state()
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+
+    def fork(self) -> None:
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+
+    def join(self) -> None:
+        torch.cuda.current_stream(self._device).wait_stream(self._stream)
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        outer = self._default_generator.graphsafe_get_state()
+        self._default_generator.graphsafe_set_state(self._generator)
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            self._default_generator.graphsafe_set_state(outer)
+
+    def record(self, work: Work) -> Work:
+        # One stream's graphs never run at once, so they can share their memory.
+        if not self._graphs:
+            self._pool = torch.cuda.graph_pool_handle()
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
+        # `torch.cuda.graph` would wait for every lane, and empty the allocator's cache.
+        with _uncollected():
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                with _waits_refused(self._on_trial):
+                    work()
+            except BaseException:
+                with suppress(RuntimeError):  # The first error is the one to tell.
+                    graph.capture_end()
+                raise
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+                graph.capture_end()
+        return graph.replay
+
+    def release(self) -> None:
+        """All at once: freeing one graph can free the stream's cuBLAS workspace under the rest."""
+        if self._graphs:
+            self._stream.synchronize()
+        while self._graphs:
+            self._graphs.pop().reset()
+
+
+def open_stream(device: torch.device, on_trial: bool) -> Stream:
+    return CudaStream(device, on_trial) if device.type == "cuda" else Stream()
+
+
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """A graph that Python collects during another's capture spoils that capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@contextmanager
+def _waits_refused(wanted: bool) -> Iterator[None]:
+    before = torch.cuda.get_sync_debug_mode()
+    if wanted:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # That the mode is a prototype.
+            torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        if wanted:
+            torch.cuda.set_sync_debug_mode(before)

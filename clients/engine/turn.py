@@ -1,0 +1,94 @@
+"""One client's turn with a model: what comes before its hooks, and what after."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from clients import protocol
+from clients.context import Context, mean_of
+from clients.engine.holder import Holder
+from clients.examples import class_counts
+from clients.protocol import Instruction, Tensors, Update
+from clients.scoring import Tally
+from clients.vector import Vector, send, to_device
+
+if TYPE_CHECKING:
+    from clients.client import Client
+    from clients.examples import Examples
+
+_LOCAL = "local/"
+
+
+class Turn:
+    """Once made, the model holds the client's weights and the global generators its seed."""
+
+    def __init__(
+        self,
+        client: "Client",
+        instruction: Instruction,
+        state: Tensors,
+        holder: Holder | None = None,
+    ) -> None:
+        self.client = client
+        self.holder = holder = holder or Holder(client.model, client.layout)
+        self.logs: dict[str, list[Tensor]] = {}
+        device = holder.device
+        own = {name: tensor.clone() for name, tensor in to_device(state, device).items()}
+        stored = {n: own.pop(_LOCAL + n) for n in client.initial_local if _LOCAL + n in own}
+        # The stored ones last: a run may have stored a tensor under only one of its names.
+        local = {n: first for n, first in client.initial_local.items() if n not in stored} | stored
+        self.ctx = Context(
+            round=instruction.round,
+            client_id=client.client_id,
+            seed=client.seed,
+            lr=client.settings.rate(instruction.round),
+            model=client.model,
+            parameters={name: p for name, p in holder.parameters.items() if p.requires_grad},
+            data=client.data,
+            received=holder.load(to_device(instruction.tensors, device), local),
+            extras=to_device(instruction.extras, device),
+            config=instruction.config,
+            state=own,
+            _logs=self.logs,
+        )
+        holder.enter_training_mode()
+        # The client before this one may have failed in the middle of a step.
+        for parameter in holder.parameters.values():
+            parameter.grad = None
+        protocol.seed_globals(self.ctx.stream("globals"), device)
+        if client.settings.wsm:
+            self.ctx.constants["class_counts"] = send(class_counts(client.data), device)
+
+    def finish(self) -> tuple[Update, Tensors]:
+        """The update and the state to store."""
+        update, state = self.finish_without_waiting()
+        update.logs.update(self.ctx.logged())
+        return update, state
+
+    def finish_without_waiting(self) -> tuple[Update, Tensors]:
+        """The update's logs are left empty, since `log_means` may still be on their way."""
+        client, ctx = self.client, self.ctx
+        with torch.no_grad():
+            client.after_training(ctx)
+        shared = self.holder.read_shared()
+        own = client.model.state_dict() if client.initial_local else {}
+        # Copies, since a hook may have stored a parameter that the next client will overwrite.
+        state = Vector.copy_of({**ctx.state, **{_LOCAL + n: own[n] for n in client.initial_local}})
+        if client.scoring.after_training and client.holdout:
+            tally = self.score(client.holdout)
+            ctx.reply[protocol.AFTER_TRAINING] = torch.tensor(
+                np.stack([tally.examples, tally.correct])
+            )
+            ctx.log("after_training_accuracy", tally.accuracy)
+        extras = Vector.copy_of(ctx.reply)
+        return Update(client.client_id, shared, len(client.data), extras, {}, bool(state)), state
+
+    def log_means(self) -> Tensors:
+        return {name: mean_of(values) for name, values in self.logs.items()}
+
+    def score(self, examples: "Examples") -> Tally:
+        client, scoring = self.client, self.client.scoring
+        logits = client.stepper.predict(client.model, examples, scoring.batch_size)
+        return Tally.of(logits, examples.own_labels, scoring.metrics)
