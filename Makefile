@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+QUICK := golden public_interface config client partitions server_optimisers weightings vector lanes
 
-.PHONY: install run lint test reference gpu-check
+.PHONY: install run lint test quick reference gpu-check
 
 install: .venv/.installed
 
@@ -22,8 +23,12 @@ lint: install
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
+quick: lint
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(QUICK:%=tests/test_%.py)
+
 reference: install
 	$(BIN)/python -m flwr_baselines.config.reference .
 
 gpu-check: install
+	$(BIN)/python -m pip install --quiet --editable ".[benchmark]"
 	$(BIN)/python -m benchmarks.gpu_check

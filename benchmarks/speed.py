@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import subprocess
 from collections import defaultdict
 from pathlib import Path
 from statistics import median
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.watch import scratch, watch
+from benchmarks.watch import ROOT, Watched, scratch, watch
 from benchmarks.workloads import WORKERS, WORKLOADS, Result, Task
 from flwr_baselines.datasets.cifar import cifar10
 from flwr_baselines.datasets.folder import folder as image_folder
@@ -19,45 +20,64 @@ from flwr_baselines.runtimes.hardware import describe
 from partitions import Partition, Share, dirichlet
 
 _TEST_IMAGES = 1000
-_TORCHRUN = [
-    "-m",
-    "torch.distributed.run",
-    f"--nproc-per-node={WORKERS}",
-    "--master-addr=127.0.0.1",
-]
-# What goes before and after the task's own arguments.
-CONTENDERS: dict[str, tuple[list[str], list[str]]] = {
-    "batched": (["-m", "benchmarks.contenders.ours"], ["runtime.batch_clients=auto"]),
-    "exact": (["-m", "benchmarks.contenders.ours"], []),
-    "flower": (["-m", "benchmarks.contenders.flower"], []),
-    "pfl": ([*_TORCHRUN, "-m", "benchmarks.contenders.apple_pfl"], []),
-    "bare": (["-m", "benchmarks.contenders.bare"], []),
+_OURS = "benchmarks.contenders.ours"
+# A contender's module, and what goes after the task's own arguments.
+CONTENDERS = {
+    "batched": (_OURS, ["runtime.batch_clients=auto"]),
+    "exact": (_OURS, []),
+    "flower": ("benchmarks.contenders.flower", []),
+    "pfl": ("benchmarks.contenders.apple_pfl", []),
+    "bare": ("benchmarks.contenders.bare", []),
 }
 
 
-def prepare(folder: Path, arrays: dict[str, Any]) -> None:
+def prepare(folder: Path, arrays: dict[str, Any], names: list[str]) -> None:
     rng = np.random.default_rng(0)
-    test = rng.choice(len(arrays["y_test"]), _TEST_IMAGES, replace=False)
+    test = rng.choice(count := len(arrays["y_test"]), min(_TEST_IMAGES, count), replace=False)
     arrays |= {name: arrays[name][test] for name in ("x_test", "y_test")}
     np.savez(folder / "data.npz", **arrays)
     npz(str(folder / "data.npz"))  # Decoded once, untimed.
-    for name, workload in WORKLOADS.items():
-        dealt = dirichlet(arrays["y_train"], workload.clients, rng, alpha=1.0)
-        shares = [Share(rng.permutation(own)[: workload.examples], own[:0]) for own in dealt]
-        Task(name, folder).partition_file.write_text(Partition(shares, dealt[0][:0]).to_json())
+    for task in (Task(name, folder) for name in names):
+        dealt = dirichlet(arrays["y_train"], task.workload.clients, rng, alpha=1.0)
+        shares = [Share(rng.permutation(own)[: task.workload.examples], own[:0]) for own in dealt]
+        task.partition_file.write_text(Partition(shares, dealt[0][:0]).to_json())
 
 
-def measure(task: Task, contender: str) -> dict[str, float | None]:
-    before, after = CONTENDERS[contender]
-    watched = watch([*before, task.name, task.folder, *after], every=3)
-    result, workload = Result.find(watched.output), task.workload
-    timed = result.round_ends[workload.warm_up - 1 :]
+def contend(
+    task: Task, module: str, overrides: list[str], root: Path = ROOT
+) -> tuple[Result, Watched]:
+    on_cpu, launcher = task.workload.device == "cpu", []
+    if module == CONTENDERS["pfl"][0]:
+        # Under this launcher pfl gives each process a GPU of its own.
+        launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={WORKERS if on_cpu else 1}"]
+        launcher.append("--master-addr=127.0.0.1")
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if on_cpu else {}
+    watched = watch(
+        [*launcher, "-m", module, task.name, task.folder, *overrides], 3, root, **hidden
+    )
+    return Result.find(watched.output), watched
+
+
+def seconds_per_round(task: Task, result: Result) -> float:
+    timed = result.round_ends[task.workload.warm_up - 1 :]
+    return (timed[-1] - timed[0]) / (len(timed) - 1)
+
+
+def measure(task: Task, contender: str, root: Path) -> dict[str, float | None]:
+    result, watched = contend(task, *CONTENDERS[contender], root)
     return {
-        "round": (timed[-1] - timed[0]) / (len(timed) - 1),
+        "round": seconds_per_round(task, result),
         "first": result.round_ends[0] - watched.started,
         "memory": watched.peak_megabytes,
         "accuracy": result.accuracy,
     }
+
+
+def checked_out(commit: str, folder: Path) -> Path:
+    archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit])
+    folder.mkdir()
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    return folder
 
 
 def report(name: str, runs: dict[str, list[dict[str, float | None]]]) -> None:
@@ -94,6 +114,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
     parser.add_argument("--contenders", nargs="+", default=list(CONTENDERS), choices=CONTENDERS)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--beside", metavar="COMMIT", help="also time our rows at that commit")
     options = parser.parse_args()
     if "pfl" in options.contenders and not importlib.util.find_spec("pfl"):
         print('pfl is left out; `pip install ".[benchmark]"` brings it.')
@@ -101,12 +122,17 @@ def main() -> None:
     print(describe(torch.device("cpu")), f"torch {torch.__version__}")
     cifar = image_folder(str(Path(options.data).resolve())) if options.data else cifar10(None)
     with scratch() as folder:
-        prepare(folder, dict(cifar.arrays))
+        prepare(folder, dict(cifar.arrays), list(WORKLOADS))
+        earlier = options.beside and checked_out(options.beside, folder / "earlier")
         for name in options.workloads:
             runs = defaultdict(list)
             for _ in range(options.repeats):
                 for contender in options.contenders:
-                    runs[contender].append(measure(Task(name, folder), contender))
+                    roots = {contender: ROOT}
+                    if earlier and CONTENDERS[contender][0] == _OURS:
+                        roots[f"{contender} at {options.beside}"] = earlier
+                    for row, root in roots.items():
+                        runs[row].append(measure(Task(name, folder), contender, root))
             report(name, runs)
 
 

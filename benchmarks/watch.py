@@ -48,12 +48,15 @@ def quiet_environment() -> Iterator[dict[str, str]]:
         }
 
 
-def watch(arguments: Sequence[object], every: float) -> Watched:
+def watch(
+    arguments: Sequence[object], every: float, root: Path = ROOT, **variables: str
+) -> Watched:
     """`python ARGUMENTS`. A look at the memory costs some milliseconds, so `every` is a trade."""
     command = [sys.executable, *map(str, arguments)]
     with quiet_environment() as environment, tempfile.TemporaryFile("w+") as log:
         started, memory = time.time(), []
-        with psutil.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log) as process:
+        environment |= variables
+        with psutil.Popen(command, cwd=root, env=environment, stdout=log, stderr=log) as process:
             while process.poll() is None:
                 memory.append((time.time(), _pss(process)))
                 with suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +30,18 @@ class Workload:
     rounds: int
     warm_up: int
     """The first rounds, which are not timed."""
+    device: str = "cpu"
 
 
 WORKLOADS = {
     "A": Workload("lenet", clients=450, cohort=10, examples=100, batch=20, rounds=60, warm_up=10),
     "B": Workload("cnn", clients=1000, cohort=50, examples=50, batch=10, rounds=10, warm_up=2),
     "C": Workload("resnet18", clients=450, cohort=10, examples=100, batch=20, rounds=3, warm_up=1),
+}
+# What the GPU check times; and its small form, for a machine without a GPU.
+CHECKS = {
+    "C-gpu": replace(WORKLOADS["C"], rounds=24, warm_up=4, device="cuda:0"),
+    "small": Workload("lenet", clients=20, cohort=4, examples=40, batch=20, rounds=6, warm_up=3),
 }
 
 
@@ -52,7 +58,7 @@ class Task:
 
     @property
     def workload(self) -> Workload:
-        return WORKLOADS[self.name]
+        return (WORKLOADS | CHECKS)[self.name]
 
     @property
     def partition_file(self) -> Path:
@@ -71,13 +77,14 @@ class Task:
         model: nn.Module = plugins.resolve(registry.MODELS[self.workload.model], "")(
             10, 3, (32, 32)
         )
-        return model
+        return model.to(self.workload.device)
 
     @torch.no_grad()
     def accuracy(self, model: nn.Module) -> float:
         images, labels = self.split("test")
-        logits = torch.cat([model.eval()(part) for part in normalised(images).split(250)])
-        return float((logits.argmax(1).numpy() == labels).mean())
+        parts = normalised(images).to(self.workload.device).split(250)
+        logits = torch.cat([model.eval()(part) for part in parts])
+        return float((logits.argmax(1).cpu().numpy() == labels).mean())
 
 
 def write_generated_images(file: Path, count: int = 50_000) -> Path:
@@ -105,6 +112,9 @@ class Result:
     round_ends: list[float]
     """By the wall clock."""
     accuracy: float | None
+    summary: dict[str, Any] | None = None
+    """Of a run of ours."""
+    gpu_bytes: int | None = None
 
     def announce(self) -> None:
         print(f"\nRESULT {json.dumps(asdict(self))}", flush=True)

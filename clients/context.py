@@ -4,7 +4,6 @@ import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -14,8 +13,7 @@ from torch import Tensor, nn
 from clients.examples import Examples
 from clients.protocol import Tensors, generator, write_tensors
 
-# Kept for as long as the model lives, so that no client pays for building one.
-_COPIES: WeakKeyDictionary[nn.Module, dict[str, nn.Module]] = WeakKeyDictionary()
+_COPIES = "_frozen_copies"
 
 
 @dataclass(kw_only=True)
@@ -61,9 +59,12 @@ class Context:
 
     def frozen_copy(self, name: str, tensors: Mapping[str, Tensor] | None = None) -> nn.Module:
         """A copy of the model in evaluation mode. Without `tensors`, as last loaded."""
-        copies = _COPIES.setdefault(self.model, {})
+        # They live with the model, so that no client pays for building one.
+        if not hasattr(self.model, _COPIES):
+            vars(self.model)[_COPIES] = {}
+        copies: dict[str, nn.Module] = getattr(self.model, _COPIES)
         if name not in copies:
-            copies[name] = copy.deepcopy(self.model).requires_grad_(False).eval()
+            copies[name] = copy.deepcopy(self.model, {id(copies): {}}).requires_grad_(False).eval()
         if tensors is not None:
             write_tensors(copies[name], {**self.model.state_dict(), **tensors})
         return copies[name]

@@ -20,7 +20,6 @@ from processes import ROOT, command
 from safetensors.torch import load_file
 
 import flwr_baselines
-from benchmarks import gpu_check
 from flwr_baselines.config.recipes import recipes
 from flwr_baselines.config.reference import generated_files, json_schema
 
@@ -67,7 +66,7 @@ def test_the_wheel_runs_on_ray_beside_a_users_strategies_py(tmp_path):
     subprocess.run(build, check=True, capture_output=True)
     (wheel,), (sdist,) = (list(Path("dist").glob(pattern)) for pattern in ("*.whl", "*.tar.gz"))
     with zipfile.ZipFile(wheel) as inside, tarfile.open(sdist) as sources:
-        kernels = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("clients/*/*.[ch]")}
+        kernels = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("clients/**/*.[ch]")}
         data = {"clients/py.typed", "flwr_baselines/configs/schema.json", *kernels}
         assert kernels and data <= set(inside.namelist())
         assert {"LICENSE", "CITATION.cff"} <= {Path(name).name for name in sources.getnames()}
@@ -116,8 +115,12 @@ def test_a_few_random_kills_leave_no_trace():
     assert result.returncode == 0 and "3 kills" in result.stdout, result.stderr
 
 
-def test_the_gpu_checks_timing_part_runs_on_the_cpu(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(gpu_check, "OPTIONS", {"exact": {}, "fast": {"fast": True}})
-    assert gpu_check.check(tmp_path, "cpu", 2, {"model": "lenet"}, deadline=float("inf"))
-    output = capsys.readouterr().out
-    assert "Two runs give one hash" in output and output.count("4,000 rounds would take") == 2
+@pytest.mark.timeout(600)
+def test_the_gpu_check_runs_in_its_small_form():
+    script = [sys.executable, "-m", "benchmarks.gpu_check", "--small"]
+    result = subprocess.run(script, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    for row in ("plain", "lanes", "fast", "flower"):
+        assert re.search(rf"^{row}: [0-9.]+ ms a round", result.stdout, re.MULTILINE)
+    assert "ok: lanes give the plain path's hash" in result.stdout
+    assert "ok: two fast runs give one hash" in result.stdout

@@ -1,3 +1,7 @@
+"""What only a GPU can show. Tests that take the `gpu` fixture run on one too."""
+
+import warnings
+
 import pytest
 import tiny
 import torch
@@ -32,10 +36,11 @@ def test_the_gpu_computes_what_the_cpu_does():
     torch.testing.assert_close(on_gpu, on_cpu, rtol=0.02, atol=2e-3)
 
 
-def test_ray_workers_that_share_a_gpu_give_the_local_hash():
+@pytest.mark.parametrize("lanes", [0, 2])
+def test_ray_workers_that_share_a_gpu_give_the_local_hash(lanes):
     pytest.importorskip("ray")
     overrides = {**ON_GPU, "strategy": "scaffold"}
-    on_ray = {**overrides, "runtime.engine": "ray", "runtime.workers": 2}
+    on_ray = {**overrides, "runtime.engine": "ray", "runtime.workers": 2, "runtime.lanes": lanes}
     assert tiny.weights_hash("ray", on_ray) == tiny.weights_hash("local", overrides)
 
 
@@ -45,7 +50,7 @@ def test_ray_workers_that_share_a_gpu_give_the_local_hash():
         {"batch_clients": 3},
         {"precision": "bf16"},
         {"cuda_graphs": True},
-        {"cuda_graphs": True, "batch_clients": 3, "precision": "bf16"},
+        {"lanes": 3, "precision": "bf16"},
     ],
 )
 def test_each_fast_path_passes_its_own_check_and_repeats(runtime):
@@ -53,3 +58,33 @@ def test_each_fast_path_passes_its_own_check_and_repeats(runtime):
     summary = tiny.run("first", overrides)
     assert summary["tuning"].items() >= runtime.items()
     assert summary["weights_sha256"] == tiny.weights_hash("second", overrides)
+
+
+@pytest.mark.parametrize("model", ["vgg11", "resnet18", "vit"])
+def test_fast_takes_the_fused_kernels_and_any_number_of_lanes_gives_one_hash(model):
+    overrides = {**ON_GPU, "model": model, "rounds": 3, "client.lr": 0.001, "runtime.fast": True}
+    runs = [tiny.run(f"{n}", overrides | {"runtime.lanes": n}) for n in (0, 2, 4)]
+    assert [(r["tuning"]["gpu_kernels"], r["tuning"]["lanes"]) for r in runs] == [
+        (True, n) for n in (0, 2, 4)
+    ]
+    assert len({run["weights_sha256"] for run in runs}) == 1
+
+
+def test_adaptive_pooling_trains_with_a_warning(caplog):
+    model = {"name": "torchvision:vgg11", "pretrained": False}
+    summary = tiny.run("out", {**ON_GPU, "model": model, "rounds": 1, "client.lr": 0.001})
+    assert "will not repeat" in caplog.text and not summary["tuning"]["deterministic"]
+
+
+@pytest.mark.parametrize("name", ["fedadam", "scaffold", "fedetf"])
+def test_the_host_waits_twice_in_a_round_of_lanes(name):
+    overrides = {**ON_GPU, "strategy": name, "runtime.lanes": 2, "evaluation.every": 0}
+
+    def watch_round_5(line):
+        torch.cuda.set_sync_debug_mode("warn" if line["round"] == 4 else "default")
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        tiny.run("out", overrides | {"rounds": 6}, on_round=watch_round_5)
+    waits = [w for w in caught if "called a synchronizing" in str(w.message)]
+    assert 0 < len(waits) <= 2, [(w.filename, w.lineno) for w in waits]

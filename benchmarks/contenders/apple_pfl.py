@@ -62,7 +62,8 @@ def main(task: Task) -> None:
         ]
         flipped = rng.random(len(rows)) < 0.5
         crops[flipped] = crops[flipped, :, ::-1]
-        return Dataset((normalised(crops), torch.from_numpy(labels[rows])), user_id=client_id)
+        tensors = normalised(crops), torch.from_numpy(labels[rows])
+        return Dataset(tuple(each.to(workload.device) for each in tensors), user_id=client_id)
 
     trainable, clock = _Trainable(task.model()), _Clock()
     model = PyTorchModel(trainable, torch.optim.SGD, torch.optim.SGD(trainable.parameters(), 1.0))

@@ -1,7 +1,8 @@
 """Flower's `run_simulation` with its own FedAvg, and a client in the manner of its tutorial.
 
 Each `fit` builds a model and a `DataLoader`, and transforms images one by one with torchvision.
-The images are in memory already, and each client has one CPU.
+The images are in memory already, and each client has one CPU. A GPU is shared by as many
+clients at once as there are cores.
 """
 
 import time
@@ -22,6 +23,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 from benchmarks.workloads import LR, MEAN, STD, WORKERS, Result, Task
+from flwr_baselines.allowance import usable_cores
 
 _TRANSFORM = transforms.Compose(
     [
@@ -52,7 +54,7 @@ class _Share(Dataset[Any]):
 
 
 def _arrays_of(model: nn.Module) -> NDArrays:
-    return [tensor.numpy() for tensor in model.state_dict().values()]
+    return [tensor.cpu().numpy() for tensor in model.state_dict().values()]
 
 
 def _model_with(task: Task, arrays: NDArrays) -> nn.Module:
@@ -66,9 +68,10 @@ class _Client(NumPyClient):
         self._task, self._share = task, _Share(task, client_id)
 
     def fit(self, parameters: NDArrays, config: Any) -> Any:
-        model = _model_with(self._task, parameters)
+        model, device = _model_with(self._task, parameters), self._task.workload.device
         optimiser = torch.optim.SGD(model.parameters(), LR)
         for images, labels in DataLoader(self._share, self._task.workload.batch, shuffle=True):
+            images, labels = images.to(device), labels.to(device)
             optimiser.zero_grad()
             nn.functional.cross_entropy(model(images), labels).backward()
             optimiser.step()
@@ -77,6 +80,8 @@ class _Client(NumPyClient):
 
 def main(task: Task) -> None:
     workload = task.workload
+    on_gpu = workload.device != "cpu"
+    actors = min(usable_cores(), workload.cohort) if on_gpu else WORKERS
     ends: list[float] = []
     final: NDArrays = []
 
@@ -102,8 +107,8 @@ def main(task: Task) -> None:
         ),
         workload.clients,
         backend_config={
-            "client_resources": {"num_cpus": 1, "num_gpus": 0},
-            "init_args": {"num_cpus": WORKERS},
+            "client_resources": {"num_cpus": 1, "num_gpus": 1 / actors if on_gpu else 0},
+            "init_args": {"num_cpus": actors},
         },
     )
     Result(ends, task.accuracy(_model_with(task, final))).announce()

@@ -1,9 +1,11 @@
-"""This project, on Ray. Further arguments are config overrides."""
+"""This project: on Ray, or in one process on a GPU. Further arguments are config overrides."""
 
 import sys
 import tempfile
 import time
 from typing import Any
+
+import torch
 
 import flwr_baselines
 from benchmarks.workloads import LR, MEAN, STD, WORKERS, Result, Task
@@ -12,6 +14,7 @@ from flwr_baselines.config.loader import parse_overrides
 
 def main(task: Task) -> None:
     workload = task.workload
+    on_gpu = workload.device != "cpu"
     config = {
         "rounds": workload.rounds,
         "clients_per_round": workload.cohort,
@@ -20,7 +23,7 @@ def main(task: Task) -> None:
         "model": workload.model,
         "client": {"lr": LR, "batch_size": workload.batch},
         "evaluation": {"every": 0},
-        "runtime": {"workers": WORKERS, "device": "cpu"},
+        "runtime": {"device": workload.device, "workers": "auto" if on_gpu else WORKERS},
     }
     ends: list[float] = []
 
@@ -31,7 +34,8 @@ def main(task: Task) -> None:
     with tempfile.TemporaryDirectory() as out:
         overrides = parse_overrides(sys.argv[3:])
         summary = flwr_baselines.run(config, out, overrides=overrides, on_round=note)
-    Result(ends, summary["test_accuracy"]).announce()
+    peak = torch.cuda.max_memory_reserved() if on_gpu else None
+    Result(ends, summary["test_accuracy"], summary, peak).announce()
 
 
 if __name__ == "__main__":
