@@ -30,5 +30,5 @@ reference: install
 	$(BIN)/python -m flwr_baselines.config.reference .
 
 gpu-check: install
-	$(BIN)/python -m pip install --quiet --editable ".[benchmark]"
+	$(BIN)/pip show --quiet pfl || $(BIN)/pip install --quiet --editable ".[benchmark]"
 	$(BIN)/python -m benchmarks.gpu_check
