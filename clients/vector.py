@@ -144,9 +144,7 @@ def as_vector(tensors: Mapping[str, Tensor]) -> Vector | None:
 
 def float_sums(tensors: Mapping[str, Tensor]) -> list[Tensor]:
     """If these are finite, all values are. A sum is the quickest pass, but it can overflow."""
-    packed = as_vector(tensors)
-    wholes = tensors.values() if packed is None else (flat for _, flat in packed.parts)
-    return [whole.sum() for whole in wholes if whole.is_floating_point()]
+    return [t.sum() for t in _wholes(tensors, as_vector(tensors)) if t.is_floating_point()]
 
 
 def pairs(
@@ -187,8 +185,8 @@ def elementwise(
 
 def to_device(tensors: Mapping[str, Tensor], device: torch.device) -> Tensors:
     """A new dictionary. Tensors that are on that device already are not copied."""
-    if all(tensor.device == device for tensor in tensors.values()):
-        packed = as_vector(tensors)
+    packed = as_vector(tensors)
+    if all(whole.device == device for whole in _wholes(tensors, packed)):
         return dict(tensors) if packed is None else Vector(packed, packed.parts)
     return Vector.of(tensors).map(lambda flat: send(flat, device))
 
@@ -198,6 +196,19 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     if tensor.is_cpu and device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def same_form(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> bool:
+    """True only if both are packed alike, and so have the same names, shapes and dtypes."""
+    ours, theirs = (
+        (packed := as_vector(each)) and [(packing, flat.dtype) for packing, flat in packed.parts]
+        for each in (first, second)
+    )
+    return bool(ours) and ours == theirs
+
+
+def _wholes(tensors: Mapping[str, Tensor], packed: Vector | None) -> Iterable[Tensor]:
+    return tensors.values() if packed is None else [flat for _, flat in packed.parts]
 
 
 def _range(vector: Vector, wanted: Packing) -> Tensor | None:

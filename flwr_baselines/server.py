@@ -249,6 +249,4 @@ def _too_few_answers(server_round: int, report: RoundReport, needed: int) -> Run
 
 
 def _bytes(message: Instruction | Update) -> int:
-    return sum(
-        tensor.nbytes for group in (message.tensors, message.extras) for tensor in group.values()
-    )
+    return sum([tensor.nbytes for tensor in (*message.tensors.values(), *message.extras.values())])

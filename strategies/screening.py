@@ -3,7 +3,7 @@
 import torch
 
 from clients.protocol import Tensors, Update
-from clients.vector import as_vector, float_sums
+from clients.vector import as_vector, float_sums, same_form
 
 
 def find_fault(update: Update, tensors: Tensors, extras: Tensors, size: int | None) -> str | None:
@@ -14,7 +14,7 @@ def find_fault(update: Update, tensors: Tensors, extras: Tensors, size: int | No
     if list(update.tensors) != list(tensors):
         return "its tensors are not the model's"
     for given, wanted in ((update.tensors, tensors), (update.extras, extras)):
-        for name, model in wanted.items():
+        for name, model in () if same_form(given, wanted) else wanted.items():
             if name not in given:
                 return f"it did not send {name}"
             if given[name].shape != model.shape:

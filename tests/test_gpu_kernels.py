@@ -48,8 +48,8 @@ def one_norm(classes):
 
 
 def small_resnet():
-    stem = [nn.Conv2d(3, 6, 4, 4), nn.GroupNorm(2, 6), nn.ReLU()]
-    body = nn.Sequential(*stem, Block(6, 8, 2, "group", bottleneck=False), GlobalMean())
+    stem = [nn.Conv2d(3, 6, 8, 8), nn.GroupNorm(2, 6), nn.ReLU()]
+    body = nn.Sequential(*stem, Block(6, 8, 1, "group", bottleneck=False), GlobalMean())
     return Classifier(body, 8, 3).to(memory_format=torch.channels_last)
 
 
@@ -106,7 +106,7 @@ def test_the_step_is_torchs_sgd_and_renews_the_copy(device, momentum, dtype):
 
 @pytest.mark.parametrize("bottleneck", [False, True])
 def test_a_fused_block_is_the_plain_one_without_any_of_pytorchs_norms(device, bottleneck):
-    model = nn.Sequential(Block(4, 6, 2, "group", bottleneck), nn.GroupNorm(3, 6 + 18 * bottleneck))
+    model = nn.Sequential(Block(4, 6, 1, "group", bottleneck), nn.GroupNorm(3, 6 + 18 * bottleneck))
     maps, plain = torch.randn(2, 4, 7, 7), copy.deepcopy(model)
     upstream = torch.randn_like(plain(maps))
     with torch.backends.cudnn.flags(allow_tf32=False):

@@ -58,16 +58,21 @@ def test_every_method_gives_the_plain_result_in_ten_lanes(gpu, name, caplog):
         {"client.batch_size": 500},
         {"data.augment": False, "model.freeze": "norm", "evaluation.batch_size": 50},
         {"data.augment": {"name": "own_code:dim", "most": 3}, "evaluation.after_training": True},
+        {"data.augment": "test_lanes:jitter", "client": "test_lanes:Logging"},
         {"runtime.precision": "bf16"},
         {"runtime.cuda_graphs": False, "client.optimizer": "adam", "client.lr": 0.001},
         {"client": "test_lanes:Logging"},
-        {"client": "test_lanes:Thawing"},
+        {"client": "test_lanes:Alternating"},
         {"model": {"name": "resnet20", "norm": "batch"}, "partition.keep": 0.05, "rounds": 2},
     ],
     ids=str,
 )
 def test_every_local_setting_gives_the_plain_result(gpu, overrides, caplog):
     assert_plain(gpu, overrides, caplog)
+
+
+def jitter(images, rng):
+    return images // (random.randint(1, 3) + np.random.randint(3))
 
 
 class Logging(Client):
@@ -86,8 +91,8 @@ class Logging(Client):
         ctx.log("luck", random.random() + np.random.rand() + torch.rand(()).item())
 
 
-class Thawing(Client):
-    """It trains other parameters, at another rate, from round to round."""
+class Alternating(Client):
+    """It trains in another mode, and at another rate, from round to round."""
 
     replayable = True
 

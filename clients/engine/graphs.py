@@ -29,8 +29,11 @@ class Unreplayable(RuntimeError):
 class Graphs:
     """Those of one lane. Unless `enabled`, the work is simply done each time."""
 
-    def __init__(self, stream: Stream, model: nn.Module, enabled: bool) -> None:
+    def __init__(
+        self, stream: Stream, model: nn.Module, enabled: bool, before_python: Work
+    ) -> None:
         self._stream, self._model, self.enabled = stream, model, enabled
+        self.before_python = before_python
         self._graphs: dict[Hashable, tuple[Work, list[Tensor], Any]] = {}
         self._warm: set[Hashable] = set()
         self._optional = 0
@@ -43,10 +46,11 @@ class Graphs:
         The first call under a key is an ordinary one. It is also the warm-up that capture needs,
         in which libraries choose their kernels and make this thread's handles.
         """
-        if not self.enabled:
-            return work(*inputs)
         key = key, *map(form_of, inputs)
         if key not in self._graphs:
+            self.before_python()
+            if not self.enabled:
+                return work(*inputs)
             caller = key, threading.get_ident()
             if caller not in self._warm or (optional and self._optional == MOST_OPTIONAL_GRAPHS):
                 outcome = work(*inputs)
@@ -96,11 +100,14 @@ class Seats:
 
     def take(self, kind: str, tensors: Mapping[str, Tensor]) -> tuple[Hashable, Tensors]:
         """What tells those seats from others, and the seats, filled with the tensors' values."""
-        key = kind, *((name, form_of(tensor)) for name, tensor in tensors.items())
+        if packed := as_vector(tensors):
+            key: Hashable = kind, *((packing, flat.dtype) for packing, flat in packed.parts)
+        else:
+            key = kind, *((name, form_of(tensor)) for name, tensor in tensors.items())
         if (seats := self._seats.get(key)) is None:
             seats = self._seats[key] = (
                 Vector.copy_of(tensors)
-                if as_vector(tensors)
+                if packed
                 else {name: tensor.detach().clone() for name, tensor in tensors.items()}
             )
         elif seats is not tensors:

@@ -1,20 +1,19 @@
 """One lane: a copy of the model with its own stream, graphs and random generators."""
 
-import random
 from collections.abc import Generator, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from clients.client import Client
-from clients.engine import streams
+from clients.engine.generators import SharedGenerators
 from clients.engine.graphs import Graphs, Unreplayable
 from clients.engine.holder import Holder
 from clients.engine.lane_steps import LaneStepper
 from clients.engine.plain import Cast, Start
+from clients.engine.streams import Stream
 from clients.engine.tuning import Tuning
 from clients.engine.turn import Turn
 from clients.protocol import Instruction, Layout, Tensors, Update, pack
@@ -34,7 +33,11 @@ class _LaneHolder(Holder):
     ) -> None:
         super().__init__(model, layout)
         self._stepper, self._graphs = stepper, graphs
-        self._live, self._tensors = model.state_dict(keep_vars=True), model.state_dict()
+        self._live, self._tensors = (
+            list(model.state_dict(keep_vars=True).values()),
+            model.state_dict(),
+        )
+        self._addresses = [tensor.data_ptr() for tensor in self._live]
         self._outgoing = pack(self._tensors, layout)
         self._layers = list(model.modules())
         self._training_modes: list[bool] = []
@@ -46,9 +49,8 @@ class _LaneHolder(Holder):
         return seats
 
     def read_shared(self) -> Tensors:
-        for name, tensor in self._tensors.items():
-            if self._live[name].data_ptr() != tensor.data_ptr():
-                raise Unreplayable(f"{name} was given new memory, where a graph would use the old")
+        if [tensor.data_ptr() for tensor in self._live] != self._addresses:
+            raise Unreplayable("a parameter was given new memory, where a graph would use the old")
         self._copy("read", self._outgoing, self._tensors, list(self._outgoing))
         return Vector.copy_of(self._outgoing)
 
@@ -71,27 +73,26 @@ class _LaneHolder(Holder):
 
 
 class Lane:
-    def __init__(self, cast: Cast, tuning: Tuning, device: torch.device, on_trial: bool) -> None:
-        self._cast, self.model = cast, cast.new_model()
-        self.stream = streams.open_stream(device, on_trial)
-        graphs = Graphs(self.stream, self.model, tuning.cuda_graphs)
+    def __init__(
+        self, cast: Cast, tuning: Tuning, stream: Stream, generators: SharedGenerators
+    ) -> None:
+        self._cast, self.model, self.stream = cast, cast.new_model(), stream
+        self._generators, self._torch_generator = generators, torch.default_generator.get_state()
+        self._claim_generators = partial(generators.claim, stream)
+        graphs = Graphs(stream, self.model, tuning.cuda_graphs, self._claim_generators)
         self.stepper = LaneStepper(tuning, cast.hooks_read_gradients, self.model, graphs)
         self.holder = _LaneHolder(self.model, cast.layout, self.stepper, graphs)
-        self._generators: tuple[Any, Any, Tensor] | None = None
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """The global generators go on where this lane left them, whatever ran in between."""
-        if self._generators is not None:
-            random.setstate(self._generators[0])
-            np.random.set_state(self._generators[1])
-            torch.default_generator.set_state(self._generators[2])
+        """Meanwhile work goes to this lane's stream, and torch draws where this lane left off."""
+        torch.default_generator.set_state(self._torch_generator)
         with self.stream.current():
             yield
-        on_host = torch.default_generator.get_state()
-        self._generators = random.getstate(), np.random.get_state(legacy=False), on_host
+        self._torch_generator = torch.default_generator.get_state()
 
     def client(self, client_id: int, store: StateStore | None = None) -> Client:
+        self._claim_generators()
         self.stepper.make_room()
         client = self._cast.client(client_id, self.model, store)
         client.stepper = self.stepper
@@ -106,6 +107,8 @@ class Lane:
             yield from self.stepper.steps(client, turn.ctx)
         else:
             client.train(turn.ctx)
+        self._claim_generators()
         update, state = turn.finish_without_waiting()
+        self._generators.give_up()
         on_host = Vector.of(state).map(lambda flat: flat.to("cpu", non_blocking=True))
         return update, on_host, turn.log_means()

@@ -101,7 +101,7 @@ class LaneStepper(Stepper):
         form = self._seat(objective, ctx) if self._graphs.enabled else _Form(self, objective, ctx)
         if form.rate is not None:
             form.rate.fill_(ctx.lr)
-        self._graphs.run((form, "start"), form.start)
+        self._graphs.run((form, "start", form.optimiser.moments_held), form.start)
         for size, work, inputs in self._batches(form, ctx):
             short = size < objective.settings.batch_size
             for name, values in self._graphs.run(
@@ -119,13 +119,16 @@ class LaneStepper(Stepper):
             return self.logits(model, Batch(inputs, examples.labels))
 
         model.eval()
-        key = "predict", tuple(layer.training for layer in self._layers)
+        key = "predict", self._modes()
         pieces = []
         for batch in examples.in_order(batch_size):
             full = len(batch.labels) == batch_size
             piece = self._graphs.run(key, logits, batch.inputs) if full else logits(batch.inputs)
             pieces.append(piece.clone())
         return torch.cat(pieces)
+
+    def _modes(self) -> Hashable:
+        return tuple([layer.training for layer in self._layers])
 
     def _batches(
         self, form: _Form, ctx: Context
@@ -137,6 +140,7 @@ class LaneStepper(Stepper):
         else:
             for batch in ctx.data.shuffled(form.objective.settings, rng):
                 yield len(batch.labels), form.step, (batch.inputs, batch.labels)
+                self._graphs.before_python()
 
     def _seat(self, objective: Objective, ctx: Context) -> _Form:
         """Copy this client's tensors into the seats of the form that fits it."""
@@ -150,16 +154,16 @@ class LaneStepper(Stepper):
         key = (
             (type(objective), settings, settings.lr_schedule == "constant" and ctx.lr),
             (*ctx.config.items(), *(form for form, _ in taken.values())),
-            tuple((name, p.data_ptr(), p.requires_grad) for name, p in ctx.parameters.items()),
-            tuple(layer.training for layer in self._layers),
+            tuple([(name, id(p), p.requires_grad) for name, p in ctx.parameters.items()]),
+            self._modes(),
             can_cut(data)
             and tuple(map(id, (data.inputs, data.labels, data.prepare, data.augment))),
         )
-        if key not in self._forms:
+        if (form := self._forms.get(key)) is None:
             seated = {kind: seats for kind, (_, seats) in taken.items()}
-            self._forms[key] = _Form(self, objective, ctx, **seated)
-        self._forms[key].objective = objective
-        return self._forms[key]
+            form = self._forms[key] = _Form(self, objective, ctx, **seated)
+        form.objective = objective
+        return form
 
 
 def _one_length(ctx: Context) -> Tensors:

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from clients.client import Client
+from clients.engine import streams
+from clients.engine.generators import SharedGenerators
 from clients.engine.lane import Lane, Pending
 from clients.engine.plain import Cast, Engine, Start, Trained, describe_error
 from clients.engine.tuning import Tuning
@@ -34,6 +36,7 @@ class LaneEngine(Engine):
         self._model_bytes = sum(tensor.nbytes for tensor in cast.model.state_dict().values())
         self._count = tuning.lanes
         self._lanes: list[Lane] = []
+        self._generators = SharedGenerators()
 
     def group_size(self, cohort: int, workers: int) -> int:
         return min(math.ceil(cohort / workers), max(_GROUP_BYTES // self._model_bytes, self._count))
@@ -84,7 +87,8 @@ class LaneEngine(Engine):
         So memory that the one side frees is never reused while the other still reads it.
         """
         while len(self._lanes) < count:
-            self._lanes.append(Lane(self.cast, self.tuning, self._device, self._on_trial))
+            stream = streams.open_stream(self._device, self._on_trial)
+            self._lanes.append(Lane(self.cast, self.tuning, stream, self._generators))
         lanes = self._lanes[:count]
         for lane in lanes:
             lane.stream.fork()

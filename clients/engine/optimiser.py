@@ -31,6 +31,11 @@ class LocalOptimiser:
         self._moments: dict[tuple[str, str], Tensor] = {}
         self._steps: dict[str, Tensor] = {}
 
+    @property
+    def moments_held(self) -> int:
+        """They come with a parameter's first gradient, and `start` clears those there are."""
+        return len(self._moments)
+
     def start(self) -> None:
         for kept in (self._moments, self._steps):
             if kept:
