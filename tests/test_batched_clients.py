@@ -236,7 +236,7 @@ def test_bf16_comes_before_the_wide_kernel_but_after_the_pooled_one(
     model, runtime, has_bf16, expected
 ):
     config = flwr_baselines.load_config(tiny.CONFIG, {"model": model, "runtime": runtime})
-    factory = SimpleNamespace(model=network(model), device=torch.device("cpu"))
+    factory = SimpleNamespace(model=network(model), device=torch.device("cpu"), client_class=Client)
     with patch("flwr_baselines.assembly.tuning._has_bf16", return_value=has_bf16):
         chosen = _wanted(config, factory)
     assert (chosen.precision, chosen.conv_kernel) == expected
