@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-QUICK := golden public_interface config client partitions server_optimisers weightings vector lanes
+QUICK := test_golden.py test_public_interface.py partitions flwr_baselines/config \
+	clients/test_client.py clients/test_vector.py strategies/test_server_optimisers.py \
+	strategies/test_weightings.py
 
 .PHONY: install run lint test quick reference gpu-check
 
@@ -24,9 +26,10 @@ test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 quick: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(QUICK:%=tests/test_%.py)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(QUICK:%=tests/%)
 
 reference: install
+	$(BIN)/python -m flwr_baselines.config.catalogue
 	$(BIN)/python -m flwr_baselines.config.reference .
 
 gpu-check: install

@@ -56,15 +56,15 @@ def our_server(address: str, config: str) -> None:
     from flwr_baselines import load_config
     from flwr_baselines.deployment.commands import serve
     from flwr_baselines.deployment.security import Endpoint
-    from flwr_baselines.session import Sitting
     from flwr_baselines.storage.folder import RunFolder
+    from flwr_baselines.training.run import Request
 
     def note(line: dict[str, Any]) -> None:
         print(f"round {line['round']}", flush=True)
 
     folder = RunFolder.fresh("run", Path(config).parent)
     serve(
-        Sitting(load_config(config), folder, progress=False, on_round=note), Endpoint(address, True)
+        Request(load_config(config), folder, progress=False, on_round=note), Endpoint(address, True)
     )
 
 

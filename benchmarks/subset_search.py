@@ -13,7 +13,7 @@ from clients.engine.step import Stepper
 from flwr_baselines.models.plain import lenet
 from flwr_baselines.runtimes.hardware import compute_alike
 from strategies import AccuracyFilter, LossFilter
-from strategies.subset_search import best_subset
+from strategies.parts.subset_search import best_subset
 
 CLIENTS, EXAMPLES = 10, 5000
 

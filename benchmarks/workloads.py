@@ -72,7 +72,8 @@ class Task:
             return file[f"x_{name}"], file[f"y_{name}"]
 
     def model(self) -> nn.Module:
-        from flwr_baselines import plugins, registry
+        from flwr_baselines import registry
+        from flwr_baselines.config import plugins
 
         model: nn.Module = plugins.resolve(registry.MODELS[self.workload.model], "")(
             10, 3, (32, 32)

@@ -1,19 +1,21 @@
 """The client side: Flower `NumPyClient` classes, local training and its losses."""
 
+import sys as _sys
+
 from clients.augment import Crop, CropFlip, Normalise
-from clients.centralised import CentralisedClient
 from clients.client import Client
 from clients.context import Context
-from clients.ditto import DittoClient
 from clients.examples import Batch, Examples
-from clients.feddyn import FedDynClient
-from clients.fedetf import EtfHead, FedEtfClient
-from clients.fednova import FedNovaClient
 from clients.losses import cross_entropy
+from clients.methods.centralised import CentralisedClient
+from clients.methods.ditto import DittoClient
+from clients.methods.feddyn import FedDynClient
+from clients.methods.fedetf import EtfHead, FedEtfClient
+from clients.methods.fednova import FedNovaClient
+from clients.methods.moon import MoonClient
+from clients.methods.scaffold import ScaffoldClient
 from clients.metrics import Auroc, BalancedAccuracy, MacroF1, Metric
-from clients.moon import MoonClient
 from clients.protocol import Assignment, Failure, Instruction, Layout, Role, Tensors, Update
-from clients.scaffold import ScaffoldClient
 from clients.scoring import Scoring, Tally
 from clients.settings import LocalTraining
 from clients.state import StateStore
@@ -51,3 +53,7 @@ __all__ = [
     "Update",
     "cross_entropy",
 ]
+
+# Programs and saved configs may name the modules that these were first released in.
+_MOVED = """centralised ditto feddyn fedetf fednova moon scaffold"""
+_sys.modules |= {f"{__name__}.{name}": _sys.modules[__name__] for name in _MOVED.split()}

@@ -1,10 +1,12 @@
 """Augmentation and normalisation of whole batches of N×C×H×W images, channels-last."""
 
 from collections.abc import Sequence
+from typing import Annotated
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
@@ -14,7 +16,7 @@ from clients.vector import send
 class Crop:
     """Pad with black, then cut each image back to its size at a random place."""
 
-    def __init__(self, padding: int = 4) -> None:
+    def __init__(self, padding: Annotated[int, Field(ge=0, le=1000)] = 4) -> None:
         if padding < 0:
             raise ValueError(f"padding cannot be negative, but is {padding}")
         self.padding = padding

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from clients import protocol
 from clients.context import Context
-from clients.engine.step import Stepper
+from clients.engine.step import Backward, Stepper
 from clients.engine.turn import Turn
 from clients.examples import Batch, Examples
 from clients.losses import cross_entropy
@@ -80,6 +80,13 @@ class Client(NumPyClient):
         """The mean loss of a batch."""
         return cross_entropy(ctx.model(batch.inputs), batch, ctx.constants.get("class_counts"))
 
+    def fill_gradients(self, ctx: Context, batch: Batch, backward: Backward) -> Tensor:
+        """Leave a step's gradients in the parameters, and return the loss to log.
+
+        `backward(batch)` adds the gradients of `loss` to them, and may be called many times.
+        """
+        return backward(batch)
+
     def adjust_gradients(self, ctx: Context) -> None:
         """Change `ctx.gradients()` in place, after clipping and before the optimiser's step."""
 
@@ -114,10 +121,12 @@ class Client(NumPyClient):
         """Score the global model on the hold-out.
 
         If the instruction says `own`: this client's own model, on its test share too. If it
-        says `personalise`: once more after that.
+        says `personalise`: once more after that. A poll asks for the training examples instead.
         """
         own = instruction.config.get("own")
         splits = {"holdout": self.holdout, "test": self.test if own else None}
+        if instruction.config.get(protocol.POLL):
+            splits = {protocol.POLL: self.data}
         if not any(splits.values()):
             return {}
         turn = Turn(self, replace(instruction, config={}), state)
@@ -157,7 +166,7 @@ class Client(NumPyClient):
             raise ValueError(f"local tensors are scored only given {protocol.STATE_VERSION!r}")
         tallies = self.assess(instruction, self._stored_state(config))
         plain = json.dumps({name: tally.to_plain() for name, tally in tallies.items()})
-        if (own := tallies.get("holdout")) is None:
+        if (own := tallies.get("holdout", tallies.get(protocol.POLL))) is None:
             return 0.0, 0, {"tallies": plain}
         return own.loss, own.count, {"accuracy": own.accuracy, "tallies": plain}
 

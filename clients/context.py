@@ -2,8 +2,9 @@
 
 import copy
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +13,8 @@ from torch import Tensor, nn
 
 from clients.examples import Examples
 from clients.protocol import Tensors, generator, write_tensors
+
+T = TypeVar("T")
 
 _COPIES = "_frozen_copies"
 
@@ -50,6 +53,13 @@ class Context:
     def stream(self, purpose: str) -> np.random.Generator:
         """A new generator that depends on the seed, the purpose, the round and the client."""
         return generator(self.seed, purpose, self.round, self.client_id)
+
+    def config_as(self, kind: type[T]) -> T:
+        """`config` as the dataclass that the strategy's `client_settings` returns."""
+        declared: Any = kind
+        return kind(
+            **{f.name: self.config[f.name] for f in fields(declared) if f.name in self.config}
+        )
 
     def gradients(self) -> Iterator[tuple[str, Tensor, Tensor]]:
         """Name, value and gradient of each parameter that has a gradient in this step."""

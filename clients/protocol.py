@@ -21,6 +21,7 @@ EXAMPLES = "examples"
 ROUND = "server_round"
 STATE_VERSION = "state_version"
 AFTER_TRAINING = "after_training"  # an extra: examples and correct answers per class
+POLL = "poll"
 _EXTRAS = "extra_names"
 _HAS_STATE = "has_state"
 

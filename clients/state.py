@@ -1,5 +1,6 @@
 """Client state on disk: one immutable file per client and round."""
 
+import hashlib
 import os
 import zlib
 from collections.abc import Collection
@@ -51,6 +52,12 @@ class StateStore:
             with partial.open("r+b") as file:
                 os.fsync(file.fileno())
         partial.replace(path)
+
+    def sha256(self, client_id: int, version: int) -> str:
+        digest = hashlib.sha256()
+        for name, tensor in sorted(self.load(client_id, version).items()):
+            digest.update(name.encode() + tensor.reshape(-1).view(torch.uint8).numpy().tobytes())
+        return digest.hexdigest()
 
     def prune(self, client_id: int, keep: Collection[int]) -> None:
         """Delete all of the client's versions but those in `keep`."""

@@ -6,14 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from flwr_baselines.config.loader import Source, load_config
-from flwr_baselines.config.schema import Config
-from flwr_baselines.continuation import require_continuable
 from flwr_baselines.errors import InputError, RunError
-from flwr_baselines.shadowing import require_own_packages
 from flwr_baselines.storage.folder import RunFolder
 from flwr_baselines.sweeps.plan import read_plan
-
-Location = str | os.PathLike[str]
+from flwr_baselines.system.shadowing import require_own_packages
+from flwr_baselines.training.request import Location, Request, require_continuable
 
 
 def run(
@@ -34,16 +31,7 @@ def run(
     Raises `InputError` before any training, or `RunError` if the run cannot go on.
     """
     checked = load_config(config, overrides)
-    folder, continues = claim_folder(checked, out, resume)
-    if folder is not None and folder.sites_file.exists():
-        raise InputError(
-            f"{out} was run by a server; continue it with "
-            f"`server {folder.config_file} --out {out} --resume`"
-        )
-    require_own_packages()
-    from flwr_baselines.session import Sitting, sit
-
-    return sit(Sitting(checked, folder, continues, allow_changed_code, progress, on_round))
+    return Request.of(checked, out, resume, allow_changed_code, progress, on_round).simulate()
 
 
 def resume(
@@ -70,9 +58,12 @@ def evaluate(folder: Location, *, overrides: Mapping[str, Any] | None = None) ->
     config = load_config(stored.config(), overrides)
     require_continuable(stored, config, complete=False)
     require_own_packages()
-    from flwr_baselines.inspection import score_stored_run
+    from flwr_baselines.deployment.backends import ServerAlone
+    from flwr_baselines.training.inspection import score_stored_run
 
-    return score_stored_run(stored, config)
+    return score_stored_run(
+        stored, config, ServerAlone(config, stored) if stored.sites_file.exists() else None
+    )
 
 
 def sweep(
@@ -123,19 +114,3 @@ def report(
     return write_report(
         [Path(f).expanduser() for f in given], Path(out).expanduser(), options, progress
     )
-
-
-def claim_folder(
-    config: Config, out: Location | None, resume: bool
-) -> tuple[RunFolder | None, bool]:
-    """The folder to use, and whether it holds the beginning of this run."""
-    if out is None:
-        if resume:
-            raise InputError("--resume needs --out, the folder to continue")
-        return None, False
-    folder = RunFolder(out)
-    if resume and folder.holds_run():
-        require_continuable(folder, config, complete=False)
-        return folder, True
-    folder.require_unused()
-    return folder, False

@@ -11,17 +11,18 @@ import click
 import typer
 
 from flwr_baselines import __version__, api, registry
-from flwr_baselines.config import flags
+from flwr_baselines.config import catalogue, flags
 from flwr_baselines.config.loader import load_config, parse_overrides
 from flwr_baselines.config.recipes import recipes
 from flwr_baselines.deployment import security
 from flwr_baselines.deployment.id_ranges import parse_ids
 from flwr_baselines.errors import InputError, RunError
-from flwr_baselines.interrupts import interruptible
-from flwr_baselines.shadowing import require_own_packages
 from flwr_baselines.storage.folder import RunFolder, require_absent
 from flwr_baselines.sweeps.plan import read_plan
-from flwr_baselines.terminal import show_own_log
+from flwr_baselines.system.shadowing import require_own_packages
+from flwr_baselines.system.signals import interruptible
+from flwr_baselines.system.terminal import show_own_log
+from flwr_baselines.training.request import Request
 
 app = typer.Typer(
     help="Federated learning experiments, fast and repeatable bit for bit.\n\n"
@@ -105,7 +106,7 @@ def partition(config: ConfigName, out: Out, overrides: Overrides = None) -> None
     checked, folder = load_config(config, _changes(overrides)), RunFolder(out)
     require_absent(folder.partition_file, folder.partition_figure)
     require_own_packages()
-    from flwr_baselines.inspection import write_partition
+    from flwr_baselines.training.inspection import write_partition
 
     sizes = [len(share.train) for share in write_partition(checked, folder).clients]
     print(f"{len(sizes):,} clients, with {min(sizes):,} to {max(sizes):,} training examples each")
@@ -139,12 +140,11 @@ def server(
     """Be the server of clients that run as other processes."""
     checked = load_config(config, _changes(overrides, profile))
     endpoint = security.server_endpoint(address, cert, key, token_file, insecure)
-    folder, continues = api.claim_folder(checked, out, resume)
+    request = Request.of(checked, out, resume, allow_changed_code)
     require_own_packages()
     from flwr_baselines.deployment.commands import serve
-    from flwr_baselines.session import Sitting
 
-    serve(Sitting(checked, folder, continues, allow_changed_code), endpoint)
+    serve(request, endpoint)
 
 
 @app.command()
@@ -246,10 +246,10 @@ def report(
 def list_names() -> None:
     """Show the strategies, models, datasets, partitions and recipes."""
     print("strategies")
-    for name, method in registry.METHODS.items():
-        print(f"  {name:<13}{method.summary}")
+    for name, method in catalogue.METHODS.items():
+        print(f"  {name:<13}{method['summary']}")
     tables = {
-        **{f"strategy.{kind}": names for kind, names in registry.PARTS.items()},
+        **{f"strategy.{kind}": catalogue.PARTS[kind] for kind in registry.PART_KINDS},
         "models": registry.MODELS,
         "datasets": registry.DATASETS,
         "partitions": registry.PARTITIONS,

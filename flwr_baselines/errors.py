@@ -15,6 +15,8 @@ class RunError(RuntimeError):
 class Diverged(RunError):
     """The weights are no longer finite. Trying again would end the same way."""
 
+    round = 0
+
 
 class KeyProblem(InputError):
     """A fault at a dotted config key. Whoever knows where the key was set adds that."""

@@ -1,24 +1,29 @@
 """The server side: Flower `Strategy` classes, and the parts that they are made of."""
 
+import sys as _sys
+
 from strategies.base import RoundReport, TensorStrategy
-from strategies.centralised import Centralised
 from strategies.composed import ComposedStrategy
-from strategies.ditto import Ditto
-from strategies.fedadam import Adam, FedAdam
-from strategies.fedavg import FedAvg, Sgd
-from strategies.fedavgm import FedAvgM, Momentum
-from strategies.fedca import AccuracyFilter, FedCA, LossFilter
-from strategies.fedcm import FedCM, Thompson, Ucb
-from strategies.feddyn import FedDyn
-from strategies.fednova import FedNova
-from strategies.fedopt import Adagrad, FedAdagrad, FedYogi, Yogi
-from strategies.fedprox import FedPdp, FedProx
-from strategies.moon import Moon
+from strategies.method import Method
+from strategies.methods.centralised import Centralised
+from strategies.methods.ditto import Ditto
+from strategies.methods.fedadagrad import Adagrad, FedAdagrad
+from strategies.methods.fedadam import Adam, FedAdam
+from strategies.methods.fedavg import FedAvg, Sgd
+from strategies.methods.fedavgm import FedAvgM, Momentum
+from strategies.methods.fedca import AccuracyFilter, FedCA, LossFilter
+from strategies.methods.fedcm import FedCM, Thompson, Ucb
+from strategies.methods.feddyn import FedDyn
+from strategies.methods.fednova import FedNova
+from strategies.methods.fedpdp import FedPdp
+from strategies.methods.fedprox import FedProx
+from strategies.methods.fedyogi import FedYogi, Yogi
+from strategies.methods.moon import Moon
+from strategies.methods.scaffold import Scaffold
 from strategies.parts import Federation, Filter, Sampler, ServerOptimizer, ServerSet, Weighting
-from strategies.robust import Median, TrimmedMean
-from strategies.samplers import Uniform, Weighted
-from strategies.scaffold import Scaffold
-from strategies.weightings import Equal, Pdp, Samples, Stale, WeightedMean
+from strategies.parts.robust import Median, TrimmedMean
+from strategies.parts.samplers import Uniform, Weighted
+from strategies.parts.weightings import Equal, Pdp, Samples, Stale, WeightedMean
 
 __all__ = [
     "AccuracyFilter",
@@ -43,6 +48,7 @@ __all__ = [
     "Filter",
     "LossFilter",
     "Median",
+    "Method",
     "Momentum",
     "Moon",
     "Pdp",
@@ -64,3 +70,8 @@ __all__ = [
     "Weighting",
     "Yogi",
 ]
+
+# Programs and saved configs may name the modules that these were first released in.
+_MOVED = """centralised ditto fedadam fedavg fedavgm fedca fedcm feddyn fednova fedopt fedprox moon
+robust samplers scaffold weightings"""
+_sys.modules |= {f"{__name__}.{name}": _sys.modules[__name__] for name in _MOVED.split()}

@@ -2,10 +2,10 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from flwr import common
@@ -52,6 +52,9 @@ class TensorStrategy(Strategy):
     `configure_fit` and `aggregate_fit`.
     """
 
+    remembered: ClassVar[tuple[str, ...]] = ()
+    """Further attributes that cross rounds, and so belong in a checkpoint."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -76,6 +79,7 @@ class TensorStrategy(Strategy):
         """For each client, the last round from which it has state that the server accepted."""
         self.proxies: list[ClientProxy] = []
         """Flower's handle on each client, by id."""
+        self.poller: Callable[[list[Assignment]], dict[int, float]] = self._poll_proxies
 
     def start(self, sizes: Sequence[int] | None) -> None:
         """Take note of each client's number of training examples, where they are known."""
@@ -88,6 +92,21 @@ class TensorStrategy(Strategy):
     @abstractmethod
     def combine(self, server_round: int, updates: Iterator[Update], report: RoundReport) -> Tensors:
         """The next global weights, from at least one sound update."""
+
+    def end_of_round(self, server_round: int, report: RoundReport) -> None:
+        """`weights` are new, unless nobody answered. It may replace them, and log in `report`."""
+
+    def poll_losses(self, server_round: int, client_ids: Iterable[int]) -> dict[int, float]:
+        """The mean loss of `weights` on the training data of each of those clients that answers."""
+        instruction = Instruction(server_round, self.weights, config={protocol.POLL: True})
+        return self.poller([self.assign(k, instruction) for k in sorted(set(map(int, client_ids)))])
+
+    def _poll_proxies(self, asked: list[Assignment]) -> dict[int, float]:
+        losses: dict[int, float] = {}
+        for each, message in zip(asked, protocol.to_messages(asked), strict=True):
+            reply = self.proxies[each.client_id].evaluate(EvaluateIns(*message), None, None)
+            losses |= {each.client_id: reply.loss} if reply.num_examples else {}
+        return losses
 
     def expected_extras(self) -> Tensors:
         """Tensors with the names, shapes and dtypes that a client must add to its reply."""
@@ -107,6 +126,7 @@ class TensorStrategy(Strategy):
         updates = self._screen(server_round, replies, report)
         if (first := next(updates, None)) is not None:
             self.weights = self.combine(server_round, chain([first], updates), report)
+        self.end_of_round(server_round, report)
         return report
 
     def _screen(
@@ -131,10 +151,13 @@ class TensorStrategy(Strategy):
 
     def state_dict(self) -> dict[str, Any]:
         """All that crosses rounds, apart from `weights`."""
-        return {"state_versions": self.state_versions}
+        own = {name: getattr(self, name) for name in self.remembered}
+        return {"state_versions": self.state_versions, "remembered": own}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.state_versions = state["state_versions"]
+        for name, value in state.get("remembered", {}).items():
+            setattr(self, name, value)
 
     # Flower's interface
 

@@ -2,17 +2,21 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from dataclasses import asdict
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 from flwr.common import Scalar
 from numpy.typing import NDArray
+from pydantic import Field
 from torch import nn
 
+from clients.methods.fedprox import Proximal
 from clients.protocol import Assignment, Instruction, Role, Tensors, Update, generator, pack
 from clients.vector import as_vector, copy_into, pairs
 from strategies.base import RoundReport, TensorStrategy
+from strategies.method import NonNegative
 from strategies.parts import (
     Federation,
     Filter,
@@ -23,9 +27,11 @@ from strategies.parts import (
     Weighting,
 )
 
+Mu = Annotated[NonNegative, Field(description="The weight of the clients' proximal term.")]
+
 
 class ComposedStrategy(TensorStrategy):
-    """Each part is a name or an object. `mu` is the weight of the clients' proximal term."""
+    """Each part is a name or an object."""
 
     def __init__(
         self,
@@ -35,7 +41,7 @@ class ComposedStrategy(TensorStrategy):
         filter: str | Filter | None = None,
         weighting: str | Weighting = "samples",
         optimizer: str | ServerOptimizer = "sgd",
-        mu: float = 0.0,
+        mu: Mu = 0.0,
         server_set: ServerSet | None = None,
         **options: Any,
     ) -> None:
@@ -66,8 +72,12 @@ class ComposedStrategy(TensorStrategy):
         return {}
 
     def client_config(self, server_round: int) -> dict[str, Scalar]:
-        """Plain values for the cohort."""
-        return {"mu": self.mu}
+        """Plain values for the cohort. They reach its clients as `ctx.config`."""
+        own = self.client_settings(server_round)
+        return asdict(Proximal(self.mu)) | ({} if own is None else asdict(own))
+
+    def client_settings(self, server_round: int) -> Any:
+        """The same, typed: a dataclass, which a client reads by `ctx.config_as`."""
 
     def observe(self, update: Update) -> None:
         """Sees each sound update once, whether or not the filter keeps it."""
@@ -80,15 +90,15 @@ class ComposedStrategy(TensorStrategy):
         if self.filter is not None and self.filter.needs_server_set and self.server_set is None:
             raise ValueError("the filter needs a server_set to score the models on")
         for part in self._parts().values():
-            part.start(Federation(known, self.seed, self.layout, self.server_set))
+            part.start(Federation(known, self.seed, self.layout, self.server_set, self.poll_losses))
 
     def plan(self, server_round: int) -> list[Assignment]:
         rng = generator(self.seed, "cohort", server_round)
         drawn = self.sampler.sample(server_round, self.clients_per_round, rng)
         self.cohort = sorted(int(client_id) for client_id in drawn)
-        if not self.cohort or self.cohort[0] < 0 or self.cohort[-1] >= self.clients:
+        if not all(0 <= client_id < self.clients for client_id in self.cohort):
             raise ValueError(f"the sampler drew {self.cohort} from {self.clients} clients")
-        np.add.at(self.draws, self.cohort, 1)
+        np.add.at(self.draws, np.array(self.cohort, int), 1)
         config = self.client_config(server_round)
         instruction = Instruction(server_round, self.weights, self.extras(), config)
         return [self.assign(client_id, instruction) for client_id in dict.fromkeys(self.cohort)]

@@ -6,6 +6,10 @@ from clients.protocol import Tensors, Update
 from clients.vector import as_vector, float_sums, same_form
 
 
+class NotFinite(str):
+    """The reason for leaving out a client whose training has diverged."""
+
+
 def find_fault(update: Update, tensors: Tensors, extras: Tensors, size: int | None) -> str | None:
     """What is wrong with the update, given tensors of the right form and the client's size."""
     if update.examples < 1 or (size is not None and update.examples != size):
@@ -22,7 +26,7 @@ def find_fault(update: Update, tensors: Tensors, extras: Tensors, size: int | No
             if given[name].dtype != model.dtype:
                 return f"{name} is {given[name].dtype}, not {model.dtype}"
     culprit = first_not_finite(update.tensors) or first_not_finite(update.extras)
-    return f"{culprit} is not finite" if culprit else None
+    return NotFinite(f"{culprit} is not finite") if culprit else None
 
 
 def first_not_finite(tensors: Tensors) -> str | None:

@@ -20,12 +20,13 @@ from processes import ROOT, command
 from safetensors.torch import load_file
 
 import flwr_baselines
+from flwr_baselines.config import catalogue
 from flwr_baselines.config.recipes import recipes
 from flwr_baselines.config.reference import generated_files, json_schema
 
 
 def test_the_reference_and_the_schema_are_not_stale():
-    for file, text in generated_files().items():
+    for file, text in {**generated_files(), catalogue.FILE: catalogue.declared()}.items():
         assert (ROOT / file).read_text("utf-8") == text, "run `make reference`"
 
 
@@ -44,6 +45,14 @@ def test_links_between_the_docs_lead_somewhere():
     for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_architecture_page_maps_every_folder():
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    for package in ("benchmarks", "clients", "flwr_baselines", "partitions", "strategies"):
+        for folder in {path.parent.relative_to(ROOT) for path in (ROOT / package).rglob("*.py")}:
+            assert f"`{folder.as_posix().removeprefix('flwr_baselines/')}/`" in page
+    assert len([*ROOT.glob("flwr_baselines/[!_]*.py")]) <= 5
 
 
 @pytest.mark.figures

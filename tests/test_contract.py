@@ -1,6 +1,8 @@
 """What every registered method owes its users."""
 
+import importlib.util
 import itertools
+import re
 from contextlib import suppress
 
 import pytest
@@ -11,12 +13,15 @@ from flwr import common
 from flwr.server import SimpleClientManager
 
 import flwr_baselines
-from clients import Client, Examples, StateStore
+from clients import Client, Examples, Layout, StateStore
 from flwr_baselines import registry
 from flwr_baselines.assembly.experiment import assemble
-from flwr_baselines.plugins import parameters_of, resolve
-from flwr_baselines.runtimes.virtual_proxy import VirtualProxy
-from strategies import FedAvg, Filter, Sampler, ServerOptimizer, ServerSet, Weighting
+from flwr_baselines.assembly.method import find_method
+from flwr_baselines.assembly.strategy import build_strategy
+from flwr_baselines.assembly.virtual_proxy import VirtualProxy
+from flwr_baselines.config import catalogue
+from flwr_baselines.config.plugins import resolve
+from strategies import FedAvg, ServerSet
 
 every_method = pytest.mark.parametrize("name", registry.METHODS)
 
@@ -104,23 +109,25 @@ def test_one_word_is_enough_to_learn_the_quickstart(name):
 
 
 @every_method
-def test_the_registry_lists_keys_that_the_strategy_takes(name):
-    method = registry.METHODS[name]
-    taken, _ = parameters_of(resolve(method.strategy, ""))
-    assert set(method.keys) <= set(taken)
-    # Methods that share a class may each offer only the keys that mean something to them.
-    sharing = [other for other in registry.METHODS.values() if other.strategy == method.strategy]
-    assert set(taken) - {key for other in sharing for key in other.keys} <= {
-        *("model", "clients", "clients_per_round", "seed", "layout", "server_set"),
-        *registry.PARTS,
-        "mu",
-    }
+def test_each_key_that_a_method_offers_can_be_given(name):
+    """A key that its class fixes for itself would fail as a repeated argument."""
+    parts = {"sampler": "uniform", "filter": "loss", "weighting": "equal", "optimizer": "sgd"}
+    for key, schema in catalogue.METHODS[name]["keys"].items():
+        strategy = {"name": name, key: parts.get(key, schema.get("default", 0.5))}
+        if key == "weighting":
+            strategy["sampler"] = "uniform"
+        config = flwr_baselines.load_config(tiny.CONFIG, {"strategy": strategy}).strategy
+        facts = {"clients": 4, "clients_per_round": 2, "seed": 0}
+        model = tiny.start_model()
+        built = build_strategy(config, find_method(name), model, layout=Layout.of(model), **facts)
+        assert isinstance(built, resolve(find_method(name).strategy, name))
 
 
-def test_the_registry_lists_every_part():
-    bases = [Sampler, Filter, Weighting, ServerOptimizer]
-    for names, base in zip(registry.PARTS.values(), bases, strict=True):
-        assert set(names) - {"none"} == set(base.named)
+@every_method
+def test_a_methods_files_open_with_its_equations(name):
+    for package in ("strategies", "clients"):
+        if importlib.util.find_spec(f"{package}.methods.{name}") and name != "centralised":
+            assert re.search("[←=Σ‖]", importlib.import_module(f"{package}.methods.{name}").__doc__)
 
 
 def test_cancelling_updates_give_the_same_bytes_in_any_order():

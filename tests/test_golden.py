@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from functools import cache
 from pathlib import Path
 
@@ -18,32 +19,48 @@ RECORD = json.loads((ROOT / f"tests/golden/{RELEASE}.json").read_text())
 
 
 @cache
-def rerun_release(folder):
-    """Other hardware or versions have other last bits, so there the release itself must say."""
+def release_in(folder):
+    """The release's source, or None if this clone lacks the commit."""
     archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE], capture_output=True)
     if archive.returncode:
         return None
     folder.mkdir()
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    environment = os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT / 'tests'}"}
-
-    def python(*arguments):
-        command = [sys.executable, *arguments]
-        return subprocess.check_output(command, env=environment, cwd=folder, text=True)
-
-    imported = python("-c", "import flwr_baselines; print(flwr_baselines.__file__)")
+    imported = output_under(folder, "-c", "import flwr_baselines; print(flwr_baselines.__file__)")
     assert Path(imported.strip()).is_relative_to(folder)
-    return json.loads(python(cases.__file__))
+    return folder
+
+
+@cache
+def output_under(source, *arguments):
+    environment = os.environ | {"PYTHONPATH": f"{source}{os.pathsep}{ROOT / 'tests'}"}
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [sys.executable, *arguments]
+        return subprocess.check_output(command, env=environment, cwd=scratch, text=True)
+
+
+@pytest.fixture
+def release(tmp_path_factory):
+    return lambda: release_in(tmp_path_factory.getbasetemp() / RELEASE)
 
 
 @pytest.mark.parametrize("name", cases.CASES)
-def test_the_result_is_the_first_releases(name, tmp_path_factory):
+def test_the_result_is_the_first_releases(name, release):
     found, expected = cases.outcome(name), RECORD
     if found != RECORD["cases"][name]:
-        expected = rerun_release(tmp_path_factory.getbasetemp() / RELEASE) or RECORD
+        # Other hardware or versions have other last bits, so there the release itself must say.
+        expected = json.loads(output_under(release(), cases.__file__)) if release() else RECORD
         if expected["machine"] != cases.machine():
             pytest.skip(f"recorded on another machine, and this clone lacks the commit {RELEASE}")
     assert found == expected["cases"][name]
+
+
+def test_a_script_for_the_first_release_prints_what_it_did(release):
+    script = ROOT / "tests/golden/first_release_script.py"
+    found = output_under(ROOT, script)
+    assert len(set(found.splitlines())) == 4
+    if release():
+        assert found == output_under(release(), script)
 
 
 def test_every_method_has_a_golden_case():

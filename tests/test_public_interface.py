@@ -11,6 +11,7 @@ import typer
 
 import flwr_baselines
 from flwr_baselines import cli, registry
+from flwr_baselines.config import catalogue
 from flwr_baselines.config.flags import FLAGS
 from flwr_baselines.config.loader import flatten
 from flwr_baselines.config.recipes import recipes
@@ -29,12 +30,14 @@ def call(name, function):
     return f"{name}{inspect.Signature(parameters)}".replace("=Ellipsis", "=…")
 
 
-def members(name, kind):
-    """Those of a public base class are listed under that class."""
+def members(name, kind, inherited):
+    """Those of a public base class are listed under that class, unless `inherited`."""
     bases = [b for b in kind.__mro__[1:] if b.__name__ in flwr_baselines.__all__]
     yield f"class {name}({', '.join(base.__name__ for base in bases)})"
     for owner in kind.__mro__:
-        if owner.__module__.startswith(OURS) and not any(issubclass(b, owner) for b in bases):
+        if owner.__module__.startswith(OURS) and (
+            inherited or not any(issubclass(b, owner) for b in bases)
+        ):
             fields = dataclasses.fields(owner) if dataclasses.is_dataclass(owner) else ()
             for member in {*vars(owner), *(field.name for field in fields)}:
                 value = getattr(kind, member, None)
@@ -49,11 +52,11 @@ def members(name, kind):
                     )
 
 
-def interface():
+def interface(inherited=False):
     for name in flwr_baselines.__all__:
         value = getattr(flwr_baselines, name)
         if inspect.isclass(value):
-            yield from members(name, value)
+            yield from members(name, value, inherited)
         else:
             yield call(name, value) if inspect.isfunction(value) else name
     for name, command in typer.main.get_command(cli.app).commands.items():
@@ -70,7 +73,7 @@ def interface():
         "data": registry.DATASETS,
         "partition": registry.PARTITIONS,
         "recipe": recipes(),
-        **registry.PARTS,
+        **{kind: catalogue.PARTS[kind] for kind in registry.PART_KINDS},
     }
     yield from (f"{kind} {name}" for kind, each in names.items() for name in each)
 
@@ -106,10 +109,11 @@ def takes_every_call(new, old):
 
 def test_the_public_interface_is_the_recorded_one():
     found, lines = dict(map(parse, interface())), RECORD.read_text("utf-8").splitlines()
+    reachable = dict(map(parse, interface(inherited=True)))
     broken = [
         line
         for line, (name, arguments) in zip(lines, map(parse, lines), strict=True)
-        if name not in found or not takes_every_call(found[name], arguments)
+        if name not in reachable or not takes_every_call(reachable[name], arguments)
     ]
     assert not broken, "programs written against a release may use these"
     unrecorded = found.keys() - dict(map(parse, lines)).keys()

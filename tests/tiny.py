@@ -8,7 +8,7 @@ import yaml
 from torch import nn
 
 import flwr_baselines
-from flwr_baselines.assembly.model import ModelRecipe
+from flwr_baselines.assembly.model import ModelSpec
 from flwr_baselines.config.schema import ModelConfig
 
 CONFIG = {
@@ -70,7 +70,7 @@ def timeless(out):
 
 
 def start_model():
-    recipe = ModelRecipe(ModelConfig(**CONFIG["model"]), 10, 1, (32, 32), seed=0)
+    recipe = ModelSpec(ModelConfig(**CONFIG["model"]), 10, 1, (32, 32), seed=0)
     return recipe.build(torch.device("cpu"))
 
 
@@ -78,4 +78,5 @@ def outcome(out):
     """All that a run found, for comparing two. The weights alone would miss the local ones."""
     summary = json.loads(Path(out, "summary.json").read_text())
     losses = [line["train_loss"] for line in lines(out)]
-    return summary["weights_sha256"], summary.get("personal_val_loss"), losses
+    personal = summary.get("states_sha256"), summary.get("personal_val_loss")
+    return summary["weights_sha256"], personal, losses

@@ -12,9 +12,9 @@ from clients.engine.generators import SharedGenerators
 from clients.engine.graphs import Graphs, Unreplayable
 from clients.engine.holder import Holder
 from clients.engine.lane_steps import LaneStepper
+from clients.engine.options import SpeedOptions
 from clients.engine.plain import Cast, Start
 from clients.engine.streams import Stream
-from clients.engine.tuning import Tuning
 from clients.engine.turn import Turn
 from clients.protocol import Instruction, Layout, Tensors, Update, pack
 from clients.state import StateStore
@@ -74,13 +74,13 @@ class _LaneHolder(Holder):
 
 class Lane:
     def __init__(
-        self, cast: Cast, tuning: Tuning, stream: Stream, generators: SharedGenerators
+        self, cast: Cast, options: SpeedOptions, stream: Stream, generators: SharedGenerators
     ) -> None:
         self._cast, self.model, self.stream = cast, cast.new_model(), stream
         self._generators, self._torch_generator = generators, torch.default_generator.get_state()
         self._claim_generators = partial(generators.claim, stream)
-        graphs = Graphs(stream, self.model, tuning.cuda_graphs, self._claim_generators)
-        self.stepper = LaneStepper(tuning, cast.hooks_read_gradients, self.model, graphs)
+        graphs = Graphs(stream, self.model, options.cuda_graphs, self._claim_generators)
+        self.stepper = LaneStepper(options, cast.own_hooks, self.model, graphs)
         self.holder = _LaneHolder(self.model, cast.layout, self.stepper, graphs)
 
     @contextmanager

@@ -12,8 +12,8 @@ from torch.nn import functional
 from clients.context import Context
 from clients.engine.cutting import Cutter, can_cut
 from clients.engine.graphs import Graphs, Seats, Unreplayable, versions
+from clients.engine.options import SpeedOptions
 from clients.engine.step import Objective, Stepper
-from clients.engine.tuning import Tuning
 from clients.examples import Batch, Examples, class_count
 from clients.protocol import Tensors
 
@@ -81,9 +81,9 @@ class _Form:
 
 class LaneStepper(Stepper):
     def __init__(
-        self, tuning: Tuning, hooks_read_gradients: bool, model: nn.Module, graphs: Graphs
+        self, options: SpeedOptions, own_hooks: list[str], model: nn.Module, graphs: Graphs
     ) -> None:
-        super().__init__(tuning, hooks_read_gradients)
+        super().__init__(options, own_hooks)
         self._model, self._layers, self._graphs = model, list(model.modules()), graphs
         self.seats = Seats()
         self._forms: dict[Hashable, _Form] = {}

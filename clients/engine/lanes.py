@@ -16,8 +16,8 @@ from clients.client import Client
 from clients.engine import streams
 from clients.engine.generators import SharedGenerators
 from clients.engine.lane import Lane, Pending
+from clients.engine.options import SpeedOptions
 from clients.engine.plain import Cast, Engine, Start, Trained, describe_error
-from clients.engine.tuning import Tuning
 from clients.examples import Examples
 from clients.protocol import Instruction, Tensors, Update
 from clients.state import StateStore
@@ -30,11 +30,11 @@ _GROUP_BYTES = 2**31
 
 
 class LaneEngine(Engine):
-    def __init__(self, cast: Cast, tuning: Tuning, on_trial: bool = False) -> None:
-        super().__init__(cast, tuning)
+    def __init__(self, cast: Cast, options: SpeedOptions, on_trial: bool = False) -> None:
+        super().__init__(cast, options)
         self._device, self._on_trial = next(cast.model.parameters()).device, on_trial
         self._model_bytes = sum(tensor.nbytes for tensor in cast.model.state_dict().values())
-        self._count = tuning.lanes
+        self._count = options.lanes
         self._lanes: list[Lane] = []
         self._generators = SharedGenerators()
 
@@ -88,7 +88,7 @@ class LaneEngine(Engine):
         """
         while len(self._lanes) < count:
             stream = streams.open_stream(self._device, self._on_trial)
-            self._lanes.append(Lane(self.cast, self.tuning, stream, self._generators))
+            self._lanes.append(Lane(self.cast, self.options, stream, self._generators))
         lanes = self._lanes[:count]
         for lane in lanes:
             lane.stream.fork()

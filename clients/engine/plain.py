@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from clients.client import Client
 from clients.engine.kernels.library import NoKernel
-from clients.engine.step import Stepper
-from clients.engine.tuning import Tuning
+from clients.engine.options import SpeedOptions
+from clients.engine.step import GRADIENT_HOOKS, Stepper
 from clients.examples import Examples
 from clients.protocol import Failure, Instruction, Layout, Tensors, Update, write_tensors
 from clients.state import StateStore
@@ -37,14 +37,14 @@ class Cast:
     layout: Layout
 
     @property
-    def hooks_read_gradients(self) -> bool:
-        return self.kind.adjust_gradients is not Client.adjust_gradients
+    def own_hooks(self) -> list[str]:
+        return [h for h in GRADIENT_HOOKS if getattr(self.kind, h) is not getattr(Client, h)]
 
 
 class Engine:
-    def __init__(self, cast: Cast, tuning: Tuning) -> None:
-        self.cast, self.tuning = cast, tuning
-        self.stepper = Stepper(tuning, cast.hooks_read_gradients)
+    def __init__(self, cast: Cast, options: SpeedOptions) -> None:
+        self.cast, self.options = cast, options
+        self.stepper = Stepper(options, cast.own_hooks)
         self.setbacks: list[str] = []
         """Why a faster way has given way to this one. Whoever tells the user empties it."""
 

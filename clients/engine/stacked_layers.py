@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from clients.engine.kernels.routing import routes
 from clients.engine.swap import Forwards, swapped
-from clients.fedetf import EtfHead
+from clients.methods.fedetf import EtfHead
 from clients.protocol import Tensors
 
 

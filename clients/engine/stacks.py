@@ -16,10 +16,10 @@ from clients import protocol
 from clients.client import Client
 from clients.context import Context
 from clients.engine.holder import Holder
+from clients.engine.options import SpeedOptions
 from clients.engine.plain import MACHINE_FAULTS, Cast, Engine, Start, Trained, describe_error
 from clients.engine.stacked_layers import StackedModel
 from clients.engine.step import log_mean_loss
-from clients.engine.tuning import Tuning
 from clients.engine.turn import Turn
 from clients.examples import Batch
 from clients.protocol import Instruction, Tensors, Update
@@ -28,18 +28,18 @@ Logs = dict[str, list[Tensor]]
 
 
 class StackEngine(Engine):
-    def __init__(self, cast: Cast, tuning: Tuning) -> None:
-        super().__init__(cast, tuning)
+    def __init__(self, cast: Cast, options: SpeedOptions) -> None:
+        super().__init__(cast, options)
         self._stack: Stack | None = None
 
     def group_size(self, cohort: int, workers: int) -> int:
         """Who shares a stack decides the last bits, so it cannot depend on the workers."""
-        return self.tuning.batch_clients
+        return self.options.batch_clients
 
     def train(self, instruction: Instruction, starts: Sequence[Start]) -> list[Trained]:
         try:
             if len(starts) > 1:
-                size, kernel = self.tuning.batch_clients, self.tuning.conv_kernel
+                size, kernel = self.options.batch_clients, self.options.conv_kernel
                 self._stack = self._stack or Stack(self.cast.model, size, kernel)
                 clients = [self.client(client_id) for client_id, _ in starts]
                 return [*self._stack.run_round(clients, instruction, [s for _, s in starts])]

@@ -1,6 +1,6 @@
 """One local step, for one client or for a stack of them; and the forward pass that scores."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
@@ -14,10 +14,14 @@ from clients.engine.kernels.bf16_copies import Bf16Copies
 from clients.engine.kernels.fusion import fused_norms
 from clients.engine.kernels.routing import routes
 from clients.engine.optimiser import LocalOptimiser, Rate, clip_gradients
+from clients.engine.options import SpeedOptions
 from clients.engine.swap import Forwards, as_written, swapped
-from clients.engine.tuning import Tuning
 from clients.examples import Batch, Examples
+from clients.methods.fedprox import Proximal
 from clients.settings import LocalTraining
+
+Backward = Callable[[Batch], Tensor]
+GRADIENT_HOOKS = ("fill_gradients", "adjust_gradients")
 
 
 class Objective(Protocol):
@@ -25,16 +29,20 @@ class Objective(Protocol):
 
     def loss(self, ctx: Context, batch: Batch) -> Tensor: ...
 
+    def fill_gradients(self, ctx: Context, batch: Batch, backward: Backward) -> Tensor: ...
+
     def adjust_gradients(self, ctx: Context) -> None: ...
 
 
 class Stepper:
     """Takes the steps. One serves all the clients of a model, so what it compiles is reused."""
 
-    def __init__(self, tuning: Tuning | None = None, hooks_read_gradients: bool = True) -> None:
-        self.tuning = tuning or Tuning()
-        self._hooks_read_gradients = hooks_read_gradients
-        self._loss = torch.compile(_loss_of, dynamic=True) if self.tuning.compile else _loss_of
+    def __init__(
+        self, options: SpeedOptions | None = None, own_hooks: Collection[str] = ()
+    ) -> None:
+        self.options = options or SpeedOptions()
+        self._own_hooks = own_hooks
+        self._loss = torch.compile(_loss_of, dynamic=True) if self.options.compile else _loss_of
         self._kernels: WeakKeyDictionary[nn.Module, Forwards] = WeakKeyDictionary()
         self._copies: WeakKeyDictionary[nn.Module, Bf16Copies] = WeakKeyDictionary()
 
@@ -53,41 +61,45 @@ class Stepper:
 
     def optimiser(self, settings: LocalTraining, model: nn.Module, lr: Rate) -> LocalOptimiser:
         copies = None
-        if self.tuning.gpu_kernels and settings.optimizer == "sgd":
+        # A hook that fills the gradients may move the weights between its passes.
+        steady = settings.optimizer == "sgd" and "fill_gradients" not in self._own_hooks
+        if self.options.gpu_kernels and steady:
             if model not in self._copies:
                 self._copies[model] = Bf16Copies(model)
             copies = self._copies[model]
-        return LocalOptimiser(settings, lr, self.tuning.fused_adam, copies)
+        return LocalOptimiser(settings, lr, self.options.fused_adam, copies)
 
     def step(
         self, objective: Objective, optimiser: LocalOptimiser, ctx: Context, batch: Batch
     ) -> Tensor:
         """Gradient, proximal term, clipping, the method's correction, update. Returns the loss."""
-        settings, copies, mu = objective.settings, optimiser.copies, float(ctx.config.get("mu", 0))
-        reworked = mu or settings.clip_norm or settings.micro_batches > 1
+        settings, copies, proximal = objective.settings, optimiser.copies, ctx.config_as(Proximal)
+        reworked = proximal.mu or settings.clip_norm or settings.micro_batches > 1
         forwards = self._kernels_of(ctx.model) | (copies.forwards if copies else {})
-        losses = []
-        for part, share in _micro_batches(batch, settings.micro_batches):
-            lone = _lone_values_allowed(ctx.model) if part.labels.numel() == 1 else {}
-            with swapped(forwards | lone), self._autocast(part):
-                loss = self._loss(objective, ctx, part)
-            if share is not None:
-                loss = loss * share
-            (loss.sum() if loss.ndim else loss).backward()
-            losses.append(loss.detach())
-            if copies and (reworked or self._hooks_read_gradients):
-                copies.hand_over_gradients()
+
+        def backward(batch: Batch) -> Tensor:
+            losses = []
+            for part, share in _micro_batches(batch, settings.micro_batches):
+                lone = _lone_values_allowed(ctx.model) if part.labels.numel() == 1 else {}
+                with swapped(forwards | lone), self._autocast(part):
+                    loss = self._loss(objective, ctx, part)
+                if share is not None:
+                    loss = loss * share
+                (loss.sum() if loss.ndim else loss).backward()
+                losses.append(loss.detach())
+                if copies and (reworked or "adjust_gradients" in self._own_hooks):
+                    copies.hand_over_gradients()
+            return sum(losses[1:], losses[0])
+
+        loss = objective.fill_gradients(ctx, batch, backward)
         with torch.no_grad():
-            # FedProx (Li et al., arXiv 1812.06127): the gradient of (μ/2)‖w_k − w‖².
-            for name, value, gradient in ctx.gradients() if mu else ():
-                if name in ctx.received:
-                    gradient.add_(value - ctx.received[name], alpha=mu)
+            proximal.add_gradient(ctx)
             if settings.clip_norm is not None:
                 gradients = [gradient for _, _, gradient in ctx.gradients()]
                 clip_gradients(gradients, settings.clip_norm, batch.labels.ndim - 1)
             objective.adjust_gradients(ctx)
         optimiser.step(ctx.parameters)
-        return sum(losses[1:], losses[0])
+        return loss.detach()
 
     @torch.no_grad()
     def predict(self, model: nn.Module, examples: Examples, batch_size: int) -> Tensor:
@@ -97,7 +109,7 @@ class Stepper:
 
     def logits(self, model: nn.Module, batch: Batch) -> Tensor:
         """Of all the options, only the GPU kernels reach evaluation."""
-        if not self.tuning.gpu_kernels:
+        if not self.options.gpu_kernels:
             plain: Tensor = model(batch.inputs)
             return plain
         with swapped(self._kernels_of(model)), self._autocast(batch):
@@ -105,13 +117,13 @@ class Stepper:
         return rounded.float()
 
     def _kernels_of(self, model: nn.Module) -> Forwards:
-        find: Callable[[nn.Module], Forwards] = fused_norms if self.tuning.gpu_kernels else routes
-        if model not in self._kernels and (self.tuning.gpu_kernels or self.tuning.conv_kernel):
+        find: Callable[[nn.Module], Forwards] = fused_norms if self.options.gpu_kernels else routes
+        if model not in self._kernels and (self.options.gpu_kernels or self.options.conv_kernel):
             self._kernels[model] = find(model)
         return self._kernels.get(model, {})
 
     def _autocast(self, batch: Batch) -> AbstractContextManager[Any]:
-        if self.tuning.precision != "bf16":
+        if self.options.precision != "bf16":
             return nullcontext()
         return torch.autocast(batch.labels.device.type, torch.bfloat16, cache_enabled=False)
 

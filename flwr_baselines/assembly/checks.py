@@ -1,17 +1,20 @@
 """What can be found wrong only once the pieces of an experiment are together."""
 
+import logging
 from dataclasses import replace
 
 import numpy as np
 
 from clients import Role
-from flwr_baselines import plugins
-from flwr_baselines.allowance import usable_memory
 from flwr_baselines.assembly.clients import ClientFactory
-from flwr_baselines.config.schema import Config
+from flwr_baselines.config import plugins
+from flwr_baselines.config.schema import EvaluationConfig, PartitionConfig
 from flwr_baselines.errors import KeyProblem
+from flwr_baselines.system.resources import usable_memory
 from partitions import Partition
-from strategies import ComposedStrategy, TensorStrategy
+from strategies import ComposedStrategy, Method, TensorStrategy
+
+_log = logging.getLogger(__name__)
 
 
 def needs_server_set(strategy: TensorStrategy) -> bool:
@@ -19,17 +22,23 @@ def needs_server_set(strategy: TensorStrategy) -> bool:
     return part is not None and part.needs_server_set
 
 
-def require_sufficient(partition: Partition, config: Config, examples: int, filtered: bool) -> None:
-    with plugins.blamed_on("partition" if config.partition.file is None else "partition.file"):
+def require_sufficient(
+    partition: Partition,
+    config: PartitionConfig,
+    evaluation: EvaluationConfig,
+    examples: int,
+    filtered: bool,
+) -> None:
+    with plugins.blamed_on("partition" if config.file is None else "partition.file"):
         partition.check(examples)
     if filtered and not len(partition.server):
         raise KeyProblem(
-            "partition.server_per_class" if config.partition.file is None else "partition.file",
+            "partition.server_per_class" if config.file is None else "partition.file",
             "the filter scores models on the server's examples, and this partition gives it "
             "none; set partition.server_per_class to at least 1",
         )
     for key in ("personalise", "after_training", "patience"):
-        if getattr(config.evaluation, key) and not any(len(s.holdout) for s in partition.clients):
+        if getattr(evaluation, key) and not any(len(s.holdout) for s in partition.clients):
             raise KeyProblem(
                 "partition.holdout",
                 f"evaluation.{key} needs models scored on the hold-out, and there is none; "
@@ -56,6 +65,18 @@ def require_workable(strategy: TensorStrategy) -> None:
             f"this strategy holds a whole cohort at once, and {strategy.clients_per_round:,} "
             f"models take {needed / 1e9:,.1f} GB of the {memory / 1e9:,.1f} at hand; lower it",
         )
+
+
+def require_methods_client(
+    kind: type, method: Method, strategy: TensorStrategy, strict: bool
+) -> None:
+    """A server that expects extras notices for itself when its method's client is missing."""
+    own = plugins.resolve(method.client, "strategy")
+    if not (issubclass(kind, own) or strategy.expected_extras()):
+        problem = f"{kind.__name__} must extend {own.__name__}, or this method is not computed"
+        if strict:
+            raise KeyProblem("client.name", problem)
+        _log.warning("%s.", problem)
 
 
 def try_out(factory: ClientFactory, classes: int) -> None:

@@ -15,18 +15,18 @@ from torch import Tensor, nn
 
 from clients import Client, Examples, LocalTraining, Normalise, StateStore
 from clients.engine.lanes import LaneEngine
+from clients.engine.options import SpeedOptions
 from clients.engine.plain import Cast, Engine
 from clients.engine.stacks import StackEngine
-from clients.engine.tuning import Tuning
 from clients.protocol import Tensors
 from clients.scoring import Tally
 from clients.vector import to_device
-from flwr_baselines import plugins
 from flwr_baselines.assembly import numerics
 from flwr_baselines.assembly.data import build_augmentation
 from flwr_baselines.assembly.method import find_method
-from flwr_baselines.assembly.model import ModelRecipe
+from flwr_baselines.assembly.model import ModelSpec
 from flwr_baselines.assembly.scores import build_scoring
+from flwr_baselines.config import plugins
 from flwr_baselines.config.schema import ClientConfig, DataConfig, EvaluationConfig
 from flwr_baselines.datasets.dataset import Dataset, Labels
 from flwr_baselines.errors import KeyProblem
@@ -37,13 +37,13 @@ _DEVICE_SHARE = 0.05
 
 
 @dataclass(frozen=True)
-class ClientRecipe:
+class ClientSpec:
     """All that a process needs to play any client. It is what a Ray worker is sent."""
 
     method: str
     client: ClientConfig
     data: DataConfig
-    model: ModelRecipe
+    model: ModelSpec
     dataset: Dataset
     labels: Labels
     """The training labels, with any noise."""
@@ -52,33 +52,33 @@ class ClientRecipe:
     rounds: int
     evaluation: EvaluationConfig
     initial_local: Tensors
-    tuning: Tuning
+    options: SpeedOptions
 
 
 class ClientFactory:
     def __init__(
-        self, recipe: ClientRecipe, device: torch.device, model: nn.Module | None = None
+        self, spec: ClientSpec, device: torch.device, model: nn.Module | None = None
     ) -> None:
         self.device = device
-        self.model = recipe.model.build(device) if model is None else model
-        self.layout = recipe.model.layout(self.model)
-        self.scoring = build_scoring(recipe.evaluation)
-        config, dataset = recipe.client, recipe.dataset
+        self.model = spec.model.build(device) if model is None else model
+        self.layout = spec.model.layout(self.model)
+        self.scoring = build_scoring(spec.evaluation)
+        config, dataset = spec.client, spec.dataset
 
-        name = find_method(recipe.method).client if config.name == "auto" else config.name
+        name = find_method(spec.method).client if config.name == "auto" else config.name
         self.client_class = plugins.resolve(name, "client.name")
         if not (isinstance(self.client_class, type) and issubclass(self.client_class, Client)):
             raise KeyProblem("client.name", f"{name} is not a subclass of clients.Client")
         self._further = plugins.arguments(self.client_class, "client", config.further)
 
-        self._adopt(recipe)
+        self._adopt(spec)
 
         normalise = Normalise(dataset.mean, dataset.std)
         self.pool = Examples(
             _images(dataset.arrays["x_train"], device),
-            torch.tensor(recipe.labels, device=device),
+            torch.tensor(spec.labels, device=device),
             prepare=normalise,
-            augment=build_augmentation(recipe.data, dataset),
+            augment=build_augmentation(spec.data, dataset),
         )
         self.test = Examples(
             _images(dataset.arrays["x_test"], device),
@@ -86,35 +86,35 @@ class ClientFactory:
             prepare=normalise,
         )
 
-    def like(self, recipe: ClientRecipe, on_trial: bool = False) -> "ClientFactory":
-        """Around the same model and data, with another partition, training or tuning."""
+    def like(self, spec: ClientSpec, on_trial: bool = False) -> "ClientFactory":
+        """Around the same model and data, with another partition, training or options."""
         other = copy.copy(self)
-        other._adopt(recipe, on_trial)
+        other._adopt(spec, on_trial)
         return other
 
-    def _adopt(self, recipe: ClientRecipe, on_trial: bool = False) -> None:
-        self.recipe, tuning = recipe, recipe.tuning
-        keys = recipe.client.model_dump(include={field.name for field in fields(LocalTraining)})
-        self.settings = LocalTraining(**keys, rounds=recipe.rounds)
-        self._initial_local = to_device(recipe.initial_local, self.device)
+    def _adopt(self, spec: ClientSpec, on_trial: bool = False) -> None:
+        self.spec, options = spec, spec.options
+        keys = spec.client.model_dump(include={field.name for field in fields(LocalTraining)})
+        self.settings = LocalTraining(**keys, rounds=spec.rounds)
+        self._initial_local = to_device(spec.initial_local, self.device)
         self._everyone: NDArray[np.int64] | None = None
-        numerics.apply(self.device, tuning.tf32, tuning.deterministic)
-        new_model = partial(recipe.model.build, self.device)
+        numerics.apply(self.device, options.tf32, options.deterministic)
+        new_model = partial(spec.model.build, self.device)
         cast = Cast(self.client_class, self._client, self.model, new_model, self.layout)
         self.engine: Engine = (
-            LaneEngine(cast, tuning, on_trial)
-            if tuning.lanes
-            else (StackEngine if tuning.batch_clients > 1 else Engine)(cast, tuning)
+            LaneEngine(cast, options, on_trial)
+            if options.lanes
+            else (StackEngine if options.batch_clients > 1 else Engine)(cast, options)
         )
 
     def client(self, client_id: int, store: StateStore | None = None) -> Client:
         return self.engine.client(client_id, store)
 
     def _client(self, client_id: int, model: nn.Module, store: StateStore | None) -> Client:
-        share = self.recipe.partition.clients[client_id]
+        share = self.spec.partition.clients[client_id]
         if self.client_class.holds_all_data:
             if self._everyone is None:
-                self._everyone = np.concatenate([s.train for s in self.recipe.partition.clients])
+                self._everyone = np.concatenate([s.train for s in self.spec.partition.clients])
             share = replace(share, train=self._everyone)
         client: Client = self.client_class(
             model,
@@ -124,7 +124,7 @@ class ClientFactory:
             ),
             client_id=client_id,
             settings=self.settings,
-            seed=self.recipe.seed,
+            seed=self.spec.seed,
             layout=self.layout,
             store=store,
             initial_local=self._initial_local,
@@ -135,12 +135,12 @@ class ClientFactory:
 
     def blank_tally(self) -> Tally:
         """One of the form that all tallies of this experiment have."""
-        logits = torch.zeros(1, len(self.recipe.dataset.classes))
+        logits = torch.zeros(1, len(self.spec.dataset.classes))
         return Tally.of(logits, torch.zeros(1, dtype=torch.int64), self.scoring.metrics)
 
     def splits(self) -> dict[str, Examples]:
         """What a global model is scored on. The hold-outs are joined in client order."""
-        partition = self.recipe.partition
+        partition = self.spec.partition
         holdouts = np.concatenate([share.holdout for share in partition.clients])
         return {
             "holdout": replace(self.pool, indices=holdouts),

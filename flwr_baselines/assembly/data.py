@@ -2,19 +2,32 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from clients.examples import Augmentation
-from flwr_baselines import plugins, registry
+from flwr_baselines import registry
 from flwr_baselines.assembly.method import name_and_keys
+from flwr_baselines.config import plugins
 from flwr_baselines.config.schema import Config, DataConfig
 from flwr_baselines.datasets.conform import conform
 from flwr_baselines.datasets.dataset import Dataset, Format
 from flwr_baselines.datasets.npz import from_arrays
 from flwr_baselines.errors import KeyProblem
-from flwr_baselines.models import stock
+from flwr_baselines.models import libraries
 
 _memories: list[dict[str, Dataset]] = []
+
+
+@dataclass(frozen=True)
+class DataSource:
+    data: DataConfig
+    model: str
+    """A library's model asks for colour images, and for its own normalisation."""
+    by_site: bool = False
+
+    @classmethod
+    def of(cls, config: Config) -> "DataSource":
+        return cls(config.data, config.model.name, config.partition.kind == registry.BY_SITE)
 
 
 @contextmanager
@@ -27,7 +40,7 @@ def remembering_datasets() -> Iterator[None]:
         _memories.pop()
 
 
-def load_dataset(config: Config) -> Dataset:
+def load_dataset(config: DataSource) -> Dataset:
     """A dataset that a model can be trained on."""
     dataset = read_dataset(config)
     if dataset is None or not len(dataset.labels):
@@ -39,17 +52,17 @@ def load_dataset(config: Config) -> Dataset:
     return dataset
 
 
-def read_dataset(config: Config, form: Format | None = None) -> Dataset | None:
+def read_dataset(config: DataSource, form: Format | None = None) -> Dataset | None:
     """Whatever is there, in the format that the config asks for unless `form` is given."""
     data = config.data
     if (reader := registry.DATASETS.get(data.name, data.name)) is None:
         return None
     size = None if data.size is None else (data.size, data.size)
-    form = form or Format(size, 3 if config.model.name.startswith(registry.STOCK_MODELS) else None)
+    form = form or Format(size, 3 if config.model.startswith(registry.LIBRARY_MODELS) else None)
     offered = {
         "root": data.root,
         "form": form,
-        "by_site": config.partition.kind == registry.BY_SITE,
+        "by_site": config.by_site,
     }
     memory, key = _memories[-1] if _memories else {}, repr((reader, data.further, offered))
     if key not in memory:
@@ -66,10 +79,10 @@ def read_dataset(config: Config, form: Format | None = None) -> Dataset | None:
     return normalised(memory[key], config)
 
 
-def normalised(dataset: Dataset, config: Config) -> Dataset:
-    """The config's normalisation, or else the stock model's, or else the data's own."""
-    if config.model.name.startswith(registry.STOCK_MODELS):
-        mean, std = stock.normalisation(config.model.name)
+def normalised(dataset: Dataset, config: DataSource) -> Dataset:
+    """The config's normalisation, or else the library model's, or else the data's own."""
+    if config.model.startswith(registry.LIBRARY_MODELS):
+        mean, std = libraries.normalisation(config.model)
         dataset = replace(dataset, mean=mean, std=std)
     for key in ("mean", "std"):
         if (stated := getattr(config.data, key)) is not None:
@@ -91,7 +104,7 @@ def require_as_stated(dataset: Dataset, config: DataConfig) -> None:
 def build_augmentation(config: DataConfig, dataset: Dataset) -> Augmentation | None:
     spec = config.augment
     if isinstance(spec, bool):
-        # Grey images stay grey when a stock model is given three copies of them.
+        # Grey images stay grey when a library model is given three copies of them.
         if not spec or all(channel == dataset.moments[0] for channel in dataset.moments):
             return None
         spec = "crop_flip"

@@ -1,31 +1,31 @@
 """A whole experiment, built and tried out before anything is written or trained."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from clients.engine.tuning import Tuning
+from clients.engine.options import SpeedOptions
 from clients.protocol import Role, read_tensors, to_device
-from flwr_baselines import plugins, registry
+from flwr_baselines import registry
 from flwr_baselines.assembly import checks
 from flwr_baselines.assembly import partition as partitioning
-from flwr_baselines.assembly.clients import ClientFactory, ClientRecipe
-from flwr_baselines.assembly.data import load_dataset
-from flwr_baselines.assembly.method import complete, find_method, import_paths, settle
-from flwr_baselines.assembly.model import ModelRecipe
-from flwr_baselines.assembly.scores import Selection, choose_selection
+from flwr_baselines.assembly.clients import ClientFactory, ClientSpec
+from flwr_baselines.assembly.data import DataSource, load_dataset
+from flwr_baselines.assembly.method import complete, find_method, import_paths, is_declared, settle
+from flwr_baselines.assembly.model import ModelSpec
+from flwr_baselines.assembly.scores import ScorePlan, choose_selection
 from flwr_baselines.assembly.self_check import SelfCheck
+from flwr_baselines.assembly.speed import choose_speed_options
 from flwr_baselines.assembly.start_weights import load_start
 from flwr_baselines.assembly.strategy import build_strategy
-from flwr_baselines.assembly.tuning import choose_tuning
-from flwr_baselines.config.loader import load_config
+from flwr_baselines.config import plugins
+from flwr_baselines.config.loader import building, load_config
 from flwr_baselines.config.schema import Config
 from flwr_baselines.datasets.dataset import Dataset
 from flwr_baselines.errors import KeyProblem
@@ -50,19 +50,20 @@ class Experiment:
     sites_tested: bool = False
     """Whether a deployed client has a test share."""
 
-    @property
-    def has_global_model(self) -> bool:
-        return not self.factory.layout.names(Role.LOCAL)
-
     @cached_property
-    def has_personal_scores(self) -> bool:
-        tested = self.sites_tested or any(len(s.test) for s in self.partition.clients)
-        return tested or self.factory.client_class.has_own_model or not self.has_global_model
-
-    @cached_property
-    def selection(self) -> Selection:
-        wanted, metrics = self.settled.evaluation.select, self.factory.scoring.metrics
-        return choose_selection(wanted, metrics, self.has_global_model, self.has_personal_scores)
+    def score_plan(self) -> ScorePlan:
+        factory, config, shares = self.factory, self.settled.evaluation, self.partition.clients
+        whole, metrics = not factory.layout.names(Role.LOCAL), factory.scoring.metrics
+        tested = self.sites_tested or any(len(share.test) for share in shares)
+        personal = tested or factory.client_class.has_own_model or not whole
+        selection = choose_selection(config.select, metrics, whole, personal)
+        labels, classes = np.asarray(self.dataset.labels), len(self.dataset.classes)
+        counts = np.array([np.bincount(labels[share.train], minlength=classes) for share in shares])
+        counts[list(self.with_own_data)] = 0
+        own = {name: split.own_labels for name, split in factory.splits().items()}
+        return ScorePlan(
+            config, metrics, whole, personal, selection, own, counts, self.noisy_clients
+        )
 
     @cached_property
     def partition_json(self) -> bytes:
@@ -72,14 +73,15 @@ class Experiment:
     def partition_sha256(self) -> str:
         return hashlib.sha256(self.partition_json).hexdigest()
 
-    @cached_property
-    def class_counts(self) -> NDArray[np.int64]:
-        """Each client's training examples of each class."""
-        labels, classes = np.asarray(self.dataset.labels), len(self.dataset.classes)
-        shares = self.partition.clients
-        counts = np.array([np.bincount(labels[share.train], minlength=classes) for share in shares])
-        counts[list(self.with_own_data)] = 0
-        return counts
+    def facts(self) -> dict[str, Any]:
+        """What its result rests on, besides the config, the code and the machine."""
+        return {
+            "data_sha256": self.dataset.sha256,
+            "partition_sha256": self.partition_sha256,
+            "classes": self.dataset.classes,
+            "selection": vars(self.score_plan.selection),
+            "tuning": vars(self.factory.spec.options),
+        }
 
 
 @dataclass(frozen=True)
@@ -115,16 +117,6 @@ def assemble(
         return _assemble(config, device, stored, own, starts and stored is None)
 
 
-@contextmanager
-def building(config: Config) -> Iterator[None]:
-    """The user's modules can be found, and a fault is traced to where its key was set."""
-    plugins.search_also([*reversed(config._origins.folders), Path.cwd()])
-    try:
-        yield
-    except KeyProblem as problem:
-        raise config._origins.locate(problem) from None
-
-
 def _assemble(
     config: Config,
     device: torch.device,
@@ -134,7 +126,7 @@ def _assemble(
 ) -> Experiment:
     method = find_method(config.strategy.name)
     config = complete(config, method)
-    dataset = load_dataset(config) if own is None else own.dataset
+    dataset = load_dataset(DataSource.of(config)) if own is None else own.dataset
     if own is not None:
         partition = own.partition(config.partition.clients)
     elif partition is None and config.partition.file is not None:
@@ -145,9 +137,9 @@ def _assemble(
         config = _with_clients(partitioning.count_sites(dataset), config)
     settled, seed = settle(config, method), config.seed
 
-    recipe = ModelRecipe(settled.model, len(dataset.classes), dataset.channels, dataset.size, seed)
-    model = recipe.build(device)
-    layout = recipe.layout(model)
+    spec = ModelSpec(settled.model, len(dataset.classes), dataset.channels, dataset.size, seed)
+    model = spec.build(device)
+    layout = spec.layout(model)
     # Local tensors never come from the server, so everyone needs their start.
     if starts or layout.names(Role.LOCAL):
         load_start(model, settled.model)
@@ -156,7 +148,7 @@ def _assemble(
         settled.strategy,
         method,
         model,
-        layout,
+        layout=layout,
         clients=settled.partition.clients,
         clients_per_round=settled.clients_per_round,
         seed=seed,
@@ -169,14 +161,16 @@ def _assemble(
         per_class = partitioning.server_per_class(settled.partition, dataset, filtered)
         partition = partitioning.draw_partition(settled.partition, dataset, seed, per_class)
     if own is None:
-        checks.require_sufficient(partition, settled, len(dataset.labels), filtered)
+        checks.require_sufficient(
+            partition, settled.partition, settled.evaluation, len(dataset.labels), filtered
+        )
     labels, noisy = partitioning.noisy_labels(settled.partition, dataset, partition, seed)
 
-    client_recipe = ClientRecipe(
+    client_spec = ClientSpec(
         method=settled.strategy.name,
         client=settled.client,
         data=settled.data,
-        model=recipe,
+        model=spec,
         dataset=dataset,
         labels=labels,
         partition=partition,
@@ -184,19 +178,26 @@ def _assemble(
         rounds=settled.rounds,
         evaluation=settled.evaluation,
         initial_local=to_device(read_tensors(model, layout.names(Role.LOCAL)), torch.device("cpu")),
-        tuning=Tuning(deterministic=False),  # Whether the model allows that is not known yet.
+        options=SpeedOptions(
+            deterministic=False
+        ),  # Whether the model allows that is not known yet.
     )
-    factory = ClientFactory(client_recipe, device, model)
+    factory = ClientFactory(client_spec, device, model)
     if own is not None and not own.is_stand_in and factory.client_class.holds_all_data:
         raise KeyProblem(
             "strategy", "it needs all the data in one place, but sites bring their own"
         )
+    # A stored run must still open, and whoever pairs two classes by name may mean it.
+    strict = starts and is_declared(settled.strategy.name)
+    checks.require_methods_client(factory.client_class, method, strategy, strict)
     checks.try_out(factory, len(dataset.classes))
-    tuning = choose_tuning(settled, factory, SelfCheck(factory, new_strategy))
-    factory = factory.like(replace(client_recipe, tuning=tuning))
-    code = plugins.source_files(import_paths(settled, method))
+    options = choose_speed_options(
+        settled.runtime, settled.clients_per_round, factory, SelfCheck(factory, new_strategy)
+    )
+    factory = factory.like(replace(client_spec, options=options))
+    code = plugins.source_files(import_paths(settled))
     experiment = Experiment(config, settled, dataset, partition, noisy, strategy, factory, code)
-    experiment.selection  # noqa: B018 (a wrong evaluation.select is bad input)
+    experiment.score_plan  # noqa: B018 (a wrong evaluation.select is bad input)
     return experiment
 
 

@@ -9,11 +9,11 @@ import torch
 from clients import Client
 from clients.engine import streams
 from clients.engine.lanes import MOST_LANES
+from clients.engine.options import SpeedOptions
 from clients.engine.plain import declares
-from clients.engine.tuning import Tuning
 from flwr_baselines.assembly.clients import ClientFactory
 from flwr_baselines.assembly.self_check import TRIAL_LANES, SelfCheck
-from flwr_baselines.config.schema import Config
+from flwr_baselines.config.schema import RuntimeConfig
 
 _log = logging.getLogger(__name__)
 
@@ -21,31 +21,37 @@ _log = logging.getLogger(__name__)
 _SHARE_OF_FREE_MEMORY = 0.5
 
 
-def with_lanes(tuning: Tuning, config: Config, factory: ClientFactory, check: SelfCheck) -> Tuning:
-    runtime, device = config.runtime, factory.device
+def with_lanes(
+    options: SpeedOptions,
+    runtime: RuntimeConfig,
+    cohort: int,
+    factory: ClientFactory,
+    check: SelfCheck,
+) -> SpeedOptions:
+    device = factory.device
     on_gpu, wanted, key = streams.has_graphs(device), runtime.lanes, "lanes"
     if runtime.cuda_graphs is True and not on_gpu:
         _log.warning("runtime.cuda_graphs stays off: there is no GPU.")
     # `auto` is to be the default once `make gpu-check` has passed on a real GPU.
-    if wanted is None and runtime.fast and tuning.batch_clients == 1:
+    if wanted is None and runtime.fast and options.batch_clients == 1:
         wanted = "auto"
     elif not wanted and runtime.cuda_graphs is True and on_gpu:
         wanted, key = 1, "cuda_graphs"
     if not wanted or (wanted == "auto" and not on_gpu):
-        return tuning
-    count = min(MOST_LANES if wanted == "auto" else wanted, config.clients_per_round, MOST_LANES)
-    trial = replace(tuning, lanes=count, cuda_graphs=on_gpu and runtime.cuda_graphs is not False)
+        return options
+    count = min(MOST_LANES if wanted == "auto" else wanted, cohort, MOST_LANES)
+    trial = replace(options, lanes=count, cuda_graphs=on_gpu and runtime.cuda_graphs is not False)
     room = _gauge(device)
-    if obstacle := _obstacle(trial, factory) or check.disagreement(tuning, trial):
+    if obstacle := _obstacle(trial, factory) or check.disagreement(options, trial):
         _log.warning("runtime.%s stays off: %s.", key, obstacle)
-        return tuning
+        return options
     if wanted == "auto":
         trial = replace(trial, lanes=max(min(count, room()), 1))
     _log.info("Clients train in %d lane%s.", trial.lanes, "s" * (trial.lanes > 1))
     return trial
 
 
-def _obstacle(trial: Tuning, factory: ClientFactory) -> str | None:
+def _obstacle(trial: SpeedOptions, factory: ClientFactory) -> str | None:
     kind = factory.client_class
     if trial.batch_clients > 1:
         return "the clients train in stacks"

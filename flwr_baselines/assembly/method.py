@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from flwr_baselines import plugins, registry
+from flwr_baselines import registry
+from flwr_baselines.config import plugins
 from flwr_baselines.config.loader import flatten, load_config
 from flwr_baselines.config.schema import Config
 from flwr_baselines.config.values import is_import_path
-from flwr_baselines.registry import Method
+from strategies import Method
 
 _WITHOUT_A_METHOD = {
     "model.head": "linear",
@@ -17,9 +18,17 @@ _WITHOUT_A_METHOD = {
 
 
 def find_method(name: str) -> Method:
-    """A bare strategy class is a method with the ordinary client."""
-    found = registry.METHODS.get(name) or plugins.resolve(name, "strategy.name")
-    return found if isinstance(found, Method) else Method(strategy=found)
+    """A bare strategy class is a method with the client of the nearest of ours that it extends."""
+    found = plugins.resolve(registry.METHODS.get(name, name), "strategy.name")
+    if isinstance(found, Method):
+        return found
+    clients = {m.strategy: m.client for m in map(find_method, registry.METHODS)}
+    bases = getattr(found, "__mro__", ())
+    return Method(found, next((clients[base] for base in bases if base in clients), Method.client))
+
+
+def is_declared(name: str) -> bool:
+    return isinstance(plugins.resolve(registry.METHODS.get(name, name), "strategy.name"), Method)
 
 
 def complete(config: Config, method: Method) -> Config:
@@ -39,24 +48,24 @@ def settle(config: Config, method: Method) -> Config:
     )
 
 
-def import_paths(config: Config, method: Method) -> list[str]:
+def import_paths(config: Config) -> list[str]:
     """Every "module:Thing" that the run depends on."""
-    strategy = config.strategy
+    strategy, method = config.strategy, find_method(config.strategy.name)
     named: list[Any] = [
         *(config.data.name, config.data.augment, config.partition.kind, config.model.name),
         *(config.client.name, strategy.name, method.strategy, method.client),
-        *(getattr(strategy, kind) for kind in registry.PARTS),
+        *(strategy.options.get(key) for key in (*registry.PART_KINDS, "strategy")),
         *config.evaluation.metrics,
     ]
-    names = [each["name"] if isinstance(each, dict) else each for each in named]
+    names: list[Any] = [each.get("name") if isinstance(each, dict) else each for each in named]
     return [
         name
         for name in names
-        if is_import_path(name) and not name.startswith(registry.STOCK_MODELS)
+        if is_import_path(name) and not name.startswith(registry.LIBRARY_MODELS)
     ]
 
 
-def name_and_keys(spec: str | dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    if isinstance(spec, str):
-        return spec, {}
-    return spec["name"], {key: value for key, value in spec.items() if key != "name"}
+def name_and_keys(given: str | dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    if isinstance(given, str):
+        return given, {}
+    return given["name"], {key: value for key, value in given.items() if key != "name"}

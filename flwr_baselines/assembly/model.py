@@ -9,16 +9,17 @@ from torch import nn
 from clients import EtfHead, Layout
 from clients.engine.kernels.wide_linear import gains_from_onednn, route_wide_layers
 from clients.protocol import generator, seed_globals
-from flwr_baselines import plugins, registry
+from flwr_baselines import registry
+from flwr_baselines.config import plugins
 from flwr_baselines.config.schema import ModelConfig
 from flwr_baselines.errors import KeyProblem, suggest
-from flwr_baselines.models import stock
+from flwr_baselines.models import libraries
 
 _NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 
 
 @dataclass(frozen=True)
-class ModelRecipe:
+class ModelSpec:
     config: ModelConfig
     classes: int
     channels: int
@@ -47,8 +48,8 @@ class ModelRecipe:
 
     def _backbone(self) -> nn.Module:
         config = self.config
-        if config.name.startswith(registry.STOCK_MODELS):
-            return stock.stock_model(config.name, self.classes)
+        if config.name.startswith(registry.LIBRARY_MODELS):
+            return libraries.library_model(config.name, self.classes)
         target = plugins.resolve(registry.MODELS.get(config.name, config.name), "model.name")
         offered = {
             **dict.fromkeys(("classes", "num_classes"), self.classes),

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from clients.protocol import generator
-from flwr_baselines import plugins, registry
+from flwr_baselines import registry
+from flwr_baselines.config import plugins
 from flwr_baselines.config.schema import PartitionConfig
 from flwr_baselines.datasets.dataset import TEST, TRAIN, VAL, Dataset, Labels
 from flwr_baselines.errors import KeyProblem

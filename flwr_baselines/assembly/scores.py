@@ -3,9 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
 from clients import Metric, Scoring
-from flwr_baselines import plugins, registry
+from flwr_baselines import registry
 from flwr_baselines.assembly.method import name_and_keys
+from flwr_baselines.config import plugins
 from flwr_baselines.config.schema import EvaluationConfig
 from flwr_baselines.errors import KeyProblem, suggest
 
@@ -21,6 +26,22 @@ class Selection:
             return self.score in scores
         gain = scores[self.score] - best[self.score]
         return gain < 0 if self.lower_is_better else gain > 0
+
+
+@dataclass(frozen=True)
+class ScorePlan:
+    """What the server scores, and what it knows of the examples."""
+
+    config: EvaluationConfig
+    metrics: Sequence[Metric]
+    has_global_model: bool
+    has_personal_scores: bool
+    selection: Selection
+    labels: Mapping[str, Tensor]
+    """Of the `server` and the `test` split."""
+    class_counts: NDArray[np.int64]
+    """Each client's training examples of each class."""
+    noisy_clients: Sequence[int]
 
 
 def build_scoring(config: EvaluationConfig) -> Scoring:

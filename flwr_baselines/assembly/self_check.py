@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from clients import Failure, Instruction, protocol
+from clients.engine.options import SpeedOptions
 from clients.engine.plain import Start
 from clients.engine.swap import skipped, swapped
-from clients.engine.tuning import Tuning
 from flwr_baselines.assembly.checks import needs_server_set
 from flwr_baselines.assembly.clients import ClientFactory
-from flwr_baselines.runtimes.virtual_proxy import VirtualProxy
+from flwr_baselines.assembly.virtual_proxy import VirtualProxy
 from partitions import Partition, Share
 from strategies import ComposedStrategy, ServerSet, TensorStrategy
 
@@ -44,15 +44,15 @@ class SelfCheck:
     def __init__(self, factory: ClientFactory, new_strategy: Callable[[], TensorStrategy]) -> None:
         self._factory, self._new_strategy = factory, new_strategy
 
-    def fault(self, tuning: Tuning) -> str | None:
-        """Why the plain path itself fails under that tuning, if it does."""
+    def fault(self, options: SpeedOptions) -> str | None:
+        """Why the plain path itself fails under those options, if it does."""
         try:
-            self._rehearse(tuning, briefly=True)
+            self._rehearse(options, briefly=True)
         except Exception as error:
             return _first_line(error)
         return None
 
-    def disagreement(self, plain: Tuning, trial: Tuning) -> str | None:
+    def disagreement(self, plain: SpeedOptions, trial: SpeedOptions) -> str | None:
         """Lanes must give the same bits, wherever the plain path does so itself."""
         briefly = not trial.lanes
         if trial.lanes:
@@ -84,15 +84,17 @@ class SelfCheck:
             labels = factory.splits()["server"].own_labels
             strategy.server_set = ServerSet(labels, lambda models: labels[:0])
         # Other sites' sizes are not known here.
-        strategy.start([max(len(share.train), 1) for share in factory.recipe.partition.clients])
-        return strategy.plan(1)[0].instruction
+        strategy.start([max(len(share.train), 1) for share in factory.spec.partition.clients])
+        strategy.poller = lambda asked: {each.client_id: 0.0 for each in asked}
+        # A sampler may draw nobody.
+        return next(a.instruction for number in range(1, 100) for a in strategy.plan(number))
 
-    def _rehearse(self, tuning: Tuning, briefly: bool) -> _Found:
+    def _rehearse(self, options: SpeedOptions, briefly: bool) -> _Found:
         """One step for each of two clients; or enough to replay each of a lane's graphs."""
         model, size = self._factory.model, self._factory.settings.batch_size
         short = max(size - 1, 1)
         sizes = [size, short] if briefly else [2 * size + short, size, short]
-        factory = self._small_factory(tuning, sizes, briefly)
+        factory = self._small_factory(options, sizes, briefly)
         if factory is None:
             return _Found(torch.zeros(1), torch.zeros(1), [])
         instruction = self._first_instruction
@@ -112,27 +114,25 @@ class SelfCheck:
                         moves += _moves(model, before, reply.tensors, state)
                     starts = [(reply.client_id, state) for reply, state in trained]
                 protocol.write_tensors(model, before)
-                shown = replace(factory.pool, indices=factory.recipe.partition.clients[0].train)
+                shown = replace(factory.pool, indices=factory.spec.partition.clients[0].train)
                 logits = engine.predict(before, shown, max(len(shown) // 3, 1))
         finally:
             protocol.write_tensors(model, before)
         return _Found(torch.cat(moves).double(), logits.double(), [*everything, logits])
 
     def _small_factory(
-        self, tuning: Tuning, sizes: list[int], briefly: bool
+        self, options: SpeedOptions, sizes: list[int], briefly: bool
     ) -> ClientFactory | None:
         """A server without training data tries its test images; with neither, it runs no model."""
-        recipe, rng = self._factory.recipe, np.random.default_rng(0)
-        own = next((share.train for share in recipe.partition.clients if len(share.train)), None)
+        spec, rng = self._factory.spec, np.random.default_rng(0)
+        own = next((share.train for share in spec.partition.clients if len(share.train)), None)
         rows = np.arange(len(self._factory.test)) if own is None else own
         if not len(rows):
             return None
         shares = [Share(rng.choice(rows, count), rows[:0]) for count in sizes]
         # Under WSM a client of one class would not move at all.
-        client = recipe.client.model_copy(
-            update={"epochs": 1} | ({"wsm": False} if briefly else {})
-        )
-        small = replace(recipe, partition=Partition(shares, rows[:0]), client=client, tuning=tuning)
+        client = spec.client.model_copy(update={"epochs": 1} | ({"wsm": False} if briefly else {}))
+        small = replace(spec, partition=Partition(shares, rows[:0]), client=client, options=options)
         factory = self._factory.like(small, on_trial=True)
         if own is None:
             factory.pool = factory.test

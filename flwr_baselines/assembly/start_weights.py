@@ -10,7 +10,7 @@ from torch import nn
 from clients.protocol import Tensors
 from flwr_baselines.config.schema import ModelConfig
 from flwr_baselines.errors import KeyProblem
-from flwr_baselines.models import stock
+from flwr_baselines.models import libraries
 
 _log = logging.getLogger(__name__)
 
@@ -24,13 +24,15 @@ def load_start(model: nn.Module, config: ModelConfig) -> None:
             problem = f"{config.weights} is not a safetensors file: {error}"
             raise KeyProblem("model.weights", problem) from None
         _load(model, saved, config.weights)
-    elif isinstance(model, stock.StockClassifier) and config.pretrained:
-        _load(model, stock.pretrained_weights(config.name), config.name)
+    elif isinstance(model, libraries.LibraryClassifier) and config.pretrained:
+        _load(model, libraries.pretrained_weights(config.name), config.name)
 
 
 def _load(model: nn.Module, saved: Tensors, source: str) -> None:
     own = model.state_dict()
-    if isinstance(model, stock.StockClassifier) and not any(n.startswith("body.") for n in saved):
+    if isinstance(model, libraries.LibraryClassifier) and not any(
+        n.startswith("body.") for n in saved
+    ):
         saved = {model.own_name(name): tensor for name, tensor in saved.items()}
 
     def head_of(tensors: Tensors) -> dict[str, torch.Size]:

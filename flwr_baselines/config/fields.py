@@ -1,99 +1,99 @@
-"""The kinds of value that config keys have, each with its check."""
+"""The kinds of value that config keys have, and the rules that a key may carry."""
 
 import re
+from collections.abc import Collection
+from enum import Flag, auto
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator as Checked
+from pydantic import Field
 
-from flwr_baselines import registry
-from flwr_baselines.config import values
-from flwr_baselines.config.values import auto_or, choice, number, optional, switch, whole
+from flwr_baselines.config import catalogue, values
+from flwr_baselines.config.values import Choice, read_as
 from flwr_baselines.errors import KeyProblem
 
-Auto = Literal["auto"]
-Spec = str | dict[str, Any]
 
-positive = number(above=0, most=1e30)
-_non_negative = number(least=0, most=1e30)
-_below_one = number(least=0, below=1)
-share = number(least=0, most=1)
-
-Count = Annotated[int, Checked(whole(1))]
-OptionalCount = Annotated[int | None, Checked(optional(whole(1)))]
-Positive = Annotated[float, Checked(positive)]
-OptionalPositive = Annotated[float | None, Checked(optional(positive))]
-NonNegative = Annotated[float, Checked(_non_negative)]
-OptionalNonNegative = Annotated[float | None, Checked(optional(_non_negative))]
-BelowOne = Annotated[float, Checked(_below_one)]
-OptionalBelowOne = Annotated[float | None, Checked(optional(_below_one))]
-Switch = Annotated[bool, Checked(switch)]
-OptionalSwitch = Annotated[bool | None, Checked(optional(switch))]
-AutoSwitch = Annotated[bool | Auto, Checked(auto_or(switch))]
-Seconds = Annotated[float, Checked(number(least=0, most=10**7))]
-OptionalText = Annotated[str | None, Checked(optional(values.text))]
-OptionalPath = Annotated[str | None, Checked(optional(values.path))]
-
-# The keys that our own parts and augmentations take.
-_PART_KEYS = {
-    **dict.fromkeys(("lr", "eps"), positive),
-    **dict.fromkeys(("momentum", "beta1", "beta2", "trim"), _below_one),
-    **dict.fromkeys(("weight_decay", "exploration"), _non_negative),
-    **dict.fromkeys(("nesterov", "bias_correction"), switch),
-    "prior": share,
-    "exhaustive_up_to": whole(1, 20),
-    "padding": whole(0, 1000),
-}
+class Rule(Flag):
+    NONE = 0
+    MAY_CHANGE = auto()
+    """On a resume."""
+    SITES_AGREE = auto()
+    """The server and its sites must have the same value."""
+    SPEED_ONLY = auto()
+    """It affects speed, and at most the last bits."""
+    INCIDENTAL = auto()
+    """It says where a run is made or how it is recorded, not what is computed."""
+    PATH = auto()
+    """It names a file. Only the content counts, since paths differ between machines."""
 
 
-def named(names: Any) -> values.Check:
+Auto = Annotated[Literal["auto"], Checked(lambda value: str(value).strip().lower())]
+Named = str | dict[str, Any]
+
+Whole = Annotated[int, Field(ge=0, le=2**63 - 1)]
+Count = Annotated[int, Field(ge=1, le=2**63 - 1)]
+Positive = Annotated[float, Field(gt=0, le=1e30)]
+NonNegative = Annotated[float, Field(ge=0, le=1e30)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+PositiveFraction = Annotated[float, Field(gt=0, le=1)]
+Seconds = Annotated[float, Field(ge=0, le=10**7)]
+Text = Annotated[str, Checked(values.text)]
+File = Annotated[str, Checked(values.path)]
+
+
+def one_of(*names: str, or_import: bool = False) -> Checked:
+    return Checked(Choice(names, or_import))
+
+
+def named(kind: str, names: Collection[str]) -> values.Check:
     """A name, or a section with `name` and that thing's own keys."""
-    check_name = choice(names, or_import=True)
+    check_name = Choice(names, or_import=True)
 
     def check(value: Any) -> Any:
         if not isinstance(value, dict):
             return check_name(value)
         if "name" not in value:
             raise ValueError(f"needs a name; choose from {', '.join(names)}")
-        spec = {**value, "name": check_name(value["name"])}
-        if not values.is_import_path(spec["name"]):
-            for key in _PART_KEYS.keys() & spec.keys():
-                try:
-                    spec[key] = _PART_KEYS[key](spec[key])
-                except ValueError as error:
-                    raise KeyProblem(key, str(error)) from None
-        return spec
+        given = {**value, "name": check_name(value["name"])}
+        for key, schema in catalogue.PARTS.get(kind, {}).get(given["name"], {}).items():
+            try:
+                given |= {key: catalogue.read(schema, given[key])} if key in given else {}
+            except ValueError as error:
+                raise KeyProblem(key, str(error)) from None
+        return given
 
     return check
 
 
 def part_of(kind: str) -> Checked:
-    check = named(registry.PARTS[kind])
+    check = named(kind, catalogue.PARTS[kind])
     return Checked(lambda value: None if value is None else check(value))
 
 
 def augmentation(value: Any) -> Any:
     try:
-        return False if str(value).lower() == "none" else switch(value)
+        return False if str(value).lower() == "none" else read_as(bool, value)
     except ValueError:
-        return named(registry.AUGMENTATIONS)(value)
+        return named("augment", catalogue.PARTS["augment"])(value)
 
 
-def list_of(check: values.Check, least: int = 0) -> values.Check:
+def list_of(item: Any, least: int = 0) -> Checked:
     """A lone value is a list of one."""
 
     def check_each(value: Any) -> list[Any]:
         items = value if isinstance(value, list | tuple) else [] if value is None else [value]
         if len(items) < least:
             raise ValueError("is an empty list")
-        return [check(item) for item in items]
+        return [read_as(item, each) for each in items]
 
-    return check_each
+    return Checked(check_each)
 
 
 def device_name(value: Any) -> str:
     if isinstance(value, str) and re.fullmatch(r"cuda:[0-9]{1,2}", value.lower()):
         return f"cuda:{int(value[5:])}"
-    return str(choice(["auto", "cpu", "cuda"])(value))
+    return Choice(["auto", "cpu", "cuda"])(value)
 
 
 def cluster_address(value: Any) -> str:

@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Annotated, Any
 
 from flwr_baselines import registry
-from flwr_baselines.config import values
+from flwr_baselines.config import catalogue, fields, values
 from flwr_baselines.config.loader import Layers
 from flwr_baselines.config.schema import SECTIONS, Config
 from flwr_baselines.config.yaml_reader import parse_scalar
@@ -51,15 +51,15 @@ _SERVER_KEYS = {
 _SERVER_DEFAULTS = {"fedadam": {"strategy.lr": 1.0, "strategy.weight_decay": 1e-5}}
 _FIXED = {"client.weight_decay": 1e-5, "evaluation.every": 1}
 # Flags that decide a key together, or not at all.
-_OTHERS: dict[str, tuple[values.Check, Any]] = {
-    "frac": (values.number(least=0, most=1), 0.1),
-    "iid": (values.switch, False),
-    "dirichlet": (values.switch, True),
-    "quantity_skew": (values.switch, False),
-    "quantity_beta": (values.number(above=0), 0.5),
-    "norm": (lambda value: str(value).lower().removesuffix("_norm"), "group"),
-    "num_workers": (values.whole(0), 0),
-    "print_every": (values.whole(0), 0),
+_OTHERS: dict[str, tuple[Any, Any]] = {
+    "frac": (fields.Fraction, 0.1),
+    "iid": (bool, False),
+    "dirichlet": (bool, True),
+    "quantity_skew": (bool, False),
+    "quantity_beta": (fields.Positive, 0.5),
+    "norm": (fields.Text, "group"),
+    "num_workers": (fields.Whole, 0),
+    "print_every": (fields.Whole, 0),
 }
 FLAGS = [*_KEYS, *_SERVER_KEYS, *_OTHERS]
 
@@ -69,22 +69,27 @@ _INSTEAD = {"lr": "client.lr", "gpu": "runtime.device", "data_dir": "data.root"}
 def config_from_flags(arguments: Sequence[str], overrides: Mapping[str, Any]) -> Config:
     given = _parse(arguments)
 
-    def read(flag: str, check: values.Check, default: Any) -> Any:
+    def read(flag: str, kind: Any, default: Any) -> Any:
         try:
-            return check(given.get(flag, default))
+            return values.read_as(kind, given.get(flag, default))
         except ValueError as error:
             raise InputError(f"--{flag}: {error}") from None
 
-    other = {flag: read(flag, check, default) for flag, (check, default) in _OTHERS.items()}
-    clients = read("num_clients", values.whole(1), _KEYS["num_clients"][1])
-    method = read("fed_type", values.choice(registry.METHODS, or_import=True), "fedavg")
+    other = {flag: read(flag, kind, default) for flag, (kind, default) in _OTHERS.items()}
+    clients = read("num_clients", fields.Count, _KEYS["num_clients"][1])
+    method = read(
+        "fed_type", Annotated[str, fields.one_of(*registry.METHODS, or_import=True)], "fedavg"
+    )
     kind = "iid" if other["iid"] else "dirichlet" if other["dirichlet"] else "shards"
 
     settings = {flag: (key, given.get(flag, default)) for flag, (key, default) in _KEYS.items()}
     settings |= {
         "frac": ("clients_per_round", max(int(Fraction(str(other["frac"])) * clients), 1)),
         "iid": ("partition.kind", kind),
-        "norm": ("model.norm", other["norm"] if "norm" in given else None),
+        "norm": (
+            "model.norm",
+            other["norm"].lower().removesuffix("_norm") if "norm" in given else None,
+        ),
     }
     if other["quantity_skew"]:
         settings["quantity_beta"] = ("partition.quantity_beta", other["quantity_beta"])
@@ -95,7 +100,7 @@ def config_from_flags(arguments: Sequence[str], overrides: Mapping[str, Any]) ->
     for flag, (key, value) in settings.items():
         _add_flag(layers, flag, key, value)
     layers.add(_FIXED | _SERVER_DEFAULTS.get(method, {}), lambda path: "the flag form")
-    taken = registry.METHODS[method].keys if method in registry.METHODS else None
+    taken = catalogue.METHODS[method]["keys"] if method in registry.METHODS else None
     for flag in sorted(_SERVER_KEYS.keys() & given.keys()):
         if taken is None or _SERVER_KEYS[flag] in taken:
             _add_flag(layers, flag, f"strategy.{_SERVER_KEYS[flag]}", given[flag])

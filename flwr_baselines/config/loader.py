@@ -2,24 +2,25 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import ValidationError
 
+from flwr_baselines.config import plugins
+from flwr_baselines.config.fields import Rule
 from flwr_baselines.config.origins import Origins
 from flwr_baselines.config.recipes import find_file
-from flwr_baselines.config.schema import SECTIONS, Config
+from flwr_baselines.config.schema import SECTIONS, Config, rule_of
 from flwr_baselines.config.values import show
 from flwr_baselines.config.yaml_reader import MAX_DEPTH, KeyPath, parse_value, read_yaml
 from flwr_baselines.errors import InputError, KeyProblem
 
 Source = Config | Mapping[str, Any] | str | os.PathLike[str]
 Place = Callable[[KeyPath], str]
-
-_PATH_KEYS = {("data", "root"), ("partition", "file"), ("model", "weights")}
 
 
 def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> Config:
@@ -28,6 +29,21 @@ def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> C
     layers.add_source(source)
     layers.add(overrides or {}, lambda path: "--set")
     return layers.validate()
+
+
+@contextmanager
+def building(config: Config) -> Iterator[None]:
+    """The user's modules can be found, and a fault is traced to where its key was set."""
+    plugins.search_also([*reversed(config._origins.folders), Path.cwd()])
+    try:
+        yield
+    except KeyProblem as problem:
+        raise config._origins.locate(problem) from None
+
+
+def name_of(config: Config) -> str:
+    source = Path(config._origins.source)
+    return source.stem if source.suffix else config.strategy.name.rpartition(":")[2]
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
@@ -98,7 +114,7 @@ class Layers:
                     problem = f"is given twice, also at {place(seen[path])}; keep one"
                     raise InputError(f"{place(written)}: {'.'.join(path)}: {problem}")
                 seen[path] = written
-                if path in _PATH_KEYS and beside is not None:
+                if Rule.PATH in rule_of(".".join(path)) and beside is not None:
                     value = _find_beside(value, beside)
                 self._set(path, value, written, place(written))
 

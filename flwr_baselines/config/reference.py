@@ -7,7 +7,9 @@ from typing import Any
 
 import yaml
 
-from flwr_baselines.config.schema import SECTIONS, Config, Section
+from flwr_baselines.config import catalogue
+from flwr_baselines.config.schema import SECTIONS, Config, Section, rule_of
+from flwr_baselines.config.values import describe
 
 _OWN_CODE = {"type": "string", "pattern": ":"}
 # PyYAML, and editors that follow it, read 1e-3 as text.
@@ -15,8 +17,8 @@ _EXPONENT = {"type": "string", "pattern": r"^[0-9.]+[eE][-+]?[0-9]+$"}
 _INTRODUCTION = """\
 # Config reference
 
-Generated from `flwr_baselines/config/schema.py` by `make reference`.
-[Configs](configs.md) explains files, `extends` and `--set`.
+Generated from `flwr_baselines/config/schema.py` and the methods' declarations by `make reference`.
+[Configs](configs.md) explains files, `extends`, `--set` and the [rules](configs.md#rules).
 """
 
 
@@ -37,12 +39,27 @@ def reference_page() -> str:
     parts = [_INTRODUCTION]
     sections: dict[str, type[Section]] = {"Top level": Config, **SECTIONS}
     for name, section in sections.items():
-        rows = [f"## {name}\n", "| Key | Default | Meaning |", "|---|---|---|"]
+        rows = [f"## {name}\n", "| Key | Default | Meaning | Rules |", "|---|---|---|---|"]
         for key, info in section.model_fields.items():
             if not isinstance(info.default, Section):
                 default = yaml.safe_dump([info.default], default_flow_style=True).strip()[1:-1]
-                rows.append(f"| `{key}` | `{default}` | {_description(section, key)} |")
+                rule = rule_of(key if section is Config else f"{name}.{key}")
+                rules = ", ".join(str(each.name).lower().replace("_", " ") for each in rule)
+                rows.append(f"| `{key}` | `{default}` | {_description(section, key)} | {rules} |")
         parts.append("\n".join(rows) + "\n")
+    rows = [
+        "## Methods\n",
+        "| `strategy` | Keys and their defaults | Other defaults |",
+        "|---|---|---|",
+    ]
+    for name, method in catalogue.METHODS.items():
+        keys = (
+            f"`{key}` {describe(own.get('default', ''))}".strip()
+            for key, own in method["keys"].items()
+        )
+        others = (f"`{key}` {describe(value)}" for key, value in method["defaults"].items())
+        rows.append(f"| `{name}` | {', '.join(keys)} | {', '.join(others)} |")
+    parts.append("\n".join(rows) + "\n")
     return "\n".join(parts)
 
 
@@ -72,8 +89,8 @@ def _key(section: type[Section], name: str) -> dict[str, Any]:
     options = plain.get("anyOf") or [{k: v for k, v in plain.items() if k in ("type", "items")}]
     if names := getattr(_check(section, name), "names", None):
         others = [option for option in options if option.get("type") not in ("string", "array")]
-        options = [{"enum": names}, *[_OWN_CODE] * _check(section, name).or_import, *others]
-    if {"type": "number"} in options:
+        options = [{"enum": list(names)}, *[_OWN_CODE] * _check(section, name).or_import, *others]
+    if any(option.get("type") == "number" for option in options):
         options = [*options, _EXPONENT]
     options += [option["items"] for option in options if option.get("type") == "array"]
     return {

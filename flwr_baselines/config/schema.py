@@ -1,50 +1,47 @@
 """Every config key, with its default, its check and its description."""
 
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, PrivateAttr, model_serializer, model_validator
+import pydantic
 from pydantic import BeforeValidator as Checked
+from pydantic import Field, model_serializer, model_validator
 
 from flwr_baselines import registry
-from flwr_baselines.config import values
+from flwr_baselines.config import catalogue, fields, values
 from flwr_baselines.config.fields import (
     Auto,
-    AutoSwitch,
     BelowOne,
     Count,
+    File,
+    Fraction,
+    Named,
     NonNegative,
-    OptionalBelowOne,
-    OptionalCount,
-    OptionalNonNegative,
-    OptionalPath,
-    OptionalPositive,
-    OptionalSwitch,
-    OptionalText,
     Positive,
+    PositiveFraction,
+    Rule,
     Seconds,
-    Spec,
-    Switch,
-    augmentation,
-    cluster_address,
-    device_name,
+    Text,
+    Whole,
     list_of,
-    named,
+    one_of,
     part_of,
-    positive,
-    share,
 )
 from flwr_baselines.config.origins import Origins
-from flwr_baselines.config.values import auto_or, choice, number, optional, whole
 from flwr_baselines.errors import KeyProblem, suggest
 
+_ANYWHERE = Rule.MAY_CHANGE | Rule.INCIDENTAL
 
-class Section(BaseModel):
+
+class Section(pydantic.BaseModel):
     """Keys beyond the declared ones are arguments for a user's own class, and else refused."""
 
-    model_config = ConfigDict(extra="allow", frozen=True, use_attribute_docstrings=True)
+    model_config = pydantic.ConfigDict(extra="allow", frozen=True, use_attribute_docstrings=True)
     selector: ClassVar[str | None] = None
     """The key that a bare word in place of the section sets."""
     checked_by_config: ClassVar[bool] = False
+    _rule: ClassVar[Rule] = Rule.NONE
+    """Of each key that states none of its own."""
 
     @property
     def further(self) -> dict[str, Any]:
@@ -53,6 +50,18 @@ class Section(BaseModel):
     @property
     def _names_own_code(self) -> bool:
         return self.selector is not None and values.is_import_path(getattr(self, self.selector))
+
+    @pydantic.field_validator("*", mode="wrap")
+    @classmethod
+    def _in_any_spelling(cls, value: Any, handler: Any, info: Any) -> Any:
+        field = cls.model_fields[info.field_name]
+        if isinstance(field.default, Section) or any(type(m) is Checked for m in field.metadata):
+            return handler(value)
+        return cls._read(info, field.rebuild_annotation(), value)
+
+    @classmethod
+    def _read(cls, info: Any, annotation: Any, value: Any) -> Any:
+        return values.read_as(annotation, value)
 
     @model_validator(mode="after")
     def _refuse_unknown_keys(self) -> Self:
@@ -68,23 +77,23 @@ def _refuse_further_keys(section: Section, prefix: str) -> None:
 
 class DataConfig(Section):
     selector = "name"
-    name: Annotated[str, Checked(choice(registry.DATASETS, or_import=True))] = "cifar10"
+    name: Annotated[str, one_of(*registry.DATASETS, or_import=True)] = "cifar10"
     """cifar10, cifar100, mnist, fmnist, digits, folder, npz, tiny_imagenet, or module:Name. A
     server whose sites bring their own data may have none."""
-    root: OptionalPath = None
+    root: Annotated[File | None, _ANYWHERE | Rule.PATH] = None
     """Where the data is, or is downloaded to. By default, the user's cache folder."""
-    augment: Annotated[bool | Spec, Checked(augmentation)] = True
+    augment: Annotated[bool | Named, Checked(fields.augmentation), Rule.SITES_AGREE] = True
     """true is crop_flip for colour images and none for grey; or false, crop, crop_flip,
     module:Name."""
-    size: Annotated[int | None, Checked(optional(whole(1, 4096)))] = None
+    size: Annotated[Annotated[int, Field(ge=1, le=4096)] | None, Rule.SITES_AGREE] = None
     """Resize images to a square of this side. By default they keep their commonest size."""
-    mean: Annotated[list[float] | None, Checked(optional(list_of(share, 1)))] = None
+    mean: Annotated[Annotated[list[float], list_of(Fraction, 1)] | None, Rule.SITES_AGREE] = None
     """Subtracted from pixels on the scale from 0 to 1: one number, or one per channel."""
-    std: Annotated[list[float] | None, Checked(optional(list_of(positive, 1)))] = None
+    std: Annotated[Annotated[list[float], list_of(Positive, 1)] | None, Rule.SITES_AGREE] = None
     """What they are then divided by."""
-    classes: OptionalCount = None
+    classes: Count | None = None
     """If given, the data must have this many classes."""
-    channels: OptionalCount = None
+    channels: Count | None = None
     """If given, the images must have this many channels."""
 
     @model_validator(mode="after")
@@ -95,8 +104,8 @@ class DataConfig(Section):
 
 
 class PartitionConfig(Section):
-    selector = "kind"
-    kind: Annotated[str, Checked(choice(registry.PARTITIONS, or_import=True))] = "dirichlet"
+    selector, _rule = "kind", Rule.SITES_AGREE
+    kind: Annotated[str, one_of(*registry.PARTITIONS, or_import=True)] = "dirichlet"
     """iid, dirichlet, dirichlet_per_class, shards, natural (one client per site), or
     module:Name."""
     clients: Count = 100
@@ -105,7 +114,7 @@ class PartitionConfig(Section):
     """The Dirichlet concentration: lower makes clients less alike."""
     shards_per_client: Count = 2
     """For shards."""
-    quantity_beta: OptionalPositive = None
+    quantity_beta: Positive | None = None
     """A number switches quantity skew on: lower makes sizes less alike."""
     min_samples: Count = 10
     """The smallest client, hold-out included, wherever sizes are drawn."""
@@ -113,16 +122,16 @@ class PartitionConfig(Section):
     """The share of each client's data that is kept for validation. May be 0."""
     test: BelowOne = 0.0
     """The share of each client's data on which its own model is tested."""
-    server_per_class: Annotated[int | Auto, Checked(auto_or(whole(0)))] = "auto"
+    server_per_class: Whole | Auto = "auto"
     """Training examples per class set aside for the server. auto is 0, or with a filter the
     lesser of 500 and a tenth of the smallest class."""
-    keep: Annotated[float, Checked(number(above=0, most=1))] = 1.0
+    keep: PositiveFraction = 1.0
     """The share of its examples that each client keeps at all."""
-    file: OptionalPath = None
+    file: Annotated[File | None, Rule.PATH] = None
     """A saved partition.json, used in place of the keys above."""
-    noisy_clients: Annotated[float, Checked(share)] = 0.0
+    noisy_clients: Fraction = 0.0
     """The share of clients whose training labels are corrupted."""
-    noise_rate: Annotated[float, Checked(share)] = 1.0
+    noise_rate: Fraction = 1.0
     """The share of such a client's training labels that become another class."""
 
     @property
@@ -146,45 +155,39 @@ class PartitionConfig(Section):
         return self
 
 
-_NORMS = ("group", "batch", "instance", "none")
-
-
 class ModelConfig(Section):
-    selector = "name"
-    name: Annotated[str, Checked(choice(registry.MODELS, or_import=True))] = "resnet18"
+    selector, _rule = "name", Rule.SITES_AGREE
+    name: Annotated[str, one_of(*registry.MODELS, or_import=True)] = "resnet18"
     """lenet, cnn, vgg11, resnet18, 20, 34, 50, 101 or 152, vit, swin, timm:NAME,
     torchvision:NAME, or module:Name."""
-    norm: Annotated[str, Checked(choice(_NORMS))] = "group"
+    norm: Annotated[str, one_of("group", "batch", "instance", "none")] = "group"
     """group, batch, instance or none; for VGG and the ResNets."""
-    head: Annotated[str, Checked(choice(["auto", "linear", "etf"]))] = "auto"
+    head: Annotated[str, one_of("auto", "linear", "etf")] = "auto"
     """linear or etf; auto is the method's choice."""
-    width: Annotated[int, Checked(whole(1, 64))] = 2
+    width: Annotated[int, Field(ge=1, le=64)] = 2
     """ResNets other than resnet20 start with 32·width channels."""
-    etf_dim: OptionalCount = None
+    etf_dim: Count | None = None
     """The dimension of the ETF head. By default, the number of classes."""
-    weights: OptionalPath = None
+    weights: Annotated[File | None, Rule.PATH] = None
     """A safetensors file to start from."""
-    pretrained: Switch = True
+    pretrained: bool = True
     """Whether a timm or torchvision model starts from its published weights."""
-    local: Annotated[list[str] | Auto, Checked(auto_or(list_of(values.text)))] = "auto"
+    local: Auto | Annotated[list[str], list_of(Text)] = "auto"
     """Tensors that stay with each client: norm, head, or name patterns. auto is the method's."""
-    freeze: Annotated[list[str], Checked(list_of(values.text))] = []
+    freeze: Annotated[list[str], list_of(Text)] = []
     """Tensors that never change, named likewise."""
 
     @property
     def _names_own_code(self) -> bool:
-        return super()._names_own_code and not self.name.startswith(registry.STOCK_MODELS)
-
-
-_SCHEDULES = ("constant", "exponential", "step", "cosine")
+        return super()._names_own_code and not self.name.startswith(registry.LIBRARY_MODELS)
 
 
 class ClientConfig(Section):
-    selector = "name"
+    selector, _rule = "name", Rule.SITES_AGREE
     checked_by_config = True  # A user's method may bring a client with keys of its own.
-    name: Annotated[str, Checked(choice(["auto"], or_import=True))] = "auto"
+    name: Annotated[str, one_of("auto", or_import=True)] = "auto"
     """module:Name of a Client subclass; auto is the method's."""
-    optimizer: Annotated[str, Checked(choice(["sgd", "adam", "adamw"]))] = "sgd"
+    optimizer: Annotated[str, one_of("sgd", "adam", "adamw")] = "sgd"
     """sgd, adam or adamw. It starts afresh each round."""
     lr: Positive = 0.03
     """The learning rate of round 1."""
@@ -196,17 +199,17 @@ class ClientConfig(Section):
     """For sgd."""
     weight_decay: NonNegative = 0.0
     """L2; decoupled under adamw."""
-    wsm: AutoSwitch = "auto"
+    wsm: bool | Auto = "auto"
     """The re-weighted softmax loss; auto is the method's choice."""
-    max_steps: OptionalCount = None
+    max_steps: Count | None = None
     """A cap on a client's steps in a round."""
     micro_batches: Count = 1
     """Split each batch into this many passes, to save memory."""
-    clip_norm: OptionalPositive = None
+    clip_norm: Positive | None = None
     """Scale each gradient down to at most this length."""
-    lr_schedule: Annotated[str, Checked(choice(_SCHEDULES))] = "constant"
+    lr_schedule: Annotated[str, one_of("constant", "exponential", "step", "cosine")] = "constant"
     """constant, exponential, step or cosine, over rounds."""
-    lr_decay: Annotated[float | None, Checked(optional(number(above=0, most=1)))] = None
+    lr_decay: PositiveFraction | None = None
     """The factor per round (exponential, default 0.99) or per lr_step rounds (step, 0.1)."""
     lr_step: Count = 100
     """Rounds between the drops of the step schedule."""
@@ -214,47 +217,25 @@ class ClientConfig(Section):
     """The rate that no schedule goes below."""
 
 
-class StrategyConfig(Section):
-    selector = "name"
-    name: Annotated[str, Checked(choice(registry.METHODS, or_import=True))] = "fedavg"
+class _Strategy(Section):
+    selector, _rule = "name", Rule.SITES_AGREE
+    name: Annotated[str, one_of(*registry.METHODS, or_import=True)] = "fedavg"
     """A method, or module:Name. A key below that is left out has the method's default."""
-    lr: OptionalPositive = None
-    """The server's learning rate."""
-    momentum: OptionalBelowOne = None
-    """The server's momentum."""
-    nesterov: OptionalSwitch = None
-    """Nesterov's form of that momentum."""
-    beta1: OptionalBelowOne = None
-    """The decay of the first moment."""
-    beta2: OptionalBelowOne = None
-    """The decay of the second moment."""
-    eps: OptionalPositive = None
-    """Added to the root of the second moment."""
-    weight_decay: OptionalNonNegative = None
-    """L2, on the server."""
-    bias_correction: OptionalSwitch = None
-    """false gives FedAdam as Reddi et al. write it."""
-    mu: OptionalNonNegative = None
-    """The weight of the clients' proximal term; under moon, of the contrastive term."""
-    tau: OptionalPositive = None
-    """MOON's temperature."""
-    lam: OptionalNonNegative = None
-    """Ditto's λ. It may be written lambda."""
-    alpha: OptionalPositive = None
-    """FedDyn's α."""
-    sampler: Annotated[Spec | None, part_of("sampler")] = None
-    """uniform, weighted, ucb, thompson, or module:Name."""
-    filter: Annotated[Spec | None, part_of("filter")] = None
-    """none, loss, accuracy, or module:Name."""
-    weighting: Annotated[Spec | None, part_of("weighting")] = None
-    """samples, equal, stale, pdp, median, trimmed_mean, or module:Name."""
-    optimizer: Annotated[Spec | None, part_of("optimizer")] = None
-    """sgd, momentum, adam, yogi, adagrad, or module:Name, for methods not named after one."""
 
     @property
     def options(self) -> dict[str, Any]:
         """The keys that were given, as arguments for the strategy."""
         return {key: value for key, value in self.model_dump().items() if key != "name"}
+
+    @classmethod
+    def _read(cls, info: Any, annotation: Any, value: Any) -> Any:
+        """By the method's own declaration. A user's class checks its keys when it is built."""
+        keys = catalogue.METHODS.get(info.data.get("name"), {}).get("keys", {})
+        if schema := keys.get(info.field_name):
+            return values.read_as(catalogue.annotation(schema) | None, value)
+        with suppress(ValueError):
+            return values.read_as(annotation, value)
+        return value
 
     @model_serializer(mode="wrap")
     def _given_keys_only(self, serialise: Any) -> Any:
@@ -262,32 +243,48 @@ class StrategyConfig(Section):
 
     @model_validator(mode="after")
     def _refuse_keys_of_other_methods(self) -> Self:
-        method = registry.METHODS.get(self.name)
-        for key in self.options:
-            if method and method.keys is not None and key not in method.keys:
-                takers = [name for name, m in registry.METHODS.items() if key in (m.keys or ())]
+        for key in self.options if self.name in catalogue.METHODS else ():
+            if key not in (taken := catalogue.METHODS[self.name]["keys"]):
+                takers = [name for name, m in catalogue.METHODS.items() if key in m["keys"]]
                 raise KeyProblem(
                     key,
-                    f"{self.name} takes no {key}, only {', '.join(method.keys) or 'a name'}; "
+                    f"{self.name} takes no {key}, only {', '.join(taken) or 'a name'}; "
                     f"remove it, or choose from {', '.join(takers)}",
                 )
         return self
 
 
+def _setting(key: str) -> Any:
+    if key in registry.PART_KINDS:
+        about = f"{', '.join(catalogue.PARTS[key])}, or module:Name."
+        return Annotated[Named | None, part_of(key)], Field(None, description=about)
+    schemas = [m["keys"][key] for m in catalogue.METHODS.values() if key in m["keys"]]
+    about = " ".join(dict.fromkeys(schema["description"] for schema in schemas))
+    kind = catalogue.annotation(schemas[0]) | None
+    return Annotated[kind, pydantic.SerializeAsAny()], Field(None, description=about)
+
+
+_SETTINGS = {key: _setting(key) for method in catalogue.METHODS.values() for key in method["keys"]}
+StrategyConfig: Any = pydantic.create_model("StrategyConfig", __base__=_Strategy, **_SETTINGS)
+
+
+_Metric = Annotated[Any, Checked(fields.named("metric", registry.METRICS))]
+
+
 class EvaluationConfig(Section):
-    every: Annotated[int, Checked(whole(0))] = 10
+    every: Whole = 10
     """Rounds between evaluations. The last round always has one; 0 means only that."""
     batch_size: Count = 250
     """Examples per forward pass."""
-    personalise: AutoSwitch = "auto"
+    personalise: bool | Auto = "auto"
     """After the last round, fit and score each client's own copy; auto is the method's choice."""
-    after_training: Switch = False
+    after_training: Annotated[bool, Rule.SITES_AGREE] = False
     """Each client also scores the model that it has just trained, on its hold-out."""
-    metrics: Annotated[list[Spec], Checked(list_of(named(registry.METRICS)))] = []
+    metrics: Annotated[list[Named], list_of(_Metric), Rule.SITES_AGREE] = []
     """Scores besides accuracy and loss: macro_f1, balanced_accuracy, auroc, module:Name."""
     select: Annotated[str, Checked(lambda value: values.text(value).lower())] = "accuracy"
     """The validation score that the best round, early stopping and a sweep's tuning go by."""
-    patience: OptionalCount = None
+    patience: Count | None = None
     """Stop after this many evaluations without a new best."""
 
     @model_validator(mode="after")
@@ -298,61 +295,63 @@ class EvaluationConfig(Section):
 
 
 class TrackingConfig(Section):
-    tensorboard: Switch = False
+    _rule = _ANYWHERE
+    tensorboard: bool = False
     """Write TensorBoard events into the run folder."""
-    wandb: Switch = False
+    wandb: bool = False
     """Log to Weights & Biases."""
-    project: OptionalText = "flwr-baselines"
+    project: Text | None = "flwr-baselines"
     """The W&B project."""
-    entity: OptionalText = None
+    entity: Text | None = None
     """The W&B team or user."""
-    run_name: OptionalText = None
+    run_name: Text | None = None
     """The run's name in W&B. By default, its folder's."""
-    offline: Switch = False
+    offline: bool = False
     """Keep the W&B run on disk, for `wandb sync`."""
 
 
 class CheckpointConfig(Section):
-    every: OptionalCount = None
+    _rule = _ANYWHERE
+    every: Count | None = None
     """Rounds between checkpoints. By default they go by the clock, about twice a minute."""
 
 
 class RuntimeConfig(Section):
-    selector = "engine"
-    engine: Annotated[str, Checked(choice(["auto", "ray", "local"]))] = "auto"
+    selector, _rule = "engine", Rule.MAY_CHANGE | Rule.SPEED_ONLY
+    engine: Annotated[str, one_of("auto", "ray", "local"), _ANYWHERE] = "auto"
     """ray, or local for one process. auto is local on a single GPU, unless address or workers is
     set; else it is Ray, with one worker to a GPU."""
-    workers: Annotated[int | Auto, Checked(auto_or(whole(1)))] = "auto"
+    workers: Annotated[Count | Auto, _ANYWHERE] = "auto"
     """Ray workers. auto fills the cores; a GPU gets one, or up to four under the engine ray."""
-    threads: Annotated[int, Checked(whole(1, 1024))] = 1
+    threads: Annotated[int, Field(ge=1, le=1024)] = 1
     """Threads per process. Another number can change the last bits."""
-    device: Annotated[str, Checked(device_name)] = "auto"
+    device: Annotated[str, Checked(fields.device_name), _ANYWHERE] = "auto"
     """cpu, cuda (all GPUs) or cuda:N; auto takes the GPUs if there are any."""
-    address: Annotated[str | None, Checked(optional(cluster_address))] = None
+    address: Annotated[Annotated[str, Checked(fields.cluster_address)] | None, _ANYWHERE] = None
     """HOST:PORT of an existing Ray cluster, or auto, in place of a private Ray."""
-    lanes: Annotated[int | Auto | None, Checked(optional(auto_or(whole(0, 1000))))] = None
+    lanes: Annotated[Annotated[int, Field(ge=0, le=1000)] | Auto | None, _ANYWHERE] = None
     """Clients that train side by side on a GPU; it changes no bit. auto follows free memory, and
     0 is none. Left out, it is auto under `fast`, and else 0."""
-    cuda_graphs: AutoSwitch = "auto"
+    cuda_graphs: bool | Auto = "auto"
     """Whether a lane replays its steps as CUDA graphs. true alone gives one lane."""
-    batch_clients: Annotated[int | Auto, Checked(auto_or(whole(1, 1000)))] = 1
+    batch_clients: Annotated[int, Field(ge=1, le=1000)] | Auto = 1
     """Clients trained in one pass; auto batches where that pays. It changes the last bits."""
-    conv_kernel: AutoSwitch = "auto"
+    conv_kernel: bool | Auto = "auto"
     """Faster CPU kernels for convolutions; auto takes them with batch_clients, if they pay."""
-    gpu_kernels: AutoSwitch = "auto"
+    gpu_kernels: bool | Auto = "auto"
     """Fused GroupNorm and SGD in bf16, for training and evaluation; auto comes with `fast`."""
-    precision: Annotated[str, Checked(choice(["auto", "float32", "bf16"]))] = "auto"
+    precision: Annotated[str, one_of("auto", "float32", "bf16")] = "auto"
     """bf16 trains under autocast; auto is float32 unless `fast` or `gpu_kernels` picks bf16."""
-    tf32: Switch = True
+    tf32: bool = True
     """Whether float32 convolutions round their inputs to TF32, on GPUs that can."""
-    deterministic: AutoSwitch = "auto"
+    deterministic: bool | Auto = "auto"
     """On a GPU, use only kernels that repeat. If a layer has none, auto warns and goes on, and
     true refuses."""
-    compile: Switch = False
+    compile: bool = False
     """Pass the local loss through torch.compile."""
-    fast: Switch = False
+    fast: bool = False
     """Use lanes, and every trade of the last bits for speed that pays on this hardware."""
-    profile: Switch = False
+    profile: Annotated[bool, _ANYWHERE] = False
     """Show where a round's time goes, as --profile does."""
 
     @model_validator(mode="after")
@@ -371,7 +370,8 @@ class RuntimeConfig(Section):
 
 
 class DeploymentConfig(Section):
-    round_seconds: Annotated[float, Checked(number(above=0, most=10**7))] = 600
+    _rule = _ANYWHERE
+    round_seconds: Annotated[float, Field(gt=0, le=10**7)] = 600
     """The deadline for a client's answer."""
     min_answers: Count = 1
     """A round with fewer sound answers is run again once the missing clients are back."""
@@ -386,9 +386,9 @@ class DeploymentConfig(Section):
 class Config(Section):
     """One experiment. `load_config` makes one from a file, a recipe's name or a dictionary."""
 
-    seed: Annotated[int, Checked(whole(0))] = 0
+    seed: Annotated[Whole, Rule.SITES_AGREE] = 0
     """Every random draw follows from it."""
-    rounds: Count = 100
+    rounds: Annotated[Count, Rule.MAY_CHANGE] = 100
     """Rounds of training."""
     clients_per_round: Count = 10
     """The size of a round's cohort."""
@@ -403,7 +403,7 @@ class Config(Section):
     deployment: DeploymentConfig = DeploymentConfig()
     tracking: TrackingConfig = TrackingConfig()
 
-    _origins: Origins = PrivateAttr(default_factory=Origins)
+    _origins: Origins = pydantic.PrivateAttr(default_factory=Origins)
 
     @model_validator(mode="after")
     def _refuse_unknown_client_keys(self) -> Self:
@@ -436,6 +436,14 @@ SECTIONS: dict[str, type[Section]] = {
     for name, info in Config.model_fields.items()
     if isinstance(info.annotation, type) and issubclass(info.annotation, Section)
 }
+
+
+def rule_of(key: str) -> Rule:
+    """For a dotted key, be it a declared one or an argument of a user's class."""
+    home, _, name = key.partition(".")
+    section, name = (SECTIONS[home], name) if home in SECTIONS and name else (Config, key)
+    stated = section.model_fields[name].metadata if name in section.model_fields else []
+    return next((each for each in stated if isinstance(each, Rule)), section._rule)
 
 
 def _likely_key(key: str, section: type[Section]) -> str:

@@ -1,12 +1,14 @@
-"""Checks for single config values. Each accepts a value's usual spellings or says what it wants."""
+"""Config values in their usual spellings. pydantic checks them; the words for a fault are ours."""
 
-import math
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import NoneType
+from typing import Any, get_args
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from flwr_baselines.config.yaml_reader import parse_scalar
 from flwr_baselines.errors import suggest
@@ -14,67 +16,80 @@ from flwr_baselines.errors import suggest
 Check = Callable[[Any], Any]
 
 _IMPORT_PATH = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*(\.\w+)*")
+_STRICT = ConfigDict(strict=True, allow_inf_nan=False, arbitrary_types_allowed=True)
+_LIMITS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
+SCHEMA_LIMITS = {
+    "ge": "minimum",
+    "gt": "exclusiveMinimum",
+    "le": "maximum",
+    "lt": "exclusiveMaximum",
+}
 
 
 def is_import_path(value: Any) -> bool:
     return isinstance(value, str) and ":" in value
 
 
-def number(
-    *,
-    least: float | None = None,
-    above: float | None = None,
-    most: float | None = None,
-    below: float | None = None,
-) -> Check:
-    limits = {"at least": least, "above": above, "at most": most, "below": below}
-    wanted = " and ".join(
-        f"{words} {limit:,}" for words, limit in limits.items() if limit is not None
-    )
-
-    def check(value: Any) -> float:
-        found = parse_scalar(value.strip()) if isinstance(value, str) else value
-        if hasattr(found, "item") and getattr(found, "ndim", None) == 0:
-            found = found.item()
-        if isinstance(found, bool) or not isinstance(found, int | float):
-            raise ValueError(f"expected a number, but found {show(value)}{_comma_hint(value)}")
-        if isinstance(found, float) and not math.isfinite(found):
-            raise ValueError(f"expected a finite number, but found {show(value)}")
-        if (
-            (least is not None and found < least)
-            or (above is not None and found <= above)
-            or (most is not None and found > most)
-            or (below is not None and found >= below)
-        ):
-            raise ValueError(f"must be {wanted}, but is {found}")
-        return found
-
-    return check
+def read_as(annotation: Any, value: Any) -> Any:
+    """The first reading of the value that has that type. Raises `ValueError` if none has."""
+    value = value.item() if getattr(value, "ndim", None) == 0 else value
+    adapter = TypeAdapter(annotation, config=_STRICT)
+    faults: dict[str, Any] = {}
+    for reading in _readings(value, _takes_none(annotation)):
+        try:
+            return adapter.validate_python(reading)
+        except ValidationError as error:
+            faults = {fault["type"]: fault for fault in error.errors()} | faults
+        if "value_error" in faults:
+            raise faults["value_error"]["ctx"]["error"]
+    words = faults.pop("literal_error", {}).get("ctx", {}).get("expected", "").replace("'", "")
+    problem = _out_of_range(faults, adapter) or _of_another_kind(faults, value, words)
+    raise ValueError(f"{problem} ({words} is allowed too)" if words and faults else problem)
 
 
-def whole(least: int, most: int = 2**63 - 1) -> Check:
-    def check(value: Any) -> int:
-        found = number(most=most)(number(least=least)(value))
-        if found != int(found):
-            raise ValueError(f"expected a whole number, but found {found}")
-        return int(found)
-
-    return check
+def _takes_none(annotation: Any) -> bool:
+    return annotation is NoneType or any(map(_takes_none, get_args(annotation)))
 
 
-def switch(value: Any) -> bool:
-    found = parse_scalar(value.strip()) if isinstance(value, str) else value
-    if not isinstance(found, int) or found not in (0, 1):
-        raise ValueError(f"expected true or false, but found {show(value)}")
-    return bool(found)
+def _readings(value: Any, optional: bool) -> Iterator[Any]:
+    word = value.strip().lower() if isinstance(value, str) else None
+    yield from [None] if optional and word in ("none", "null") else [value]
+    if word:
+        yield (value := parse_scalar(word))
+    if type(value) is float and value.is_integer():
+        yield int(value)
+    elif type(value) in (int, list):
+        yield tuple(value) if type(value) is list else {0: False, 1: True}.get(value, value)
+
+
+def _out_of_range(faults: dict[str, Any], adapter: TypeAdapter[Any]) -> str | None:
+    for fault in (f for f in faults.values() if f.get("ctx", {}).keys() & _LIMITS.keys()):
+        schema = adapter.json_schema()
+        stated = {k: v for option in schema.get("anyOf", [schema]) for k, v in option.items()}
+        # A limit that only guards against overflow is told only to those who pass it.
+        told = [
+            k for k, n in SCHEMA_LIMITS.items() if stated.get(n, 1e18) < 1e18 or k in fault["ctx"]
+        ]
+        wanted = " and ".join(f"{_LIMITS[k]} {stated[SCHEMA_LIMITS[k]]:,}" for k in told)
+        return f"must be {wanted}, but is {fault['input']}"
+    return None
+
+
+def _of_another_kind(faults: dict[str, Any], value: Any, words: str) -> str:
+    whole = "a whole number" if isinstance(value, float) else "a number"
+    kinds = {"finite_number": "a finite number", "int_type": whole, "float_type": "a number"}
+    other = next((f["msg"].removeprefix("Input should be ") for f in faults.values()), words)
+    other = "true or false" if "bool_type" in faults else other
+    kind = next((kinds[fault] for fault in kinds if fault in faults), other)
+    return f"expected {kind}, but found {show(value)}{_comma_hint(value)}"
 
 
 @dataclass(frozen=True)
 class Choice:
     """One of the names, in any letter case and with or without its underscores."""
 
-    names: list[str]
-    or_import: bool
+    names: Collection[str]
+    or_import: bool = False
 
     def __call__(self, value: Any) -> str:
         if self.or_import and is_import_path(value):
@@ -86,10 +101,6 @@ class Choice:
             if re.sub(r"[-_ ]", "", word) == name.replace("_", ""):
                 return name
         raise ValueError(f"{show(value)} is not known; {suggest(word, self.names)}")
-
-
-def choice(names: Iterable[str], *, or_import: bool = False) -> Check:
-    return Choice(list(names), or_import)
 
 
 def text(value: Any) -> str:
@@ -108,26 +119,6 @@ def path(value: Any) -> str:
     return str(Path(spelt).resolve())
 
 
-def optional(check: Check) -> Check:
-    def check_unless_null(value: Any) -> Any:
-        absent = value is None or (isinstance(value, str) and value.lower() in ("none", "null"))
-        return None if absent else check(value)
-
-    return check_unless_null
-
-
-def auto_or(check: Check) -> Check:
-    def check_unless_auto(value: Any) -> Any:
-        if isinstance(value, str) and value.strip().lower() == "auto":
-            return "auto"
-        try:
-            return check(value)
-        except ValueError as error:
-            raise ValueError(f"{error} (auto is allowed too)") from None
-
-    return check_unless_auto
-
-
 def show(value: Any) -> str:
     """A value as a message quotes it."""
     if value is None or isinstance(value, bool):
@@ -137,10 +128,19 @@ def show(value: Any) -> str:
     return repr(value) if len(repr(value)) < 60 else f"{repr(value)[:57]}..."
 
 
+def describe(value: Any) -> str:
+    """A value as a run's or a row's name has it."""
+    if isinstance(value, dict):
+        return " ".join(
+            describe(v) if k == "name" else f"{k}={describe(v)}" for k, v in value.items()
+        )
+    if isinstance(value, list):
+        return "+".join(map(describe, value))
+    return show(value) if value is None or isinstance(value, bool) else str(value)
+
+
 def _comma_hint(value: Any) -> str:
     if not isinstance(value, str) or not re.fullmatch(r"[-+]?\d+,\d+([eE][-+]?\d+)?", value):
         return ""
-    thousands = re.fullmatch(r"[1-9]\d{0,2},\d{3}", value)
-    return f"; write {value.replace(',', '.')}" + (
-        f" or {value.replace(',', '')}" if thousands else ""
-    )
+    thousands = f" or {value.replace(',', '')}" * bool(re.fullmatch(r"[1-9]\d{0,2},\d{3}", value))
+    return f"; write {value.replace(',', '.')}{thousands}"

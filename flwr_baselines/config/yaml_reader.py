@@ -3,12 +3,13 @@
 Scalars follow YAML 1.2 rather than PyYAML: `1e-3` is a number, `010` is ten, `1:30` is text.
 """
 
-import codecs
 import re
+from json import detect_encoding
 from pathlib import Path
 from typing import Any
 
 import yaml
+from bs4 import UnicodeDammit
 
 from flwr_baselines.errors import InputError
 
@@ -21,12 +22,6 @@ KeyPath = tuple[str, ...]
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _WHOLE = re.compile(r"[-+]?[0-9]{1,100}(_[0-9]{3}){0,30}")
 _DECIMAL = re.compile(r"[-+]?([0-9]+(_[0-9]{3})*\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_yaml(path: Path) -> tuple[dict[str, Any], dict[KeyPath, int]]:
@@ -65,13 +60,7 @@ def parse_scalar(text: str) -> Any:
 
 
 def decode_text(raw: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in raw[:2]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
+    text = str(UnicodeDammit(raw, user_encodings=[detect_encoding(raw), "cp1252"]).unicode_markup)
     # Text pasted from a web page is indented with no-break spaces; DOS ends a file with Ctrl-Z.
     text = text.replace("\u00a0", " ").replace("\u200b", "").removesuffix("\x1a")
     return "\n".join(line.rstrip(" \t") for line in re.split(r"\r*\n|\r", text))

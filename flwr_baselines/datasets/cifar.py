@@ -78,7 +78,7 @@ def _locate(edition: _Edition, root: Path) -> Path:
     archives = [root / f"{edition.stem}-{kind}.tar.gz" for kind in ("python", "binary")]
     if found := next((path for path in (root, *archives) if path.is_file()), None):
         return found
-    download(HOST + archives[0].name, archives[0], edition.md5)
+    download(HOST, archives[0], edition.md5)
     return archives[0]
 
 

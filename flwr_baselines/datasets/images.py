@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from flwr_baselines.allowance import free_memory
 from flwr_baselines.datasets.dataset import Format, Images
 from flwr_baselines.errors import InputError
+from flwr_baselines.system.resources import free_memory
 
 MAX_SIDE = 4096
 

@@ -91,7 +91,7 @@ def _locate(edition: _Edition, root: Path, stem: str, md5: str) -> Path:
             if (folder / name).is_file():
                 return folder / name
     target = root / edition.folder / f"{stem}.gz"
-    download(edition.host + target.name, target, md5)
+    download(edition.host, target, md5)
     return target
 
 

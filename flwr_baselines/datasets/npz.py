@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from flwr_baselines.allowance import free_memory
 from flwr_baselines.datasets.cache import cached
 from flwr_baselines.datasets.dataset import TEST, TRAIN, VAL, Dataset, Images
 from flwr_baselines.errors import InputError
+from flwr_baselines.system.resources import free_memory
 
 
 def npz(root: str) -> Dataset:

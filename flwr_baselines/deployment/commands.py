@@ -9,15 +9,17 @@ from pathlib import Path
 
 from flwr.common import ReconnectIns
 
+from flwr_baselines.config.loader import building
 from flwr_baselines.config.schema import Config
 from flwr_baselines.deployment import transport
+from flwr_baselines.deployment.backends import Deployed
 from flwr_baselines.deployment.remote import in_thread
 from flwr_baselines.deployment.roster import Roster
 from flwr_baselines.deployment.security import Endpoint
 from flwr_baselines.deployment.site import Site, SiteClient
-from flwr_baselines.deployment.venue import Deployed
 from flwr_baselines.runtimes import hardware
-from flwr_baselines.session import Sitting, sit
+from flwr_baselines.training.request import Request
+from flwr_baselines.training.run import train_run
 
 _log = logging.getLogger(__name__)
 
@@ -25,7 +27,7 @@ _HANDSHAKE_SECONDS = 30
 _GOODBYE_SECONDS = 10
 
 
-def serve(sitting: Sitting, endpoint: Endpoint) -> None:
+def serve(request: Request, endpoint: Endpoint) -> None:
     """Clients are dismissed only if the run is done; else they wait for a resumed server."""
     roster = Roster(_HANDSHAKE_SECONDS)
     with ExitStack() as stack:
@@ -34,7 +36,7 @@ def serve(sitting: Sitting, endpoint: Endpoint) -> None:
             stack.enter_context(transport.listening(roster, endpoint, clients))
             stack.callback(roster.dismiss)
 
-        sit(sitting, Deployed(sitting.config, sitting.folder, roster, listen))
+        train_run(request, Deployed(request.config, request.folder, roster, listen))
         goodbye = ReconnectIns(seconds=None), _GOODBYE_SECONDS, None
         leaving = [in_thread(partial(member.reconnect, *goodbye)) for member in roster.dismiss()]
         wait(leaving, _GOODBYE_SECONDS)
@@ -43,16 +45,18 @@ def serve(sitting: Sitting, endpoint: Endpoint) -> None:
 def take_part(
     config: Config, ids: Sequence[int], data: Path | None, state: Path | None, endpoint: Endpoint
 ) -> None:
-    with hardware.claimed(config) as device:
+    with building(config), hardware.own_device(config.runtime) as device:
         site = Site(config, device, data, state)
         site.require_ids(ids)
 
-        def attend(client_id: int) -> None:
+        def run_client(client_id: int) -> None:
             hardware.compute_alike(config.runtime.threads, device)  # It binds one thread only.
-            transport.attend(SiteClient(site, client_id), endpoint, config.deployment.retry_seconds)
+            transport.run_client(
+                SiteClient(site, client_id), endpoint, config.deployment.retry_seconds
+            )
 
         try:
-            for future in as_completed([in_thread(partial(attend, k)) for k in ids]):
+            for future in as_completed([in_thread(partial(run_client, k)) for k in ids]):
                 future.result()
         finally:
             site.close()

@@ -1,6 +1,7 @@
 """The `ServerApp` and `ClientApp` behind `flwr run .`; pyproject.toml lists their settings."""
 
 import shlex
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -10,17 +11,17 @@ from flwr.clientapp import ClientApp
 from flwr.server import History, Server, ServerAppComponents
 from flwr.serverapp import ServerApp
 
-from flwr_baselines.api import claim_folder
 from flwr_baselines.config.loader import load_config, parse_overrides
 from flwr_baselines.config.schema import Config
+from flwr_baselines.deployment.backends import Deployed
 from flwr_baselines.deployment.roster import Roster
 from flwr_baselines.deployment.site import Site, SiteClient
-from flwr_baselines.deployment.venue import Deployed
 from flwr_baselines.errors import InputError
 from flwr_baselines.runtimes import hardware
-from flwr_baselines.session import Sitting, sit
 from flwr_baselines.storage.folder import RunFolder
-from flwr_baselines.terminal import show_own_log
+from flwr_baselines.system.terminal import show_own_log
+from flwr_baselines.training.request import Request
+from flwr_baselines.training.run import train_run
 
 # A SuperNode starts a process for every message, and the first may have data to decode.
 _HANDSHAKE_SECONDS = 600
@@ -29,14 +30,16 @@ _HANDSHAKE_SECONDS = 600
 class _Launcher(Server):
     """Flower wants a server at once, but ours can be built only once the sites have answered."""
 
-    def __init__(self, sitting: Sitting) -> None:
-        self._sitting, self._roster = sitting, Roster(_HANDSHAKE_SECONDS)
+    def __init__(self, request: Request) -> None:
+        self._sitting, self._roster = request, Roster(_HANDSHAKE_SECONDS)
         super().__init__(client_manager=self._roster)
 
     def fit(self, num_rounds: int, timeout: float | None) -> tuple[History, float]:
-        sitting = self._sitting
-        venue = Deployed(sitting.config, sitting.folder, self._roster, listen=lambda clients: None)
-        return History(), sit(sitting, venue)["wall_seconds"]
+        request = self._sitting
+        backend = Deployed(
+            request.config, request.folder, self._roster, listen=lambda clients: None
+        )
+        return History(), train_run(request, backend)["wall_seconds"]
 
 
 def _load(config: str, assignments: str) -> Config:
@@ -48,10 +51,10 @@ def _make_server(context: Context) -> ServerAppComponents:
     config, out = _load(str(settings["config"]), str(settings["set"])), str(settings["out"])
     if out and not Path(out).expanduser().is_absolute():
         raise InputError(f"out: Flower chooses the working directory, so {out} must be absolute")
-    folder, continues = claim_folder(config, out or None, bool(settings["resume"]))
-    folder = folder or RunFolder.fresh("flwr-run", Path.home() / "flwr-baselines-runs")
+    request = Request.of(config, out or None, bool(settings["resume"]))
+    folder = request.folder or RunFolder.fresh("flwr-run", Path.home() / "flwr-baselines-runs")
     show_own_log()
-    return ServerAppComponents(server=_Launcher(Sitting(config, folder, continues)))
+    return ServerAppComponents(server=_Launcher(replace(request, folder=folder)))
 
 
 @cache

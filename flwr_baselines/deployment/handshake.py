@@ -9,22 +9,19 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BaseModel, Field
 
-from flwr_baselines import __version__, plugins
+from flwr_baselines import __version__
 from flwr_baselines.assembly.method import find_method, import_paths, settle
+from flwr_baselines.config import plugins
+from flwr_baselines.config.fields import Rule
 from flwr_baselines.config.loader import flatten
-from flwr_baselines.config.schema import Config
+from flwr_baselines.config.schema import Config, rule_of
 from flwr_baselines.datasets.conform import relabel
 from flwr_baselines.datasets.dataset import Dataset, Format, in_class_order, statistics
 from flwr_baselines.datasets.images import MAX_SIDE
 
 # Keys of Flower's dictionaries.
 HELLO, VERDICT, TERMS, KEEP = "hello", "refusal", "terms", "keep_versions"
-
-_MUST_MATCH: tuple[str, ...] = ("seed", "partition.", "model.", "client.", "strategy.")
-_MUST_MATCH += ("data.augment", "data.size", "data.mean", "data.std")
-_MUST_MATCH += ("evaluation.metrics", "evaluation.after_training")
-# Paths differ between machines; what they hold is compared by hash, or comes from the server.
-_EXEMPT = ("partition.file", "model.weights")
+STATE_HASH = "state_sha256"
 
 _Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 _Channels = Annotated[int, Field(ge=1, le=4)]
@@ -110,7 +107,7 @@ class Terms(BaseModel):
 def shared_settings(config: Config) -> dict[str, Any]:
     """The part of a config that decides what a client computes."""
     flat = flatten(settle(config, find_method(config.strategy.name)))
-    keys = [key for key in flat if key.startswith(_MUST_MATCH) and key not in _EXEMPT]
+    keys = [key for key in flat if Rule.SITES_AGREE in rule_of(key)]
     if config.client.lr_schedule == "cosine":
         keys.append("rounds")
     return {key: flat[key] for key in keys}
@@ -118,7 +115,7 @@ def shared_settings(config: Config) -> dict[str, Any]:
 
 def code_hashes(config: Config) -> dict[str, str]:
     """Of the user's modules, but for a dataset's, which a site with its own data does not need."""
-    paths = set(import_paths(config, find_method(config.strategy.name))) - {config.data.name}
+    paths = set(import_paths(config)) - {config.data.name}
     for path in paths:
         plugins.resolve(path, path)
     return {name: plugins.file_sha256(file) for name, file in plugins.source_files(paths).items()}

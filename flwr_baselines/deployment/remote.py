@@ -4,7 +4,7 @@ import json
 import logging
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
@@ -16,11 +16,12 @@ from torch import Tensor
 from clients import protocol
 from clients.protocol import Assignment, Failure, Instruction, Tensors, Update
 from clients.scoring import Tally
-from flwr_baselines.assembly.experiment import Experiment
-from flwr_baselines.deployment.handshake import KEEP, TERMS, Terms, printable
+from flwr_baselines.assembly.clients import ClientFactory
+from flwr_baselines.assembly.virtual_proxy import VirtualProxy
+from flwr_baselines.config.schema import DeploymentConfig
+from flwr_baselines.deployment.handshake import KEEP, STATE_HASH, TERMS, Terms, printable
 from flwr_baselines.deployment.roster import Roster
 from flwr_baselines.runtimes.base import Absence, Runtime
-from flwr_baselines.runtimes.virtual_proxy import VirtualProxy
 
 _log = logging.getLogger(__name__)
 
@@ -29,31 +30,30 @@ Call = Callable[[ClientProxy, Parameters, dict[str, Scalar], float], Any]
 
 class Remote(Runtime):
     def __init__(
-        self, experiment: Experiment, roster: Roster, terms: Terms, sizes: list[int], own: Runtime
+        self,
+        factory: ClientFactory,
+        config: DeploymentConfig,
+        roster: Roster,
+        terms: Terms,
+        sizes: list[int],
+        own: Runtime,
     ) -> None:
         """`own` runs models on the server's own examples."""
         self.manager = self._roster = roster
-        self._experiment, self._sizes, self._own = experiment, sizes, own
-        self._config = experiment.config.deployment
+        self._factory, self._config, self._sizes, self._own = factory, config, sizes, own
         self.min_answers = self._config.min_answers
         self._terms = terms.model_dump_json()
-        self._blank_tally = experiment.factory.blank_tally()
+        self._blank_tally = factory.blank_tally()
         self._keep: dict[int, str] = {}
 
     def meet(self) -> tuple[list[ClientProxy], list[int]]:
         # Connections come and go, so a strategy gets stand-ins that only carry the id.
-        make_client = self._experiment.factory.client
-        return [VirtualProxy(k, make_client) for k in range(len(self._sizes))], self._sizes
+        return [VirtualProxy(k, self._factory.client) for k in range(len(self._sizes))], self._sizes
 
     def train(self, assignments: Sequence[Assignment]) -> Iterator[Update | Failure]:
-        def fit(
-            proxy: ClientProxy, weights: Parameters, config: dict[str, Scalar], left: float
-        ) -> Any:
-            return proxy.fit(FitIns(weights, config), left, int(config[protocol.ROUND]))
-
-        for client_id, reply in self._ask_all(assignments, fit):
+        for client_id, reply in self._ask_all(assignments, _fit):
             if not isinstance(reply, Absence):
-                reply = protocol.read_reply(client_id, reply, self._experiment.strategy.layout)
+                reply = protocol.read_reply(client_id, reply, self._factory.layout)
             yield (
                 type(reply)(client_id, printable(reply.reason))
                 if isinstance(reply, Failure)
@@ -61,23 +61,11 @@ class Remote(Runtime):
             )
 
     def assess(self, assignments: Sequence[Assignment]) -> dict[int, dict[str, Tally]]:
-        def evaluate(
-            proxy: ClientProxy, weights: Parameters, config: dict[str, Scalar], left: float
-        ) -> Any:
-            return proxy.evaluate(EvaluateIns(weights, config), left, int(config[protocol.ROUND]))
-
         found = {}
-        for client_id, reply in self._ask_all(assignments, evaluate):
+        for client_id, reply in self._ask_all(assignments, _evaluate):
             try:
                 found[client_id] = self._read_tallies(reply)
-            except (
-                ValueError,
-                TypeError,
-                KeyError,
-                AttributeError,
-                ArithmeticError,
-                RecursionError,
-            ) as error:
+            except Exception as error:  # What a peer sends can be wrong in any way.
                 _log.warning(
                     "Client %d is left out of the scores: %s.", client_id, printable(error)
                 )
@@ -90,6 +78,12 @@ class Remote(Runtime):
 
     def predict(self, models: Sequence[Tensors], split: str) -> Tensor:
         return self._own.predict(models, split)
+
+    def state_hashes(self, versions: Mapping[int, int]) -> list[str | None]:
+        question = Instruction(0, {}, config={STATE_HASH: True})
+        asked = [Assignment(k, question, version) for k, version in versions.items()]
+        replies = self._ask_all(asked, _evaluate)
+        return [getattr(reply, "metrics", {}).get(STATE_HASH) for _, reply in replies]
 
     def keep_states(self, client_id: int, versions: Collection[int]) -> None:
         self._keep[client_id] = json.dumps(sorted(versions))
@@ -147,6 +141,14 @@ class Remote(Runtime):
 
     def _late(self, client_id: int) -> Absence:
         return Absence(client_id, f"it missed the deadline of {self._config.round_seconds:g} s")
+
+
+def _fit(proxy: ClientProxy, weights: Parameters, config: dict[str, Scalar], left: float) -> Any:
+    return proxy.fit(FitIns(weights, config), left, int(config[protocol.ROUND]))
+
+
+def _evaluate(proxy: ClientProxy, weights: Parameters, config: dict[str, Any], left: float) -> Any:
+    return proxy.evaluate(EvaluateIns(weights, config), left, config[protocol.ROUND])
 
 
 def in_thread(function: Callable[[], Any]) -> Future[Any]:

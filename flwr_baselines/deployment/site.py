@@ -19,9 +19,10 @@ from clients import Client, StateStore, protocol
 from clients.engine.plain import describe_error
 from flwr_baselines import __version__
 from flwr_baselines.assembly.clients import ClientFactory
-from flwr_baselines.assembly.data import read_dataset
-from flwr_baselines.assembly.experiment import OwnData, assemble, building
+from flwr_baselines.assembly.data import DataSource, read_dataset
+from flwr_baselines.assembly.experiment import OwnData, assemble
 from flwr_baselines.assembly.partition import site_share
+from flwr_baselines.config.loader import building
 from flwr_baselines.config.schema import Config, DataConfig
 from flwr_baselines.datasets.conform import with_test_share
 from flwr_baselines.deployment import handshake
@@ -120,12 +121,12 @@ class Site:
         assert self._factory is not None
         return self._factory
 
-    def _own_source(self, path: Path) -> Config:
+    def _own_source(self, path: Path) -> DataSource:
         if not path.exists():
             raise InputError(f"--data: there is no {path}")
         kind = "folder" if path.is_dir() and not any(path.glob("*.npz")) else "npz"
         data = DataConfig(name=kind, root=str(path), size=self._config.data.size)
-        return Config(data=data, model=self._config.model)
+        return DataSource(data, self._config.model.name)
 
     def _own_share(self, client_id: int) -> Share:
         config, rows = self._config, np.arange(len(self._own.labels))
@@ -163,10 +164,14 @@ class SiteClient(FlowerClient):
         return result
 
     def evaluate(self, ins: common.EvaluateIns) -> common.EvaluateRes:
+        def answer(client: Any) -> Any:
+            if handshake.STATE_HASH not in ins.config:
+                return client.to_client().evaluate(ins)
+            found = client.store.sha256(self.client_id, ins.config[protocol.STATE_VERSION])
+            return common.EvaluateRes(Status(Code.OK, ""), 0.0, 0, {handshake.STATE_HASH: found})
+
         try:
-            result: common.EvaluateRes = self._site.act(
-                self.client_id, ins.config, lambda client: client.to_client().evaluate(ins)
-            )
+            result: common.EvaluateRes = self._site.act(self.client_id, ins.config, answer)
         except Exception as error:
             return common.EvaluateRes(
                 self._failure(Code.EVALUATE_NOT_IMPLEMENTED, error), 0.0, 0, {}

@@ -99,7 +99,7 @@ def listening(manager: ClientManager, endpoint: Endpoint, clients: int) -> Itera
         server.stop(None).wait(10)
 
 
-def attend(client: SiteClient, endpoint: Endpoint, retry_seconds: float) -> None:
+def run_client(client: SiteClient, endpoint: Endpoint, retry_seconds: float) -> None:
     """Answer the server until it ends the run, dialling again whenever the connection breaks."""
     pause, lost_at, waiting = 0.1, time.monotonic(), False
     while True:

@@ -10,15 +10,15 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from flwr_baselines.config.fields import Rule
 from flwr_baselines.config.loader import flatten
-from flwr_baselines.config.schema import Config
+from flwr_baselines.config.schema import Config, rule_of
 from flwr_baselines.errors import InputError
 from flwr_baselines.storage.files import read_lines
 from flwr_baselines.storage.folder import RunFolder, read_versioned
 
 SWEEP_FILE = "sweep.json"
-
-_SAME_EXPERIMENT = ("seed", "runtime.", "checkpoint.", "deployment.", "tracking.", "data.root")
+_ASIDE = Rule.SPEED_ONLY | Rule.INCIDENTAL
 
 
 class Run:
@@ -156,7 +156,7 @@ def _loose_rows(runs: list[Run]) -> list[tuple[str, Group]]:
     rows: dict[str, list[list[Run]]] = defaultdict(list)
     for run in runs:
         settings = {
-            k: v for k, v in flatten(run.config).items() if not k.startswith(_SAME_EXPERIMENT)
+            k: v for k, v in flatten(run.config).items() if k != "seed" and not rule_of(k) & _ASIDE
         }
         code = {module: file["sha256"] for module, file in run.facts.get("code", {}).items()}
         alike = rows[json.dumps([settings, code, run.facts.get("data_sha256")], sort_keys=True)]

@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from flwr_baselines.config.values import describe
 from flwr_baselines.reports.table import PREFIXES, Record, Table
-from flwr_baselines.sweeps.plan import describe
-from flwr_baselines.terminal import clock
+from flwr_baselines.system.terminal import clock
 
 Cells = list[list[str]]
 

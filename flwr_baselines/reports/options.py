@@ -1,10 +1,10 @@
 """What a report is asked for."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
-from flwr_baselines.config import values
+from flwr_baselines.config import fields, values
 from flwr_baselines.errors import InputError, suggest
 
 
@@ -29,23 +29,21 @@ def check_options(given: Mapping[str, Any], variants: Sequence[str]) -> ReportOp
         if str(value).lower() == "baseline":
             return "baseline"
         try:
-            return float(values.number(above=0, most=1)(value))
+            return float(values.read_as(fields.PositiveFraction, value))
         except ValueError:
             raise ValueError(
                 f"expected baseline or a fraction, such as 0.7, but found {value}"
             ) from None
 
-    checks = {
-        "at": values.choice(["last", "best", "last5"]),
+    checks: dict[str, values.Check] = {
+        "at": values.Choice(["last", "best", "last5"]),
         "baseline": baseline,
         "target": target,
     }
     checked: dict[str, Any] = {}
     for key, value in given.items():
         if key.lower() not in checks:
-            raise InputError(
-                f"{key}: unknown key; {suggest(key, (f.name for f in fields(ReportOptions)))}"
-            )
+            raise InputError(f"{key}: unknown key; {suggest(key, checks)}")
         try:
             if value is not None:
                 checked[key.lower()] = checks[key.lower()](value)

@@ -10,9 +10,9 @@ from rich import table as rich
 from rich.console import Console
 from rich.text import Text
 
-from flwr_baselines.figures.comparison import draw_all
 from flwr_baselines.reports import formats, page
 from flwr_baselines.reports.collect import collect
+from flwr_baselines.reports.figures.comparison import draw_all
 from flwr_baselines.reports.options import check_options
 from flwr_baselines.reports.table import Record, build_table
 from flwr_baselines.storage.files import write_whole

@@ -1,7 +1,7 @@
 """What the server loop asks of a runtime."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from flwr.server import ClientManager
 from flwr.server.client_proxy import ClientProxy
@@ -40,6 +40,10 @@ class Runtime(ABC):
     @abstractmethod
     def predict(self, models: Sequence[Tensors], split: str) -> Tensor:
         """Logits, models × examples × classes, on the `server` or the `test` split."""
+
+    @abstractmethod
+    def state_hashes(self, versions: Mapping[int, int]) -> list[str | None]:
+        """Of those clients' states, in their order. None for a client that does not answer."""
 
     @abstractmethod
     def keep_states(self, client_id: int, versions: Collection[int]) -> None:

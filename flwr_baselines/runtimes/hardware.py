@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from flwr_baselines.allowance import usable_cores
 from flwr_baselines.assembly import numerics
-from flwr_baselines.config.schema import Config, RuntimeConfig
+from flwr_baselines.config.schema import RuntimeConfig
 from flwr_baselines.errors import KeyProblem
+from flwr_baselines.system.resources import usable_cores
 
 WORKERS_PER_GPU = 4
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -103,12 +103,9 @@ def compute_alike(threads: int, device: torch.device) -> None:
 
 
 @contextmanager
-def claimed(config: Config) -> Iterator[torch.device]:
+def own_device(config: RuntimeConfig) -> Iterator[torch.device]:
     """This process's device, under `compute_alike`. Settings and generators come back after."""
-    try:
-        device = choose_devices(config.runtime.device)[0]
-    except KeyProblem as problem:
-        raise config._origins.locate(problem) from None
+    device = choose_devices(config.device)[0]
     gpus = [device] if device.type == "cuda" else []
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
@@ -117,7 +114,7 @@ def claimed(config: Config) -> Iterator[torch.device]:
         stack.enter_context(numerics.restored(device))
         for gpu in gpus:
             stack.enter_context(torch.cuda.device(gpu))
-        compute_alike(config.runtime.threads, device)
+        compute_alike(config.threads, device)
         with torch.random.fork_rng(gpus), torch.enable_grad():
             yield device
 

@@ -23,6 +23,7 @@ class Surroundings:
     environment: dict[str, str | None]
     """None for a variable that is not set."""
     threads: int
+    same_machine: bool
     sources: dict[str, tuple[str, bytes]]
     """The user's modules, each with its path, as they were when the run began."""
     from_main: bytes
@@ -68,8 +69,8 @@ class Actor:
         self._device = torch.device(device_name)
         hardware.compute_alike(surroundings.threads, self._device)
         vars(sys.modules["__main__"]).update(ray.cloudpickle.loads(surroundings.from_main))
-        recipe = wire.attach_data(ray.cloudpickle.loads(packed), arrays)
-        self._worker = Worker(ClientFactory(recipe, self._device))
+        spec = wire.attach_data(ray.cloudpickle.loads(packed), arrays)
+        self._worker = Worker(ClientFactory(spec, self._device))
         self._token: int | None = None
 
     def run(self, method: str, token: int, shared: Any, own: Any) -> Any:

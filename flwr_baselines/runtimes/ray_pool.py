@@ -7,6 +7,7 @@ import sys
 import time
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import ray
@@ -14,9 +15,8 @@ import ray.cloudpickle
 import torch
 from ray import exceptions
 
-from flwr_baselines import plugins
-from flwr_baselines.assembly.experiment import Experiment
-from flwr_baselines.assembly.method import find_method, import_paths
+from flwr_baselines.assembly.clients import ClientFactory
+from flwr_baselines.config import plugins
 from flwr_baselines.errors import RunError
 from flwr_baselines.runtimes import wire
 from flwr_baselines.runtimes.ray_actor import Actor, Surroundings
@@ -40,17 +40,15 @@ class RayPool:
 
     def __init__(
         self,
-        experiment: Experiment,
+        factory: ClientFactory,
         devices: list[torch.device],
         options: list[Options],
-        on_cluster: bool,
+        home: Surroundings,
     ) -> None:
-        self.size = len(devices)
-        self._devices, self._options = devices, options
-        surroundings = _surroundings(experiment, on_cluster)
-        light, arrays = wire.detach_data(experiment.factory.recipe, same_machine=not on_cluster)
-        self._setup = surroundings, ray.put(ray.cloudpickle.dumps(light)), ray.put(arrays)
-        self._small_model = sum(t.nbytes for t in experiment.strategy.weights.values()) < 10**6
+        self.size, self._devices, self._options = len(devices), devices, options
+        light, arrays = wire.detach_data(factory.spec, same_machine=home.same_machine)
+        self._setup = home, ray.put(ray.cloudpickle.dumps(light)), ray.put(arrays)
+        self._small_model = sum(t.nbytes for t in factory.model.state_dict().values()) < 10**6
         self._tokens = itertools.count()
         self._actors: dict[int, Any] = {}
         self._starting: dict[Any, int] = {}
@@ -152,19 +150,17 @@ class RayPool:
             self._start(slot)
 
 
-def _surroundings(experiment: Experiment, on_cluster: bool) -> Surroundings:
-    config = experiment.settled
-    files = {
-        name: path for name, path in experiment.user_code.items() if plugins.is_users(name, path)
-    }
-    named = [
-        path.partition(":") for path in import_paths(config, find_method(config.strategy.name))
-    ]
+def surroundings(
+    user_code: dict[str, Path], import_paths: list[str], threads: int, on_cluster: bool
+) -> Surroundings:
+    files = {name: path for name, path in user_code.items() if plugins.is_users(name, path)}
+    named = [path.partition(":") for path in import_paths]
     in_main = [name.partition(".")[0] for module, _, name in named if module == "__main__"]
     return Surroundings(
         path=list(sys.path),
         environment={} if on_cluster else {name: os.environ.get(name) for name in _INHERITED},
-        threads=config.runtime.threads,
+        threads=threads,
+        same_machine=not on_cluster,
         sources={n: (str(p), p.read_bytes()) for n, p in files.items() if p.suffix == ".py"},
         from_main=ray.cloudpickle.dumps(
             {name: getattr(sys.modules["__main__"], name) for name in in_main}

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any, Protocol
@@ -17,9 +17,9 @@ from clients.engine.plain import Start
 from clients.protocol import Assignment, Failure, Tensors, Update
 from clients.scoring import Tally
 from flwr_baselines.assembly.clients import ClientFactory
+from flwr_baselines.assembly.virtual_proxy import VirtualProxy
 from flwr_baselines.runtimes.base import Runtime
 from flwr_baselines.runtimes.bundling import bundle, turns_per_job
-from flwr_baselines.runtimes.virtual_proxy import VirtualProxy
 from flwr_baselines.runtimes.worker import Done, Job, Worker
 from strategies.handshake import meet_clients
 
@@ -57,7 +57,7 @@ class Simulation(Runtime):
     def __init__(self, factory: ClientFactory, pool: Pool, store: StateStore) -> None:
         self.manager = SimpleClientManager()
         self._factory, self._pool, self._store = factory, pool, store
-        self._shares = factory.recipe.partition.clients
+        self._shares = factory.spec.partition.clients
         self._splits = factory.splits()
         self._told: set[str] = set()
         self._model_bytes = sum(tensor.nbytes for tensor in factory.model.state_dict().values())
@@ -102,6 +102,9 @@ class Simulation(Runtime):
         ]
         logits = torch.cat([piece for piece, *_ in self._pool.map(jobs)]).to(self._factory.device)
         return logits.view(len(models), examples, -1)
+
+    def state_hashes(self, versions: Mapping[int, int]) -> list[str | None]:
+        return [self._store.sha256(*each) for each in versions.items()]
 
     def keep_states(self, client_id: int, versions: Collection[int]) -> None:
         self._store.prune(client_id, versions)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from clients.protocol import Instruction, Update
 from clients.vector import Packing, Vector, as_vector, send
-from flwr_baselines.assembly.clients import ClientRecipe, read_only_allowed
+from flwr_baselines.assembly.clients import ClientSpec, read_only_allowed
 from flwr_baselines.datasets.cache import open_entry
 
 _HOST = torch.device("cpu")
@@ -62,22 +62,22 @@ def unpack(message: Any, device: torch.device = _HOST) -> Any:
         return _convert(message, change)
 
 
-def detach_data(recipe: ClientRecipe, same_machine: bool) -> tuple[ClientRecipe, Any]:
-    """The recipe without its arrays; and those, unless a worker can map them from the cache."""
-    dataset = recipe.dataset
+def detach_data(spec: ClientSpec, same_machine: bool) -> tuple[ClientSpec, Any]:
+    """The spec without its arrays; and those, unless a worker can map them from the cache."""
+    dataset = spec.dataset
     arrays = None if same_machine and dataset.home else dict(dataset.arrays)
-    return replace(recipe, dataset=replace(dataset, arrays={})), arrays
+    return replace(spec, dataset=replace(dataset, arrays={})), arrays
 
 
-def attach_data(recipe: ClientRecipe, arrays: Any) -> ClientRecipe:
-    dataset = recipe.dataset
+def attach_data(spec: ClientSpec, arrays: Any) -> ClientSpec:
+    dataset = spec.dataset
     if arrays is None:
         assert dataset.home is not None
         mapped = open_entry(dataset.home)
         if mapped.sha256 != dataset.sha256:
             raise OSError(f"the data in {dataset.home} has changed since the run began")
         arrays = mapped.arrays
-    return replace(recipe, dataset=replace(dataset, arrays=arrays))
+    return replace(spec, dataset=replace(dataset, arrays=arrays))
 
 
 def _all_on_a_gpu(values: dict[Any, Any]) -> bool:

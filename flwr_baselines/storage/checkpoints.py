@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +23,7 @@ from flwr_baselines.storage.trees import flatten_tree, rebuild_tree
 
 _log = logging.getLogger(__name__)
 
+_SECONDS_BETWEEN = 30
 _TREES = ("strategy", "after_training")
 
 
@@ -62,7 +64,8 @@ class Checkpoints:
     `store` holds the clients' states, unless they stay at the clients' own sites.
     """
 
-    def __init__(self, run: RunFolder, store: StateStore | None) -> None:
+    def __init__(self, run: RunFolder, store: StateStore | None, every: int | None = None) -> None:
+        self._every, self._last_saved = every, time.monotonic()
         self._run, self._folder, self._store = run, run.checkpoints, store
         self._held: list[_Held] = []
         self._writer = ThreadPoolExecutor(1, "checkpoint")
@@ -97,6 +100,7 @@ class Checkpoints:
     def save(self, progress: Progress) -> None:
         """Start to write. An error of the write before this one is raised here."""
         self.wait()
+        self._last_saved = time.monotonic()
         if not self._held or self._held[-1].round != progress.round:
             self._writing = self._writer.submit(self._write, progress, self._held[-1:])
             self._held.append(_Held(progress.round, progress.state_versions))
@@ -112,8 +116,11 @@ class Checkpoints:
             self._writing = None
             del self._held[:-2]
 
-    def poll(self) -> None:
-        """Take note of a write that has ended, and raise its error if it had one."""
+    def save_if_due(self, progress: Progress) -> None:
+        """By rounds, or else by the clock. An error of a write that has ended is raised here."""
+        waited = time.monotonic() - self._last_saved
+        if progress.round % self._every == 0 if self._every else waited >= _SECONDS_BETWEEN:
+            self.save(progress)
         if self._writing is not None and self._writing.done():
             self.wait()
 

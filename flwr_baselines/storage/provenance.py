@@ -6,30 +6,27 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from clients.engine.tuning import CHANGE_NO_BIT
-from flwr_baselines import __version__, plugins
-from flwr_baselines.assembly.experiment import Experiment
+from clients.engine.options import CHANGE_NO_BIT
+from flwr_baselines import __version__
+from flwr_baselines.config import plugins
 from flwr_baselines.errors import InputError
-from flwr_baselines.runtimes import hardware
 from flwr_baselines.storage.folder import FORMAT
 
 _log = logging.getLogger(__name__)
 
 
-def record(experiment: Experiment) -> dict[str, Any]:
+def record(
+    facts: dict[str, Any], code: dict[str, Path], hardware: dict[str, Any]
+) -> dict[str, Any]:
+    hashes = {
+        m: {"path": str(p), "sha256": plugins.file_sha256(p)} for m, p in sorted(code.items())
+    }
     return {
         "format": FORMAT,
-        "data_sha256": experiment.dataset.sha256,
-        "partition_sha256": experiment.partition_sha256,
-        "classes": experiment.dataset.classes,
-        "code": {
-            module: {"path": str(path), "sha256": plugins.file_sha256(path)}
-            for module, path in sorted(experiment.user_code.items())
-        },
-        "selection": vars(experiment.selection),
-        "tuning": vars(experiment.factory.recipe.tuning),
+        **facts,
+        "code": hashes,
         "versions": _versions(),
-        "hardware": hardware.describe(experiment.factory.device),
+        "hardware": hardware,
     }
 
 

@@ -12,35 +12,24 @@ from pathlib import Path
 
 import torch
 
-from flwr_baselines import plugins
 from flwr_baselines.assembly.checks import needs_server_set
 from flwr_baselines.assembly.data import remembering_datasets
 from flwr_baselines.assembly.experiment import Experiment, OwnData, assemble
 from flwr_baselines.assembly.partition import server_per_class
-from flwr_baselines.config.loader import flatten, load_config
-from flwr_baselines.config.schema import Config
+from flwr_baselines.config import plugins
+from flwr_baselines.config.fields import Rule
+from flwr_baselines.config.loader import building, flatten, load_config
+from flwr_baselines.config.schema import Config, rule_of
 from flwr_baselines.datasets.download import NotDownloaded
 from flwr_baselines.errors import InputError
 from flwr_baselines.runtimes import hardware
-from flwr_baselines.runtimes.engines import Simulated
+from flwr_baselines.runtimes.backends import Simulated
 from flwr_baselines.sweeps.plan import Candidate, Plan, Row
 
 _log = logging.getLogger(__name__)
 
 _SERVER_SET = "partition.server_per_class"
-# These cannot change a result; files count by their content instead.
-_WITHOUT_EFFECT = (
-    *(
-        "seed",
-        "checkpoint.",
-        "deployment.",
-        "tracking.",
-        "data.root",
-        "partition.file",
-        "model.weights",
-    ),
-    *(f"runtime.{key}" for key in ("engine", "workers", "device", "address", "lanes", "profile")),
-)
+_UNNAMED = Rule.INCIDENTAL | Rule.PATH
 
 
 @dataclass(frozen=True)
@@ -89,7 +78,7 @@ def _try_out(row: Row, candidate: Candidate) -> Experiment:
     }
     config = load_config(candidate.config, {"runtime": plain})
     try:
-        with hardware.claimed(config):
+        with building(config), hardware.own_device(config.runtime):
             if config.runtime.address is None:
                 Simulated(config)
             try:
@@ -130,7 +119,11 @@ def _fingerprint(label: str, experiment: Experiment) -> str:
     files = [*experiment.user_code.values(), config.partition.file, config.model.weights]
     facts = [
         label,
-        {key: value for key, value in stated.items() if not key.startswith(_WITHOUT_EFFECT)},
+        {
+            key: value
+            for key, value in stated.items()
+            if key != "seed" and not rule_of(key) & _UNNAMED
+        },
         [plugins.file_sha256(Path(file)) for file in files if file],
         experiment.dataset.sha256,
     ]

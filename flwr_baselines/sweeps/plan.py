@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from flwr_baselines.config import values
+from flwr_baselines.config import fields, values
 from flwr_baselines.config.loader import Layers, Place
 from flwr_baselines.config.recipes import find_file
 from flwr_baselines.config.schema import Config
+from flwr_baselines.config.values import describe
 from flwr_baselines.config.yaml_reader import KeyPath, read_yaml
 from flwr_baselines.errors import InputError, suggest
 from flwr_baselines.reports.options import ReportOptions, check_options
@@ -51,16 +52,6 @@ class Plan:
     seeds: list[int]
     tune_seeds: list[int]
     report: ReportOptions
-
-
-def describe(value: Any) -> str:
-    if isinstance(value, dict):
-        return " ".join(
-            describe(v) if k == "name" else f"{k}={describe(v)}" for k, v in value.items()
-        )
-    if isinstance(value, list):
-        return "+".join(map(describe, value))
-    return values.show(value) if value is None or isinstance(value, bool) else str(value)
 
 
 def read_plan(source: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Plan:
@@ -186,7 +177,7 @@ class _SweepFile:
         try:
             if not isinstance(given, list) or not given:
                 raise ValueError("expected a list, such as [0, 1, 2]")
-            seeds = [values.whole(0)(seed) for seed in given]
+            seeds = [values.read_as(fields.Whole, seed) for seed in given]
             if len(set(seeds)) < len(seeds):
                 raise ValueError("has a seed twice")
         except ValueError as error:

@@ -12,8 +12,6 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from flwr_baselines import api
-from flwr_baselines.allowance import usable_cores
 from flwr_baselines.config.loader import load_config
 from flwr_baselines.config.schema import Config
 from flwr_baselines.datasets.download import without_downloads
@@ -25,6 +23,8 @@ from flwr_baselines.storage.files import to_json, write_whole
 from flwr_baselines.storage.folder import FORMAT, RunFolder, writable
 from flwr_baselines.sweeps.cells import Setting, prepare
 from flwr_baselines.sweeps.plan import Plan
+from flwr_baselines.system.resources import usable_cores
+from flwr_baselines.training.request import Request
 
 _log = logging.getLogger(__name__)
 
@@ -200,9 +200,9 @@ def _run_in_slot(run: _Run) -> tuple[str, bool]:
 def _run_one(run: _Run) -> tuple[str, bool]:
     """What became of it, and whether it broke off."""
     try:
-        summary = api.run(run.config, run.folder, resume=True, progress=run.shown)
+        summary = Request.of(run.config, run.folder, True, False, run.shown).simulate()
     except Diverged as error:
-        return f"diverged in {str(error).partition(':')[0]}", False
+        return f"diverged in round {error.round}", False
     except (InputError, RunError) as error:
         return str(error), True
     score = summary["selection"]["score"]

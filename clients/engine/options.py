@@ -1,0 +1,23 @@
+"""The choices that an engine runs by."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class SpeedOptions:
+    """The `runtime` keys of these names, as decided for this model and hardware."""
+
+    batch_clients: int = 1
+    precision: str = "float32"
+    compile: bool = False
+    cuda_graphs: bool = False
+    conv_kernel: bool = False
+    gpu_kernels: bool = False
+    fused_adam: bool = False
+    """The form of the local Adam that a graph can hold. `fast` picks it."""
+    lanes: int = 0
+    tf32: bool = False
+    deterministic: bool = True
+
+
+CHANGE_NO_BIT = ("lanes", "cuda_graphs")

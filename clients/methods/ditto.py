@@ -1,0 +1,39 @@
+"""Ditto's client (Li et al., arXiv 2012.04221). Its part in the global model is FedAvg's.
+
+When drawn it also trains its own model v_k, which starts as the global model w, on
+
+    F_k(v) + (λ/2)‖v − w‖²
+"""
+
+from dataclasses import asdict, dataclass, replace
+
+from torch import Tensor
+
+from clients.client import Client
+from clients.context import Context, mean_of
+from clients.methods.fedprox import Proximal
+from clients.protocol import read_tensors, write_tensors
+
+
+@dataclass(frozen=True)
+class Tether:
+    lam: float
+
+
+class DittoClient(Client):
+    has_own_model = True
+    replayable = True
+
+    def train(self, ctx: Context) -> None:
+        super().train(ctx)
+        for_the_server = read_tensors(ctx.model, self.layout.roles)
+        write_tensors(ctx.model, ctx.state or ctx.received)
+        logs: dict[str, list[Tensor]] = {}
+        pull = Proximal(mu=ctx.config_as(Tether).lam)
+        super().train(replace(ctx, config=asdict(pull), steps=0, _logs=logs))
+        ctx.log("own_train_loss", mean_of(logs["train_loss"]))
+        ctx.state = read_tensors(ctx.model, self.layout.roles)
+        write_tensors(ctx.model, for_the_server)
+
+    def load_own_model(self, ctx: Context) -> None:
+        write_tensors(ctx.model, ctx.state)

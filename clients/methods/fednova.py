@@ -1,0 +1,37 @@
+"""FedNova's client (Wang et al. 2020): it reports how far its steps could carry it.
+
+a_k = (τ − ρ(1 − ρ^τ)/(1 − ρ))/(1 − ρ)          after τ steps with momentum ρ
+"""
+
+from typing import Any
+
+import torch
+
+from clients.client import Client
+from clients.context import Context
+from clients.settings import LocalTraining
+
+
+def effective_steps(steps: int, momentum: float) -> float:
+    """a_k: the distance that a gradient of 1 covers at rate 1."""
+    return (steps - momentum * (1 - momentum**steps) / (1 - momentum)) / (1 - momentum)
+
+
+def require_sgd(settings: LocalTraining, method: str) -> None:
+    if settings.optimizer != "sgd":
+        raise ValueError(
+            f"{method} reads the mean gradient off the distance that SGD has moved, "
+            f"which has no meaning under {settings.optimizer}; use the optimizer sgd"
+        )
+
+
+class FedNovaClient(Client):
+    stackable = True
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        require_sgd(self.settings, "FedNova")
+
+    def after_training(self, ctx: Context) -> None:
+        steps = effective_steps(ctx.steps, self.settings.momentum)
+        ctx.reply["effective_steps"] = torch.tensor(steps, dtype=torch.float64)

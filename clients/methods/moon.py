@@ -1,0 +1,50 @@
+"""MOON's client (Li et al., arXiv 2103.16257), without the paper's projection head.
+
+    loss = F_k + μ · cross-entropy([cos(z, z_global), cos(z, z_previous)] / τ, the first)
+
+z are a batch's features under the model in training, the global one, and the client's own last
+one. In a client's first round that is the global one too, and the term has no gradient.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from clients.client import Client
+from clients.context import Context
+from clients.examples import Batch
+from clients.losses import cross_entropy
+
+
+@dataclass(frozen=True)
+class Contrast:
+    contrast: float
+    tau: float
+
+
+class MoonClient(Client):
+    replayable = True
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        if not (hasattr(self.model, "features") and hasattr(self.model, "head")):
+            raise ValueError("MOON needs a model with features(x) and head")
+
+    def before_training(self, ctx: Context) -> None:
+        ctx.frozen_copy("global", ctx.received)
+        ctx.frozen_copy("previous", ctx.state or ctx.received)
+
+    def loss(self, ctx: Context, batch: Batch) -> Tensor:
+        model: Any = ctx.model
+        others: list[Any] = [ctx.frozen_copy("global"), ctx.frozen_copy("previous")]
+        z, settings = model.features(batch.inputs), ctx.config_as(Contrast)
+        cosines = [functional.cosine_similarity(z, m.features(batch.inputs)) for m in others]
+        contrast = -(torch.stack(cosines, 1) / settings.tau).log_softmax(1)[:, 0].mean()
+        plain = cross_entropy(model.head(z), batch, ctx.constants.get("class_counts"))
+        return plain + settings.contrast * contrast
+
+    def after_training(self, ctx: Context) -> None:
+        ctx.state = dict(ctx.model.state_dict())

@@ -1,0 +1,65 @@
+"""The settings of our methods and parts, so that a config can be checked without importing torch.
+
+`make reference` derives catalogue.json from their declarations.
+"""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter
+
+from flwr_baselines import registry
+from flwr_baselines.config import plugins
+from flwr_baselines.config.values import SCHEMA_LIMITS, read_as
+
+Schema = dict[str, Any]
+
+FILE = Path(__file__).with_name("catalogue.json")
+FROM_THE_CONFIG = ("model", "clients", "clients_per_round", "seed", "layout", "server_set")
+METHODS, PARTS = json.loads(FILE.read_bytes()).values()
+_TYPES = {"number": float, "integer": int, "boolean": bool, "string": str}
+
+
+def annotation(schema: Schema) -> Any:
+    limits = {own: schema[name] for own, name in SCHEMA_LIMITS.items() if name in schema}
+    return Annotated[_TYPES[schema["type"]], Field(**limits)]
+
+
+def read(schema: Schema, value: Any) -> Any:
+    return read_as(annotation(schema), value)
+
+
+def declared() -> str:
+    """What the file should hold."""
+    methods, parts = {}, {}
+    for name, path in registry.METHODS.items():
+        method = plugins.resolve(path, name)
+        found = _schemas(plugins.resolve(method.strategy, name))
+        keys = [k for k in found if k not in (*FROM_THE_CONFIG, *method.without)]
+        offered = {key: found[key] for key in (keys if method.keys is None else method.keys)}
+        methods[name] = {"summary": method.summary, "keys": offered, "defaults": method.defaults}
+    for kind, base in registry.PART_KINDS.items():
+        ours = plugins.resolve(base, kind).named.items()
+        parts[kind] = {
+            n: _schemas(c) for n, c in sorted(ours) if c.__module__.startswith("strategies.")
+        }
+    parts["filter"] = {"none": {}, **parts["filter"]}
+    parts["augment"] = {
+        n: _schemas(plugins.resolve(p, n)) for n, p in registry.AUGMENTATIONS.items()
+    }
+    return json.dumps({"methods": methods, "parts": parts}, indent=1, ensure_ascii=False) + "\n"
+
+
+def _schemas(target: type) -> dict[str, Schema]:
+    schemas = {}
+    for name, setting in plugins.parameters_of(target)[0].items():
+        schema = {} if setting.annotation is Any else TypeAdapter(setting.annotation).json_schema()
+        schemas[name] = schema.get("anyOf", [schema])[0]
+        if isinstance(setting.default, int | float | str):
+            schemas[name]["default"] = setting.default
+    return schemas
+
+
+if __name__ == "__main__":
+    FILE.write_text(declared(), "utf-8")

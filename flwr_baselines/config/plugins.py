@@ -1,0 +1,179 @@
+"""Importing what a config names as "module:Thing", and calling it with the config's keys."""
+
+import hashlib
+import importlib
+import inspect
+import sys
+import sysconfig
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from inspect import Parameter
+from modulefinder import ModuleFinder
+from pathlib import Path
+from typing import Any, get_type_hints
+
+from flwr_baselines import registry
+from flwr_baselines.config.values import read_as
+from flwr_baselines.errors import InputError, KeyProblem, suggest
+from flwr_baselines.system.shadowing import OWN_PACKAGES
+
+_OURS = [*OWN_PACKAGES, "flwr_baselines"]
+_BUILT_BY_US = ("model", "layout", "server_set", "strategy", *registry.PART_KINDS)
+
+
+def search_also(folders: Iterable[str | Path]) -> None:
+    """Last on the path, so that a user's `strategies.py` cannot shadow our package."""
+    sys.path.extend(dict.fromkeys(str(f) for f in folders if str(f) not in sys.path))
+    importlib.invalidate_caches()
+
+
+def resolve(target: Any, key: str) -> Any:
+    """The object at an import path; anything that is not text is the object already."""
+    if not isinstance(target, str):
+        return target
+    module_name, _, attribute = target.partition(":")
+    try:
+        found = importlib.import_module(module_name)
+    except Exception as error:
+        missing = isinstance(error, ModuleNotFoundError) and error.name in module_name.split(".")
+        hint = "; put it beside the config or in the working directory" if missing else ""
+        raise KeyProblem(key, f"cannot import {module_name}: {_describe(error)}{hint}") from error
+    for name in attribute.split("."):
+        if not hasattr(found, name):
+            hint = suggest(name, (own for own in dir(found) if not own.startswith("_")))
+            if module_name in OWN_PACKAGES:
+                hint = f"that is the package of flwr-baselines, so rename your own {module_name}.py"
+            raise KeyProblem(key, f"{module_name} has no {name}; {hint}")
+        found = getattr(found, name)
+    return found
+
+
+def parameters_of(target: Callable[..., Any]) -> tuple[dict[str, Parameter], bool]:
+    """What `target` takes, through its bases too, and whether it takes any other name.
+
+    Their annotation is the check of a config's value. It is `Any` unless the function has one that
+    is `Annotated`, since plain ones are often written loosely.
+    """
+    functions = [target]
+    if isinstance(target, type):
+        functions = [vars(c)["__init__"] for c in target.__mro__[:-1] if "__init__" in vars(c)]
+    found: dict[str, Parameter] = {}
+    for function in functions:
+        own = list(inspect.signature(function).parameters.values())[isinstance(target, type) :]
+        hints = _checked_hints(function)
+        for p in (p for p in own if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)):
+            if found.setdefault(p.name, p.replace(annotation=Any)).annotation is Any:
+                found[p.name] = found[p.name].replace(annotation=hints.get(p.name, Any))
+        if not any(p.kind is p.VAR_KEYWORD for p in own):
+            return found, False
+    return found, bool(functions)
+
+
+def _checked_hints(function: Any) -> dict[str, Any]:
+    with suppress(
+        NameError, TypeError
+    ):  # It names what only a type checker has, or is no function.
+        hints = get_type_hints(function, include_extras=True)
+        if hints != get_type_hints(function):
+            return {n: h for n, h in hints.items() if n not in _BUILT_BY_US}
+    return {}
+
+
+def arguments(
+    target: Any, section: str, given: Mapping[str, Any], offered: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """The `given` keys of a config section, checked, and those `offered` that `target` names."""
+    if not callable(target):
+        raise KeyProblem(section, f"{target!r} is neither a class nor a function")
+    taken, open_ended = parameters_of(target)
+    keywords = {key: value for key, value in (offered or {}).items() if key in taken}
+    for key, value in given.items():
+        if key not in taken and not open_ended:
+            hint = suggest(key, (name for name in taken if name not in (offered or {})))
+            raise KeyProblem(f"{section}.{key}", f"{_name(target)} takes no such key; {hint}")
+        with blamed_on(f"{section}.{key}"):
+            annotation = taken[key].annotation if key in taken else Any
+            keywords[key] = value if annotation is Any else read_as(annotation, value)
+    return keywords
+
+
+def construct(
+    target: Any, section: str, given: Mapping[str, Any], offered: Mapping[str, Any] | None = None
+) -> Any:
+    keywords = arguments(target, section, given, offered)
+    with blamed_on(section):
+        return target(**keywords)
+
+
+def with_keys(target: Any, keywords: Mapping[str, Any]) -> Callable[..., Any]:
+    """A callable from a class, which takes the keys when built, or from a function."""
+    ready: Callable[..., Any]
+    ready = target(**keywords) if isinstance(target, type) else partial(target, **keywords)
+    return ready
+
+
+@contextmanager
+def blamed_on(key: str) -> Iterator[None]:
+    """What goes wrong while a config's choice is being built is that choice's fault."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise KeyProblem(key, _describe(error)) from error
+
+
+def source_files(import_paths: Iterable[str]) -> dict[str, Path]:
+    """The files of the users' modules among these, and of the neighbours that they import."""
+    files = {}
+    for name in sorted({path.partition(":")[0] for path in import_paths}):
+        origin = getattr(sys.modules.get(name), "__file__", None)
+        if origin is None or name.split(".")[0] in _OURS:
+            continue
+        files[name] = path = Path(origin).resolve()
+        if is_users(name, path):
+            files.update(_neighbours(name, import_root(name, path)))
+    return files
+
+
+def is_users(module: str, file: Path) -> bool:
+    """A module that can be imported, and is not part of an installed library."""
+    libraries = (
+        Path(sysconfig.get_path(kind)).resolve() for kind in ("purelib", "platlib", "stdlib")
+    )
+    return module != "__main__" and not any(file.is_relative_to(folder) for folder in libraries)
+
+
+def import_root(module: str, file: Path) -> Path:
+    """The folder that must be on the path for that file to be that module."""
+    return file.parents[module.count(".") + (file.name == "__init__.py")]
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _neighbours(module: str, root: Path) -> dict[str, Path]:
+    finder = ModuleFinder([str(root)], excludes=_OURS)
+    try:
+        finder.import_hook(module)
+    except (ImportError, AttributeError):
+        # ModuleFinder cannot enter a package without __init__.py; take all of that package.
+        package = root / module.split(".")[0]
+        found = {
+            ".".join(p.relative_to(root).with_suffix("").parts): p for p in package.rglob("*.py")
+        }
+    else:
+        found = {}
+    named = {name: getattr(each, "__file__", None) for name, each in finder.modules.items()}
+    return found | {name: Path(file).resolve() for name, file in named.items() if file}
+
+
+def _name(target: Any) -> str:
+    return getattr(target, "__name__", repr(target))
+
+
+def _describe(error: Exception) -> str:
+    return str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"

@@ -1,0 +1,216 @@
+"""The server's side of a deployment: whom it lets in, and on what terms."""
+
+import json
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from clients import StateStore
+from flwr_baselines import registry
+from flwr_baselines.assembly.checks import needs_server_set
+from flwr_baselines.assembly.data import DataSource, normalised, read_dataset, require_as_stated
+from flwr_baselines.assembly.experiment import Experiment, OwnData, assemble
+from flwr_baselines.config.loader import building
+from flwr_baselines.config.schema import Config
+from flwr_baselines.datasets.dataset import Dataset
+from flwr_baselines.deployment import handshake
+from flwr_baselines.deployment.handshake import Hello, Holding, Terms
+from flwr_baselines.deployment.id_ranges import format_ids
+from flwr_baselines.deployment.remote import Remote
+from flwr_baselines.deployment.roster import Roster
+from flwr_baselines.errors import KeyProblem, RunError
+from flwr_baselines.runtimes.backends import Backend
+from flwr_baselines.runtimes.base import Runtime
+from flwr_baselines.runtimes.simulation import LocalPool, Simulation
+from flwr_baselines.storage.files import to_json, write_whole
+from flwr_baselines.storage.folder import FORMAT, RunFolder
+from partitions import Partition
+
+
+class ServerAlone(Backend):
+    """A deployed run as far as the server's own data goes, on the terms in its sites.json."""
+
+    where = "at other sites"
+
+    def __init__(self, config: Config, folder: RunFolder | None) -> None:
+        self._config = config
+        self._terms: Terms | None = None
+        self._holdings: list[Holding] = []
+        if folder is not None and folder.sites_file.exists():
+            sites = folder.sites()
+            self._terms = Terms.model_validate(sites["terms"])
+            self._holdings = [Holding.model_validate(each) for each in sites["clients"]]
+
+    def assemble(
+        self, config: Config, device: torch.device, stored: Partition | None
+    ) -> Experiment:
+        assert self._terms is not None
+        return self._assemble_on(self._terms, self._own_data(), device, stored)
+
+    @contextmanager
+    def connect(self, experiment: Experiment, folder: RunFolder) -> Iterator[Runtime]:
+        yield self._own_runtime(experiment, folder)
+
+    def _own_data(self) -> Dataset | None:
+        with building(self._config):
+            return read_dataset(DataSource.of(self._config))
+
+    def _own_runtime(self, experiment: Experiment, folder: RunFolder) -> Runtime:
+        factory = experiment.factory
+        return Simulation(factory, LocalPool(factory), StateStore(folder.client_states))
+
+    def _assemble_on(
+        self, terms: Terms, data: Dataset | None, device: torch.device, stored: Partition | None
+    ) -> Experiment:
+        config = self._config
+        if data is not None and len(data.labels):
+            return self._with_holdings(assemble(config, device, stored))
+        with building(config):
+            source = DataSource.of(config)
+            dataset = normalised(terms.apply(read_dataset(source, terms.form)), source)
+            require_as_stated(dataset, config.data)
+        return self._with_holdings(assemble(config, device, stored, own=OwnData(dataset, {})))
+
+    def _with_holdings(self, experiment: Experiment) -> Experiment:
+        own = [k for k, holding in enumerate(self._holdings) if holding.own is not None]
+        return replace(
+            experiment, with_own_data=own, sites_tested=any(h.tested for h in self._holdings)
+        )
+
+
+class Deployed(ServerAlone):
+    """`listen(clients)` starts the transport that feeds the roster, once the config is checked."""
+
+    def __init__(
+        self,
+        config: Config,
+        folder: RunFolder | None,
+        roster: Roster,
+        listen: Callable[[int], None],
+    ) -> None:
+        super().__init__(config, folder)
+        self._roster, self._listen = roster, listen
+        self._listening = False
+        self._shared: Experiment | None = None
+
+    def assemble(
+        self, config: Config, device: torch.device, stored: Partition | None
+    ) -> Experiment:
+        data = self._own_data()
+        if data is not None and len(data.labels):
+            self._shared = experiment = assemble(config, device, stored)
+            self._config = experiment.config
+            self._terms = self._terms or Terms.of(experiment.dataset, uuid.uuid4().hex)
+            if not self._holdings:
+                self._gather()
+            return self._with_holdings(experiment)
+        if self._terms is None:
+            self._try_out(device)
+            self._gather()
+            try:
+                self._terms = Terms.agreed(self._holdings, data, uuid.uuid4().hex)
+            except ValueError:
+                raise RunError("the sites' images differ in their number of channels") from None
+        return self._assemble_on(self._terms, data, device, stored)
+
+    @contextmanager
+    def connect(self, experiment: Experiment, folder: RunFolder) -> Iterator[Runtime]:
+        assert self._terms is not None
+        terms = self._terms.model_copy(
+            update={"mean": experiment.dataset.mean, "std": experiment.dataset.std}
+        )
+        holdings = [holding.model_dump() for holding in self._holdings]
+        sites = {"format": FORMAT, "terms": terms.model_dump(), "clients": holdings}
+        write_whole(folder.sites_file, to_json(sites), durable=True)
+        if not self._listening:
+            # A resumed run waits for everyone too, but goes on without those who stay away.
+            self._wait_for_all()
+        sizes = [holding.examples for holding in self._holdings]
+        yield Remote(
+            experiment.factory,
+            self._config.deployment,
+            self._roster,
+            terms,
+            sizes,
+            self._own_runtime(experiment, folder),
+        )
+
+    def _try_out(self, device: torch.device) -> None:
+        """Find the config's faults before anyone is kept waiting."""
+        config = self._config
+        try:
+            strategy = assemble(config, device, own=OwnData.stand_in(), starts=False).strategy
+        except ValueError:
+            if config.model.name not in registry.MODELS:
+                return  # Such a model may fit only the real data, which is not known yet.
+            raise
+        if needs_server_set(strategy):
+            with building(config):
+                raise KeyProblem(
+                    "data",
+                    "the filter needs examples of the server's own, which never come from the "
+                    "test set; give the server training images too",
+                )
+
+    def _gather(self) -> None:
+        everyone = range(self._config.partition.clients)
+        if not self._wait_for_all():
+            raise RunError(
+                f"clients {format_ids(set(everyone) - set(self._roster.members))} did not join "
+                f"within {self._config.deployment.wait_seconds:g} s (deployment.wait_seconds)"
+            )
+        self._holdings = [self._roster.hellos[client_id].holding for client_id in everyone]
+
+    def _wait_for_all(self) -> bool:
+        config = self._config
+        with building(config):
+            # As they come back from JSON.
+            self._settings = json.loads(json.dumps(handshake.shared_settings(config)))
+            self._code = handshake.code_hashes(config)
+        self._roster.open(self._objection)
+        self._listen(config.partition.clients)
+        self._listening = True
+        clients, deadline = (
+            config.partition.clients,
+            time.monotonic() + config.deployment.wait_seconds,
+        )
+        return self._roster.wait_until_joined(range(clients), clients, deadline)
+
+    def _objection(self, hello: Hello) -> str | None:
+        if reason := handshake.mismatch(hello, self._settings, self._code):
+            return reason
+        client_id, holding, shared = hello.client_id, hello.holding, self._shared
+        if not 0 <= client_id < self._config.partition.clients:
+            return f"the ids run from 0 to {self._config.partition.clients - 1}"
+        if self._holdings:
+            return (
+                None
+                if holding == self._holdings[client_id]
+                else "its data has changed since the run began"
+            )
+        if shared is None:
+            return (
+                None
+                if holding.own
+                else "the server has no dataset to share out, so it needs --data"
+            )
+        if holding.own is None:
+            expected = handshake.share_sha256(shared.dataset.sha256, shared.partition_sha256)
+            size = len(shared.factory.client(client_id).data)
+            same = (holding.sha256, holding.examples) == (expected, size)
+            return (
+                None
+                if same
+                else "its copy of the dataset or the partition differs from the server's"
+            )
+        if shared.factory.client_class.holds_all_data:
+            return "this method needs all the data in one place, so it cannot use --data"
+        if strange := sorted(set(holding.own.classes) - set(shared.dataset.classes)):
+            return f"it has the class {strange[0]}, which the server's data lacks"
+        if len(holding.own.moments) not in (1, shared.dataset.channels):
+            return f"its images do not have the server's {shared.dataset.channels} channels"
+        return None

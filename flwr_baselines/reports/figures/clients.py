@@ -1,0 +1,55 @@
+"""Figures about the single clients of a run."""
+
+from pathlib import Path
+
+import matplotlib as mpl
+import numpy as np
+
+from flwr_baselines.reports.collect import Run
+from flwr_baselines.reports.figures.style import COLOURS, class_map, figure, grouped, whole_ticks
+
+
+def draw_client_accuracy(run: Run, *paths: Path) -> None:
+    """Grey where a client holds out no example of a class."""
+    has_global = "val_accuracy" in run.evaluations[-1]
+    panels = {
+        "the global model" if has_global else "each client's own model": ("examples", "correct")
+    }
+    if "own_examples" in run.clients[0]:
+        panels["the model that each client last trained"] = "own_examples", "own_correct"
+    order = grouped(np.array([client["train"] for client in run.clients]))
+    colours = mpl.colormaps["viridis"].with_extremes(bad="#ebebeb")
+    with figure((7, 0.4 + 2.5 * len(panels)), *paths) as drawn:
+        grid = drawn.subplots(len(panels), squeeze=False)[:, 0]
+        for axes, (model, keys) in zip(grid, panels.items(), strict=True):
+            examples, correct = (np.array([client[key] for client in run.clients]) for key in keys)
+            shares = np.ma.masked_where(examples == 0, 100 * correct / examples.clip(1))
+            image = class_map(
+                axes, shares[order], run.facts["classes"], cmap=colours, vmin=0, vmax=100
+            )
+            axes.set_title(f"Under {model}")
+        drawn.colorbar(image, ax=list(grid), label="hold-out accuracy (%); grey: no example")
+
+
+def draw_bandit(run: Run, *paths: Path) -> None:
+    draws, kept = (
+        np.array([client[key] for client in run.clients]) for key in ("draws", "rewards")
+    )
+    order = np.lexsort((-kept, -draws))
+    edges = np.arange(len(order) + 1) - 0.5
+    with figure((7, 2.8), *paths) as drawn:
+        axes = drawn.subplots()
+        axes.stairs(draws[order], edges, fill=True, color="#c6dbef", label="drawn")
+        axes.stairs(kept[order], edges, fill=True, color=COLOURS[0], label="kept by the filter")
+        if noisy := [place for place, k in enumerate(order) if run.clients[k].get("noisy")]:
+            axes.plot(noisy, draws[order][noisy], "v", color=COLOURS[1], ms=4, label="wrong labels")
+        axes.set(
+            xlabel="clients, the most often drawn first",
+            ylabel="rounds",
+            xlim=(edges[0], edges[-1]),
+        )
+        whole_ticks(axes.xaxis)
+        whole_ticks(axes.yaxis)
+        if len(order) <= 30:
+            axes.set_xticks(range(len(order)), [str(client_id) for client_id in order])
+        drawn.legend(loc="outside upper right", ncols=3)

@@ -1,0 +1,52 @@
+"""The figures of a single run."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.colors import PowerNorm
+from numpy.typing import NDArray
+
+from flwr_baselines.reports.figures.style import COLOURS, class_map, figure, grouped, whole_ticks
+
+
+def draw_partition(counts: NDArray[np.int64], classes: Sequence[str], *paths: Path) -> None:
+    sizes, order = counts.sum(axis=1), grouped(counts)
+    with figure((7, 4.2), *paths) as drawn:
+        top, main = drawn.subplots(2, sharex=True, height_ratios=(1, 4))
+        edges = np.arange(len(sizes) + 1) - 0.5
+        top.fill_between(edges, [*sizes[order], 0], step="post", color=COLOURS[0], linewidth=0)
+        top.set(ylabel="examples", ylim=(0, None))
+        image = class_map(main, counts[order], classes, cmap="Blues", norm=PowerNorm(0.5, vmin=0))
+        drawn.colorbar(image, ax=main, label="training examples")
+
+
+def draw_curves(metrics: list[dict[str, Any]], *paths: Path) -> None:
+    panels = {
+        "accuracy (%)": (
+            "val_accuracy",
+            "test_accuracy",
+            "personal_val_accuracy",
+            "personal_test_accuracy",
+        ),
+        "loss": ("val_loss", "test_loss", "train_loss"),
+    }
+    with figure((8, 3.2), *paths) as drawn:
+        for axes, (title, keys) in zip(drawn.subplots(1, 2), panels.items(), strict=True):
+            for key, colour, dashes in zip(keys, COLOURS, ("--", "-", ":", "-."), strict=False):
+                lines = [line for line in metrics if line.get(key) is not None]
+                if lines:
+                    axes.plot(
+                        [line["round"] for line in lines],
+                        [line[key] * (100 if "accuracy" in key else 1) for line in lines],
+                        dashes,
+                        color=colour,
+                        marker="." if len(lines) < 30 else "",
+                        label=key.rpartition("_")[0].replace("_", " "),
+                    )
+            axes.set(xlabel="round", ylabel=title)
+            axes.grid()
+            whole_ticks(axes.xaxis)
+            if axes.lines:
+                axes.legend()

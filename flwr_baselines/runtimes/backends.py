@@ -1,0 +1,94 @@
+"""Where a run's clients are: the interface, and the two simulation engines."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import torch
+
+from clients import StateStore
+from flwr_baselines.assembly.experiment import Experiment, assemble
+from flwr_baselines.assembly.method import import_paths
+from flwr_baselines.config.schema import Config
+from flwr_baselines.errors import KeyProblem
+from flwr_baselines.runtimes import hardware
+from flwr_baselines.runtimes.base import Runtime
+from flwr_baselines.runtimes.ray_session import joined_cluster, private_ray
+from flwr_baselines.runtimes.simulation import LocalPool, Simulation
+from flwr_baselines.storage.folder import RunFolder
+from flwr_baselines.system.resources import usable_cores
+from partitions import Partition
+
+
+class Backend(ABC):
+    where: str
+    """Ends the sentence "10 of 100 clients a round ..."."""
+
+    def assemble(
+        self, config: Config, device: torch.device, stored: Partition | None
+    ) -> Experiment:
+        return assemble(config, device, stored)
+
+    def store(self, folder: RunFolder) -> StateStore | None:
+        """Where the clients' states are, if they are kept with the run."""
+        return None
+
+    @abstractmethod
+    def connect(self, experiment: Experiment, folder: RunFolder) -> AbstractContextManager[Runtime]:
+        """The runtime, for as long as the run needs its clients."""
+
+
+class Simulated(Backend):
+    def __init__(self, config: Config) -> None:
+        self._config, self._cohort = config.runtime, config.clients_per_round
+        runtime = config.runtime
+        self._workers = hardware.choose_devices(runtime.device)
+        self._on_ray, self._cluster_gpus = hardware.uses_ray(runtime), 0
+        self.where = f"in this process ({self._workers[0]})"
+        if runtime.address is not None:
+            self.where = f"on the Ray cluster at {runtime.address}"
+            self._workers = self._place_on_cluster(runtime.address)
+        elif self._on_ray:
+            cores = usable_cores()
+            self._workers = hardware.place_workers(runtime, self._workers, self._cohort, cores)
+            count, devices = len(self._workers), ", ".join(dict.fromkeys(map(str, self._workers)))
+            self.where = f"on {count} Ray worker{'s' * (count > 1)} ({devices})"
+
+    def store(self, folder: RunFolder) -> StateStore:
+        return StateStore(folder.client_states)
+
+    @contextmanager
+    def connect(self, experiment: Experiment, folder: RunFolder) -> Iterator[Runtime]:
+        factory, config = experiment.factory, self._config
+        if not self._on_ray:
+            yield Simulation(factory, LocalPool(factory), self.store(folder))
+            return
+        with joined_cluster(config.address) if config.address else private_ray(len(self._workers)):
+            from flwr_baselines.runtimes import ray_placement
+            from flwr_baselines.runtimes.ray_pool import RayPool, surroundings
+
+            on_cluster, count = config.address is not None, len(self._workers)
+            named = import_paths(experiment.settled)
+            home = surroundings(experiment.user_code, named, config.threads, on_cluster)
+            placed = (
+                ray_placement.on_cluster(count, self._cluster_gpus, config.threads)
+                if on_cluster
+                else ray_placement.on_this_machine(self._workers)
+            )
+            with placed as options, RayPool(factory, self._workers, options, home) as pool:
+                yield Simulation(factory, pool, self.store(folder))
+
+    def _place_on_cluster(self, address: str) -> list[torch.device]:
+        with joined_cluster(address) as resources:
+            cores, gpus = (int(resources.get(kind, 0)) for kind in ("CPU", "GPU"))
+        devices = self._workers[:1]
+        if devices[0].type == "cuda":
+            devices = [torch.device("cuda", 0)] * gpus  # Ray shows each worker only its own.
+            self._cluster_gpus = gpus
+        if not devices or cores < self._config.threads:
+            raise KeyProblem(
+                "runtime.address",
+                f"the cluster has {cores} CPUs and {gpus} GPUs, too few for a worker on "
+                f"{self._workers[0].type} with {self._config.threads} threads",
+            )
+        return hardware.place_workers(self._config, devices, self._cohort, cores)

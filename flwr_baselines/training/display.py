@@ -1,0 +1,86 @@
+"""What a person sees of a run: a progress bar in a terminal, plain lines anywhere else."""
+
+import time
+from pathlib import Path
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from flwr_baselines.system.terminal import clock
+
+_PLAIN_LINE_SECONDS = 10
+
+
+class Display:
+    def __init__(self, shown: bool) -> None:
+        self._console = Console(quiet=not shown, markup=False, highlight=False, soft_wrap=True)
+        self._bar: Progress | None = None
+        self._accuracy = ""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+            self._bar = None
+
+    def announce(self, title: str, folder: Path, done: int, rounds: int) -> None:
+        self._rounds = rounds
+        self._first: tuple[int, float] | None = None
+        self._printed = time.monotonic()
+        self._console.print(title)
+        self._console.print(
+            f"Resuming {folder} after round {done}" if done else f"Writing to {folder}"
+        )
+        if self._console.is_terminal and not self._console.is_dumb_terminal:
+            self._bar = Progress(
+                TextColumn("round {task.completed}/{task.total}"),
+                BarColumn(20),
+                TextColumn("{task.description}", markup=False),
+                console=self._console,
+                refresh_per_second=4,
+            )
+            self._task = self._bar.add_task("starting", total=rounds, completed=done)
+            self._bar.start()
+
+    def round(self, line: dict[str, Any]) -> None:
+        now, number = time.monotonic(), line["round"]
+        accuracy = _accuracies(line)
+        self._accuracy = accuracy or self._accuracy
+        self._first = self._first or (number - 1, now - line["seconds"])
+        left = (now - self._first[1]) / (number - self._first[0]) * (self._rounds - number)
+        loss = f"loss {line['train_loss']:.3f}" if "train_loss" in line else ""
+        shown = [loss, accuracy if self._bar is None else self._accuracy, f"{clock(left)} left"]
+        status = "  ".join(filter(None, shown))
+        if self._bar is not None:
+            self._bar.update(self._task, completed=number, description=status)
+        elif accuracy or now - self._printed >= _PLAIN_LINE_SECONDS:
+            self._printed = now
+            self._console.print(f"round {number}/{self._rounds}  {status}")
+
+    def conclude(self, summary: dict[str, Any], folder: Path) -> None:
+        self.__exit__()
+        say, early = self._console.print, ", for lack of improvement" * summary["stopped_early"]
+        say(f"Finished {summary['rounds']} rounds in {clock(summary['wall_seconds'])}{early}")
+        if accuracy := _accuracies(summary):
+            say(f"  last round    {accuracy}")
+        if best := summary["best"]:
+            say(f"  best round    {_accuracies(best)}  (round {best['round']}, by validation)")
+        if (personal := summary.get("personalised")) and personal["clients"]:
+            say(f"  personalised  {personal['after']:.1%}, from {personal['before']:.1%}")
+        say(f"  weights       {summary['weights_sha256']}")
+        if profile := summary.get("profile"):
+            say("Milliseconds per round; workers train while the server does the rest")
+            for phase, seconds in profile.items():
+                say(f"  {phase:<21}{1000 * seconds:10.1f}")
+        say(f"The model, metrics and figures are in {folder}")
+
+
+def _accuracies(scores: dict[str, Any]) -> str:
+    return "  ".join(
+        f"{name.removesuffix('_accuracy').replace('_', ' ')} {value:.1%}"
+        for name, value in scores.items()
+        if name.endswith(("val_accuracy", "test_accuracy")) and value is not None
+    )

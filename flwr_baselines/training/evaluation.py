@@ -1,0 +1,90 @@
+"""Scoring the global model, and the clients' own and personalised ones."""
+
+import math
+from collections.abc import Iterator, Mapping
+from hashlib import sha256
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clients.protocol import Instruction, Tensors
+from clients.scoring import Tally
+from flwr_baselines.assembly.scores import ScorePlan
+from flwr_baselines.runtimes.base import Runtime
+from strategies import TensorStrategy
+
+
+class Evaluator:
+    def __init__(self, strategy: TensorStrategy, runtime: Runtime, plan: ScorePlan) -> None:
+        self._strategy, self._runtime, self.plan = strategy, runtime, plan
+
+    def score(
+        self, server_round: int, weights: Tensors, personal: bool = True
+    ) -> tuple[dict[str, float], dict[int, Tally]]:
+        """The scores that apply, and each client's tally on its hold-out."""
+        scores: dict[str, float] = {}
+        holdouts: dict[int, Tally] = {}
+        if self.plan.has_global_model:
+            holdouts = self._runtime.score_holdouts(server_round, weights)
+            scores |= self._named("val", Tally.total(holdouts.values()))
+            if len(labels := self.plan.labels["test"]):
+                logits = self._runtime.predict([weights], "test")[0]
+                scores |= self._named("test", Tally.of(logits, labels, self.plan.metrics))
+        if personal and self.plan.has_personal_scores:
+            found = self._assess(Instruction(server_round, weights, config={"own": True}))
+            for split, name in (("holdout", "personal_val"), ("test", "personal_test")):
+                tallies = {k: each[split] for k, each in found.items() if split in each}
+                scores |= self._named(name, Tally.total(tallies.values()))
+                if split == "holdout":
+                    holdouts = holdouts or tallies
+        return scores, holdouts
+
+    def personalise(self, server_round: int, weights: Tensors) -> dict[str, Any]:
+        """The mean over clients of hold-out accuracy, before and after."""
+        instruction = Instruction(server_round, weights, config={"own": True, "personalise": True})
+        found = [
+            e for e in self._assess(instruction).values() if e.keys() >= {"holdout", "personalised"}
+        ]
+        return {
+            "before": fmean(each["holdout"].accuracy for each in found) if found else None,
+            "after": fmean(each["personalised"].accuracy for each in found) if found else None,
+            "clients": len(found),
+        }
+
+    def states_sha256(self) -> str | None:
+        """Over what stays with the clients, which the weights' hash does not cover."""
+        versions = {k: v for k, v in enumerate(self._strategy.state_versions.tolist()) if v}
+        each = self._runtime.state_hashes(versions)
+        return None if None in each else sha256(str([*versions, *each]).encode()).hexdigest()
+
+    def client_rows(
+        self, holdouts: Mapping[int, Tally], after_training: NDArray[np.int64] | None
+    ) -> Iterator[dict[str, Any]]:
+        """The lines of clients.jsonl."""
+        records = {"train": self.plan.class_counts, **self._strategy.client_records()}
+        if after_training is not None:
+            records |= {"own_examples": after_training[:, 0], "own_correct": after_training[:, 1]}
+        columns = {name: column.tolist() for name, column in records.items()}
+        nothing, noisy = [0] * self.plan.class_counts.shape[1], set(self.plan.noisy_clients)
+        for client_id in range(self._strategy.clients):
+            tally = holdouts.get(client_id)
+            yield {
+                "client": client_id,
+                "examples": tally.examples.tolist() if tally else nothing,
+                "correct": tally.correct.tolist() if tally else nothing,
+                **{name: column[client_id] for name, column in columns.items()},
+                **({"noisy": client_id in noisy} if noisy else {}),
+            }
+
+    def _assess(self, instruction: Instruction) -> dict[int, dict[str, Tally]]:
+        everyone = range(self._strategy.clients)
+        return self._runtime.assess([self._strategy.assign(k, instruction) for k in everyone])
+
+    def _named(self, split: str, tally: Tally) -> dict[str, float]:
+        if not tally.count:
+            return {}
+        scores = {"accuracy": tally.accuracy, "loss": tally.loss}
+        scores |= {m.name: float(m.value(tally.statistics[m.name])) for m in self.plan.metrics}
+        return {f"{split}_{name}": v for name, v in scores.items() if math.isfinite(v)}

@@ -1,0 +1,250 @@
+"""The one server loop of every runtime."""
+
+import logging
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from flwr.server import History, Server
+
+from clients.protocol import AFTER_TRAINING, POLL, Assignment, Failure, Instruction, Update, pack
+from flwr_baselines.assembly.checks import needs_server_set
+from flwr_baselines.errors import Diverged, RunError
+from flwr_baselines.runtimes.base import Absence, Runtime
+from flwr_baselines.storage.checkpoints import Checkpoints, Progress
+from flwr_baselines.storage.files import to_json, write_whole
+from flwr_baselines.storage.folder import RunFolder
+from flwr_baselines.storage.retention import StateRetention
+from flwr_baselines.storage.trees import copy_tree
+from flwr_baselines.training.evaluation import Evaluator
+from flwr_baselines.training.profile import Profile
+from flwr_baselines.training.request import Listener
+from strategies import ComposedStrategy, RoundReport, ServerSet, TensorStrategy
+from strategies.screening import NotFinite, first_not_finite
+
+_log = logging.getLogger(__name__)
+
+_SCORES = ("val_", "test_", "personal_")
+_RESERVED = ("round", "clients", "seconds", "bytes_", "kept", "failed", *_SCORES)
+
+
+class RoundLoop(Server):
+    """Flower's own loop starts at round 1, sends clients singly and holds every result.
+
+    This one starts from a checkpoint, hands the runtime whole cohorts and averages as a stream.
+    """
+
+    strategy: TensorStrategy
+
+    def __init__(
+        self,
+        strategy: TensorStrategy,
+        runtime: Runtime,
+        evaluator: Evaluator,
+        folder: RunFolder,
+        checkpoints: Checkpoints,
+        listeners: Sequence[Listener],
+    ) -> None:
+        super().__init__(client_manager=runtime.manager, strategy=strategy)
+        self._evaluator, self._plan = evaluator, evaluator.plan
+        self._runtime, self._folder, self._checkpoints = runtime, folder, checkpoints
+        self._listeners = listeners
+        self.profile = Profile()
+        self._line: dict[str, Any] = {}
+        self._bytes_polled = 0
+        self._states = StateRetention(checkpoints, runtime.keep_states)
+
+    def start_from(self, saved: Progress | None) -> None:
+        strategy, runtime = self.strategy, self._runtime
+        strategy.proxies, sizes = runtime.meet()
+        strategy.poller = self._poll
+        if isinstance(strategy, ComposedStrategy) and needs_server_set(strategy):
+            logits = partial(runtime.predict, split="server")
+            strategy.server_set = ServerSet(self._plan.labels["server"], logits)
+        strategy.start(sizes)
+        if saved is None:
+            shape = strategy.clients, 2, self._plan.class_counts.shape[1]
+            own = np.zeros(shape, np.int64) if self._plan.config.after_training else None
+            state = copy_tree(self.strategy.state_dict())
+            saved = Progress(0, self.strategy.weights, state, after_training=own)
+        self._go_back_to(saved)
+        self.progress = replace(saved, weights=self.strategy.weights)
+        """The last round that is complete: what an interrupted run saves."""
+
+    def fit(self, num_rounds: int, timeout: float | None) -> tuple[History, float]:
+        """Run the rounds that remain. Metrics go to the run folder, so the history stays empty."""
+        origin = time.monotonic() - self.progress.seconds
+        try:
+            self._checkpoints.save(self.progress)
+            self._checkpoints.wait()
+            for server_round in range(self.progress.round + 1, num_rounds + 1):
+                if self._patience_spent():
+                    break
+                self.fit_round(server_round, timeout)
+                with self.profile.phase("evaluation"):
+                    scores = self._evaluate_if_due(server_round, num_rounds)
+                with self.profile.phase("log and checkpoint"):
+                    self._complete_round(self._line | scores, scores, time.monotonic() - origin)
+                    self._checkpoints.save_if_due(self.progress)
+                    self._states.release(self.strategy.cohort, self.progress)
+                self.profile.rounds += 1
+        finally:
+            # Also after an interrupt or a fault: the round under way is dropped, no other.
+            self._folder.rewind(self.progress.round)
+            self._checkpoints.save(self.progress)
+            self._checkpoints.wait()
+            self._states.release([], self.progress)
+        return History(), self.progress.seconds
+
+    def fit_round(self, server_round: int, timeout: float | None) -> None:
+        first_try = time.monotonic()
+        while True:
+            started, self._bytes_polled = time.monotonic(), 0
+            with self.profile.phase("sampling"):
+                assignments = self.strategy.plan(server_round)
+            sizes_up: list[int] = []
+            replies = self.profile.waiting_for(
+                "waiting for clients", self._runtime.train(assignments)
+            )
+            with self.profile.phase("aggregation"):
+                report = self.strategy.aggregate(server_round, self._noted(replies, sizes_up))
+            needed = min(self._runtime.min_answers, len(assignments))
+            if len(report.answered) >= needed:
+                break
+            absent = [each.client_id for each in report.failed if isinstance(each, Absence)]
+            if not (absent and self._runtime.await_return(absent, first_try)):
+                raise _too_few_answers(server_round, report, needed)
+            self._go_back_to(self.progress)
+        for failure in report.failed:
+            _log.warning(
+                "Round %d: client %d is left out: %s.",
+                server_round,
+                failure.client_id,
+                failure.reason,
+            )
+        if culprit := first_not_finite(self.strategy.weights):
+            raise _diverged(server_round, f"the global {culprit} is not finite")
+        self._line = {
+            "round": server_round,
+            "clients": list(self.strategy.cohort),
+            **{f"logged_{n}" if n.startswith(_RESERVED) else n: v for n, v in report.logs.items()},
+            "seconds": time.monotonic() - started,
+            "bytes_up": sum(sizes_up),
+            "bytes_down": self._bytes_polled
+            + sum(_bytes(each.instruction) for each in assignments),
+        }
+        if report.kept is not None:
+            self._line["kept"] = report.kept
+        if report.failed:
+            self._line["failed"] = [failure.client_id for failure in report.failed]
+
+    def time_per_round(self) -> dict[str, float]:
+        """By phase, over this request's rounds. Workers train while the server does the rest."""
+        seconds = {**self.profile.seconds, "a worker's training": self._runtime.training_seconds}
+        return {name: total / self.profile.rounds for name, total in seconds.items() if total}
+
+    def _poll(self, asked: list[Assignment]) -> dict[int, float]:
+        self._bytes_polled += sum(_bytes(each.instruction) for each in asked)
+        found = self._runtime.assess(asked)
+        return {k: tallies[POLL].loss for k, tallies in found.items() if POLL in tallies}
+
+    def _go_back_to(self, progress: Progress) -> None:
+        self._after_training = copy_tree(progress.after_training)
+        self.strategy.weights = pack(progress.weights, self.strategy.layout)
+        self.strategy.load_state_dict(copy_tree(progress.strategy))
+
+    def _noted(
+        self, replies: Iterable[Update | Failure], sizes: list[int]
+    ) -> Iterator[Update | Failure]:
+        """Takes note of each update's size, and takes out the tally that is not the strategy's."""
+        for reply in replies:
+            if isinstance(reply, Update):
+                sizes.append(_bytes(reply))
+                tally, table = reply.extras.pop(AFTER_TRAINING, None), self._after_training
+                if tally is not None and table is not None and tally.shape == table.shape[1:]:
+                    table[reply.client_id] = tally.cpu().long().numpy()
+            yield reply
+
+    def _evaluate_if_due(self, server_round: int, last_round: int) -> dict[str, float]:
+        every = self._plan.config.every
+        if server_round == last_round or (every and server_round % every == 0):
+            return self._score(server_round)
+        return {}
+
+    def _score(self, server_round: int) -> dict[str, float]:
+        scores, holdouts = self._evaluator.score(server_round, self.strategy.weights)
+        rows = self._evaluator.client_rows(holdouts, self._after_training)
+        write_whole(self._folder.clients_file, "".join(map(to_json, rows)))
+        return scores
+
+    def scored_progress(self) -> Progress:
+        """A run that was cut down may end on a round that had no evaluation."""
+        progress = self.progress
+        return (
+            progress
+            if progress.scores
+            else self._with_scores(progress, self._score(progress.round))
+        )
+
+    def _with_scores(self, progress: Progress, scores: dict[str, float]) -> Progress:
+        if self._plan.selection.improves(scores, progress.best):
+            best = {"round": progress.round, **scores}
+            progress = replace(progress, best=best, best_weights=progress.weights)
+        return replace(progress, scores=scores)
+
+    def _patience_spent(self) -> bool:
+        evaluation, progress = self._plan.config, self.progress
+        if not (evaluation.patience and progress.best and progress.scores):
+            return False
+        return bool(
+            progress.round - progress.best["round"] >= evaluation.patience * evaluation.every
+        )
+
+    def _complete_round(
+        self, line: dict[str, Any], scores: dict[str, float], seconds: float
+    ) -> None:
+        progress = replace(
+            self.progress,
+            round=line["round"],
+            weights=self.strategy.weights,
+            strategy=copy_tree(self.strategy.state_dict()),
+            after_training=copy_tree(self._after_training),
+            seconds=seconds,
+        )
+        self._folder.log_round(line)
+        self.progress = self._with_scores(progress, scores)
+        for listener in self._listeners:
+            listener(line)
+
+
+def last_logged(metrics: list[dict[str, Any]]) -> dict[str, float]:
+    """The latest value of everything that the clients or the strategy have logged."""
+    return {k: v for line in metrics for k, v in line.items() if not k.startswith(_RESERVED)}
+
+
+def _diverged(server_round: int, problem: str) -> Diverged:
+    error = Diverged(
+        f"round {server_round}: {problem}. If training has diverged, lower client.lr or "
+        "strategy.lr, or set client.clip_norm"
+    )
+    error.round = server_round
+    return error
+
+
+def _too_few_answers(server_round: int, report: RoundReport, needed: int) -> RunError:
+    first = report.failed[0]
+    outcome = "every client failed"
+    if report.answered:
+        outcome = f"{len(report.answered)} clients answered, where {needed} are needed"
+    problem = f"{outcome}; client {first.client_id}: {first.reason}"
+    if isinstance(first.reason, NotFinite):
+        return _diverged(server_round, problem)
+    advice = ". Once they are back, repeat the command with --resume" * isinstance(first, Absence)
+    return RunError(f"round {server_round}: {problem}{advice}")
+
+
+def _bytes(message: Instruction | Update) -> int:
+    return sum([tensor.nbytes for tensor in (*message.tensors.values(), *message.extras.values())])

@@ -1,0 +1,84 @@
+"""What is asked of a run, checked against its folder before torch is imported."""
+
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from flwr_baselines.config.fields import Rule
+from flwr_baselines.config.loader import flatten
+from flwr_baselines.config.schema import Config, rule_of
+from flwr_baselines.errors import InputError
+from flwr_baselines.storage.folder import RunFolder
+from flwr_baselines.system.shadowing import require_own_packages
+
+_log = logging.getLogger(__name__)
+
+Location = str | os.PathLike[str]
+Listener = Callable[[dict[str, Any]], None]
+
+
+@dataclass(frozen=True)
+class Request:
+    config: Config
+    folder: RunFolder | None
+    """None asks for a new folder under runs/."""
+    continues: bool = False
+    allow_changed_code: bool = False
+    progress: bool = True
+    on_round: Listener | None = None
+
+    @classmethod
+    def of(cls, config: Config, out: Location | None, resume: bool, *further: Any) -> "Request":
+        """With `resume`, it continues `out` if that holds the beginning of this run."""
+        if out is None and resume:
+            raise InputError("--resume needs --out, the folder to continue")
+        folder = None if out is None else RunFolder(out)
+        if folder and resume and folder.holds_run():
+            require_continuable(folder, config, complete=False)
+            return cls(config, folder, True, *further)
+        if folder:
+            folder.require_unused()
+        return cls(config, folder, False, *further)
+
+    def simulate(self) -> dict[str, Any]:
+        if (folder := self.folder) and folder.sites_file.exists():
+            raise InputError(
+                f"{folder.path} was run by a server; continue it with "
+                f"`server {folder.config_file} --out {folder.path} --resume`"
+            )
+        require_own_packages()
+        from flwr_baselines.training.run import train_run
+
+        return train_run(self)
+
+
+def differences(saved: Config, wanted: Config) -> dict[str, tuple[object, object]]:
+    before, after = flatten(saved), flatten(wanted)
+    if wanted.partition.data_decides_clients:
+        after["partition.clients"] = before["partition.clients"]
+    pairs = {key: (before.get(key), after.get(key)) for key in before | after}
+    return {key: (old, new) for key, (old, new) in pairs.items() if old != new}
+
+
+def require_continuable(folder: RunFolder, wanted: Config, *, complete: bool) -> None:
+    """Until it is `complete` with its method's defaults, only the keys that it states count."""
+    saved = folder.config()
+    changed = differences(saved, wanted)
+    if not complete:
+        stated = flatten(wanted, exclude_unset=True)
+        changed = {key: pair for key, pair in changed.items() if key in stated}
+    if fixed := [key for key in changed if Rule.MAY_CHANGE not in rule_of(key)]:
+        listed = "; ".join(f"{key} is {changed[key][0]}, not {changed[key][1]}" for key in fixed)
+        raise InputError(
+            f"{folder.path} holds another run: its {listed}. Only rounds and the runtime, "
+            "checkpoint, deployment and tracking keys may change; else choose another --out"
+        )
+    if "rounds" in changed and saved.client.lr_schedule == "cosine":
+        raise InputError(
+            f"rounds: the cosine schedule of {folder.path} was laid out for {saved.rounds} "
+            "rounds, so that number cannot change; start a new run"
+        )
+    for key in (key for key in changed if complete and Rule.SPEED_ONLY in rule_of(key)):
+        _log.warning("%s was %s and is now %s. The last bits may differ.", key, *changed[key])

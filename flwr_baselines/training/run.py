@@ -1,0 +1,192 @@
+"""A run in this process: open or create its folder, train the rounds that remain, sum up."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from clients.engine.kernels.library import NoKernel
+from flwr_baselines.assembly.experiment import Experiment
+from flwr_baselines.config import plugins
+from flwr_baselines.config.loader import building, name_of, to_yaml
+from flwr_baselines.config.schema import Config
+from flwr_baselines.errors import Diverged, InputError, RunError
+from flwr_baselines.reports.figures.run import draw_curves, draw_partition
+from flwr_baselines.runtimes import hardware
+from flwr_baselines.runtimes.backends import Backend, Simulated
+from flwr_baselines.storage import provenance
+from flwr_baselines.storage.checkpoints import Checkpoints, serialise
+from flwr_baselines.storage.files import to_json, write_whole
+from flwr_baselines.storage.folder import FORMAT, RunFolder
+from flwr_baselines.storage.trees import weights_sha256
+from flwr_baselines.system.signals import interruptible
+from flwr_baselines.training.display import Display
+from flwr_baselines.training.evaluation import Evaluator
+from flwr_baselines.training.loop import RoundLoop, last_logged
+from flwr_baselines.training.request import Request, require_continuable
+from flwr_baselines.training.trackers import Trackers
+from partitions import Partition
+
+_FACTS_IN_SUMMARY = (
+    "partition_sha256",
+    "data_sha256",
+    "selection",
+    "tuning",
+    "versions",
+    "hardware",
+)
+
+
+def train_run(request: Request, backend: Backend | None = None) -> dict[str, Any]:
+    """Returns the run's summary. Without a backend, the clients are simulated."""
+    config, folder = request.config, request.folder
+    with ExitStack() as stack:
+        stack.enter_context(interruptible())
+        stack.enter_context(building(config))
+        device = stack.enter_context(hardware.own_device(config.runtime))
+        backend = backend or Simulated(config)
+        if folder is not None and request.continues:
+            stack.enter_context(folder.locked())
+            experiment = reopen(folder, config, device, backend, request.allow_changed_code)
+        else:
+            experiment = backend.assemble(config, device, None)
+            folder = folder or RunFolder.fresh(name_of(config))
+            stack.enter_context(folder.locked())
+            folder.require_unused()
+
+        stack.callback(experiment.factory.engine.close)
+        checkpoints = Checkpoints(folder, backend.store(folder), config.checkpoint.every)
+        saved = stack.enter_context(closing(checkpoints)).load(device)
+        done = saved.round if saved else 0
+        if done > config.rounds:
+            raise InputError(f"rounds: {config.rounds} is fewer than the {done} already run")
+        display = stack.enter_context(Display(request.progress))
+        if _is_finished(folder, done, config.rounds):
+            summary = folder.summary()
+        else:
+            stack.enter_context(_faults_explained(folder))
+            _prepare_folder(folder, experiment, done)
+            display.announce(
+                f"{_title(experiment.config)} {backend.where}", folder.path, done, config.rounds
+            )
+            trackers = stack.enter_context(closing(Trackers(config.tracking, folder)))
+            listeners = [display.round, trackers.log, *filter(None, [request.on_round])]
+            with backend.connect(experiment, folder) as runtime:
+                strategy = experiment.strategy
+                evaluator = Evaluator(strategy, runtime, experiment.score_plan)
+                loop = RoundLoop(strategy, runtime, evaluator, folder, checkpoints, listeners)
+                loop.start_from(saved)
+                loop.fit(config.rounds, timeout=None)
+                summary = _finish(loop, evaluator, folder, config.rounds, config.runtime.profile)
+        display.conclude(summary, folder.path)
+        return summary
+
+
+def reopen(
+    folder: RunFolder, config: Config, device: torch.device, backend: Backend, any_code: bool
+) -> Experiment:
+    """The experiment of a stored run, if its data, partition and code are still the same."""
+    if not folder.provenance_file.exists() and not folder.checkpoints.exists():
+        # It was killed while the folder was being set up.
+        return backend.assemble(config, device, None)
+    saved = folder.provenance()
+    plugins.search_also([Path.cwd(), *provenance.code_folders(saved)])
+    stored = None
+    if folder.checkpoints.exists() and any(folder.checkpoints.glob("manifest-*")):
+        try:
+            stored = Partition.from_json(folder.partition_file.read_bytes())
+        except (OSError, ValueError) as error:
+            raise InputError(f"{folder.partition_file} is missing or damaged ({error})") from None
+    experiment = backend.assemble(config, device, stored)
+    require_continuable(folder, experiment.config, complete=True)
+    provenance.require_same(saved, _provenance(experiment), folder.path, any_code)
+    return experiment
+
+
+def _is_finished(folder: RunFolder, done: int, rounds: int) -> bool:
+    if not folder.summary_file.exists() or (summary := folder.summary())["rounds"] != done:
+        return False
+    return done == rounds or bool(summary["stopped_early"])
+
+
+def _prepare_folder(folder: RunFolder, experiment: Experiment, done: int) -> None:
+    if done:
+        folder.rewind(done)
+    folder.summary_file.unlink(missing_ok=True)  # It marks a run as finished.
+    folder.diverged_file.unlink(missing_ok=True)
+    write_whole(folder.config_file, to_yaml(experiment.config), durable=True)
+    if not done:
+        write_whole(folder.partition_file, experiment.partition_json, durable=True)
+        if (counts := experiment.score_plan.class_counts).any():
+            draw_partition(counts, experiment.dataset.classes, folder.partition_figure)
+    write_whole(folder.provenance_file, to_json(_provenance(experiment), 2), durable=True)
+    folder.rewind(done)
+
+
+def _finish(
+    loop: RoundLoop, evaluator: Evaluator, folder: RunFolder, rounds: int, profiled: bool
+) -> dict[str, Any]:
+    progress = loop.scored_progress()
+    facts = folder.provenance()
+    summary = {
+        "format": FORMAT,
+        "rounds": progress.round,
+        "stopped_early": progress.round < rounds,
+        "test_accuracy": None,
+        **progress.scores,
+        "best": progress.best
+        and {**progress.best, "test_accuracy": progress.best.get("test_accuracy")},
+        "weights_sha256": weights_sha256(progress.weights),
+        **{key: facts[key] for key in _FACTS_IN_SUMMARY},
+        "logged": last_logged(metrics := folder.metrics()),
+        "wall_seconds": progress.seconds,
+    }
+    if evaluator.plan.has_personal_scores:
+        summary["states_sha256"] = evaluator.states_sha256()
+    if profiled:
+        summary["profile"] = loop.time_per_round()
+    if evaluator.plan.config.personalise:
+        summary["personalised"] = evaluator.personalise(progress.round, progress.weights)
+    write_whole(folder.model_file, serialise(progress.weights), durable=True)
+    if progress.best is not None:
+        write_whole(folder.best_file, serialise(progress.best_weights), durable=True)
+    draw_curves(metrics, folder.curves_figure)
+    write_whole(folder.summary_file, to_json(summary, 2), durable=True)
+    return folder.summary()
+
+
+@contextmanager
+def _faults_explained(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except Diverged as error:
+        write_whole(folder.diverged_file, f"{error}\n")
+        raise
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        raise RunError(
+            f"out of memory ({str(error).partition('.')[0] or 'host'}); lower runtime.workers, "
+            "runtime.batch_clients, evaluation.batch_size or client.batch_size, "
+            "or raise client.micro_batches"
+        ) from error
+    except NoKernel as error:
+        raise RunError(
+            f"runtime.conv_kernel fails on a worker: {error}; mend that, or set it to false"
+        ) from error
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else str(error)
+        raise RunError(f"{error.filename}: {cause}" if error.filename else cause) from error
+
+
+def _title(config: Config) -> str:
+    return (
+        f"{config.strategy.name}, {config.model.name} on {config.data.name}: "
+        f"{config.clients_per_round} of {config.partition.clients} clients a round"
+    )
+
+
+def _provenance(experiment: Experiment) -> dict[str, Any]:
+    machine = hardware.describe(experiment.factory.device)
+    return provenance.record(experiment.facts(), experiment.user_code, machine)

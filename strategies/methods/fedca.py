@@ -1,0 +1,80 @@
+"""FedCA (Kim, Bae, Lee and Yun 2020): average only the best subset of the cohort.
+
+    K = argmin over subsets of S of cost(mean_K logits_k)
+    w ← Σ_K n_k w_k / Σ_K n_k
+
+Each returned model runs once on the server's set. A subset is scored by the mean of its
+members' logits: by accuracy (the paper's "Dirac delta"), or by cross-entropy. The paper writes
+argmax for both; the lowest cross-entropy is meant. Ties go to the larger subset, then to the
+lower ids.
+
+The paper averages the subset with `pdp`. The default here is `samples`, which is the same for
+clients of equal size and does not rescale the model when sizes differ.
+"""
+
+import logging
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from pydantic import Field
+from torch import Tensor, nn
+
+from clients.protocol import Update
+from strategies.method import Method
+from strategies.methods.fedavg import FedAvg
+from strategies.parts import Filter
+from strategies.parts.subset_search import best_subset
+
+_log = logging.getLogger(__name__)
+
+
+class _SubsetFilter(Filter):
+    def __init__(self, exhaustive_up_to: Annotated[int, Field(ge=1, le=20)] = 12) -> None:
+        if not 1 <= exhaustive_up_to <= 20:
+            raise ValueError(f"exhaustive_up_to must be from 1 to 20, not {exhaustive_up_to}")
+        self.exhaustive_up_to = exhaustive_up_to
+        self._announced = False
+
+    @staticmethod
+    @abstractmethod
+    def cost(logits: Tensor, labels: Tensor) -> Tensor:
+        """The summed cost of each subset, from subsets × classes × examples mean logits."""
+
+    def select(self, updates: Sequence[Update]) -> Sequence[Update]:
+        server_set = self.federation.server_set
+        assert server_set is not None
+        if len(updates) > self.exhaustive_up_to and not self._announced:
+            self._announced = True
+            _log.info(
+                "The filter tries every subset of up to %d clients; with %d it searches locally.",
+                self.exhaustive_up_to,
+                len(updates),
+            )
+        logits = server_set.logits([update.tensors for update in updates])
+        chosen = best_subset(logits, server_set.labels, self.cost, self.exhaustive_up_to)
+        return [updates[member] for member in chosen]
+
+
+class LossFilter(_SubsetFilter, name="loss"):
+    @staticmethod
+    def cost(logits: Tensor, labels: Tensor) -> Tensor:
+        shifted = logits - logits.amax(dim=1, keepdim=True)
+        true = shifted.gather(1, labels.expand(len(logits), 1, -1)).squeeze(1)
+        return (shifted.exp_().sum(dim=1).log_() - true).sum(dim=1)
+
+
+class AccuracyFilter(_SubsetFilter, name="accuracy"):
+    @staticmethod
+    def cost(logits: Tensor, labels: Tensor) -> Tensor:
+        return (logits.max(dim=1).indices != labels).sum(dim=1)
+
+
+class FedCA(FedAvg):
+    def __init__(
+        self, model: nn.Module, *, filter: str | Filter | None = "loss", **options: Any
+    ) -> None:
+        super().__init__(model, filter=filter, **options)
+
+
+METHOD = Method(FedCA, summary="Average the best subset only")

@@ -1,0 +1,53 @@
+"""FedDyn's server (Acar et al., arXiv 2111.04264). α is not scaled by client size.
+
+h ← h − (α/N) Σ_S (w_k − w)
+w ← mean_S w_k − h/α
+"""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+from torch import Tensor, nn
+
+from clients.methods.feddyn import FedDynClient
+from clients.protocol import Tensors, Update
+from strategies.composed import ComposedStrategy
+from strategies.method import Method, Positive
+from strategies.parts import ServerOptimizer
+
+Alpha = Annotated[Positive, Field(description="FedDyn's α.")]
+
+
+class _DynamicStep(ServerOptimizer):
+    remembered = ("h",)
+
+    def __init__(self, alpha: float) -> None:
+        self.alpha, self.answers = alpha, 0
+        self.h: Tensors = {}
+
+    def step(self, weights: Tensors, gradient: Tensors) -> Tensors:
+        # g = w − mean_S w_k, so Σ_S (w_k − w) = −|S|·g.
+        share, self.answers = self.answers / len(self.federation.sizes), 0
+
+        def rule(w: Tensor, g: Tensor, h: Tensor) -> tuple[Tensor, ...]:
+            h = h + self.alpha * share * g
+            return w - g - h / self.alpha, h
+
+        return self._apply(rule, weights, gradient, h=0.0)
+
+
+class FedDyn(ComposedStrategy):
+    optimizer: _DynamicStep
+
+    def __init__(self, model: nn.Module, *, alpha: Alpha = 0.01, **options: Any) -> None:
+        if options.keys() & {"sampler", "filter"}:
+            raise ValueError("FedDyn's h assumes that each client of a cohort counts exactly once")
+        super().__init__(
+            model, weighting="equal", optimizer=_DynamicStep(alpha), mu=alpha, **options
+        )
+
+    def observe(self, update: Update) -> None:
+        self.optimizer.answers += 1
+
+
+METHOD = Method(FedDyn, FedDynClient, summary="Dynamic regularisation", keys=("alpha",))

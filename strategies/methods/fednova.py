@@ -1,0 +1,61 @@
+"""FedNova (Wang et al. 2020): clients that take more steps do not pull harder.
+
+    g = (Σ q_k a_k) · Σ q_k (w − w_k)/a_k        q_k = n_k / Σ_K n_k
+    w ← w − lr·g
+
+Client k reports a_k: its number of steps, stretched by its momentum.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from clients.methods.fednova import FedNovaClient
+from clients.protocol import Role, Tensors, Update
+from clients.vector import Vector, elementwise, pairs
+from strategies.method import Method
+from strategies.methods.fedavg import FedAvg
+from strategies.parts import Weighting
+
+
+class _NormalisedAverage(Weighting):
+    weighs_by_size = True
+
+    def average(self, updates: Iterable[Update], current: Tensors) -> Tensors:
+        w = Vector.of(current).map(lambda flat: flat.to(torch.float64, copy=True))
+        drift = w.zeros()
+        trainable = drift.only(self.federation.layout.names(Role.TRAINABLE))
+        buffers = drift.only(drift.keys() - trainable.keys())
+        examples, steps = 0, 0.0
+        for update in updates:
+            n_k, a_k = update.examples, float(update.extras["effective_steps"])
+            examples, steps = examples + n_k, steps + n_k * a_k
+            (moved,) = elementwise(lambda w, w_k: [w - w_k], w, update.tensors)
+            for part, weight in ((trainable, n_k / a_k), (buffers, n_k)):
+                for summed, move in pairs(part, moved):
+                    summed.add_(move, alpha=weight)
+        for part, stretch in ((trainable, steps / examples), (buffers, 1.0)):
+            for summed, average in pairs(part, w):
+                average -= stretch * summed / examples
+        return w
+
+
+class FedNova(FedAvg):
+    def __init__(self, model: nn.Module, **options: Any) -> None:
+        super().__init__(model, weighting=_NormalisedAverage(), **options)
+
+    def expected_extras(self) -> Tensors:
+        return {"effective_steps": torch.ones((), dtype=torch.float64)}
+
+    def find_fault(self, update: Update) -> str | None:
+        fault = super().find_fault(update)
+        if fault is None and update.extras["effective_steps"] < 0.5:
+            return "it claims to have taken no step"
+        return fault
+
+
+METHOD = Method(
+    FedNova, FedNovaClient, summary="Updates normalised by local steps", without=("weighting",)
+)

@@ -1,0 +1,140 @@
+"""The four kinds of part in a strategy: sampler → filter → weighting → server optimiser."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from clients.protocol import Layout, Tensors, Update
+from clients.vector import Rule, elementwise
+
+
+@dataclass(frozen=True)
+class ServerSet:
+    """The server's validation examples: their labels, and a way to run models on them.
+
+    `logits` maps the tensors of m models to an m × examples × classes tensor.
+    """
+
+    labels: Tensor
+    logits: Callable[[Sequence[Tensors]], Tensor]
+
+
+@dataclass(frozen=True)
+class Federation:
+    """What a part may know of the experiment. `sizes[k]` is client k's training examples."""
+
+    sizes: NDArray[np.int64]
+    seed: int
+    layout: Layout
+    server_set: ServerSet | None = None
+    poll_losses: Callable[[int, Iterable[int]], dict[int, float]] | None = None
+    """`TensorStrategy.poll_losses`, for a sampler to call before it draws."""
+
+    def total_examples(self) -> int:
+        if not self.sizes.all():
+            raise ValueError("this strategy needs every client to state its 'examples' property")
+        return int(self.sizes.sum())
+
+
+class Part:
+    """A subclass that states a `name` can be asked for by it."""
+
+    named: ClassVar[dict[str, type[Any]]]
+    remembered: ClassVar[tuple[str, ...]] = ()
+    """The attributes that cross rounds, and so belong in a checkpoint."""
+    federation: Federation
+
+    def __init_subclass__(cls, name: str | None = None) -> None:
+        if Part in cls.__bases__:
+            cls.named = {}
+        if name is not None:
+            cls.named[name] = cls
+
+    @classmethod
+    def choose(cls, part: str | Self) -> Self:
+        if not isinstance(part, str):
+            return part
+        if part not in cls.named:
+            raise ValueError(f"there is no {cls.__name__} {part!r}; choose from {list(cls.named)}")
+        chosen: Self = cls.named[part]()
+        return chosen
+
+    def start(self, federation: Federation) -> None:
+        """Called once the clients are known, before round 1 and before `load_state_dict`."""
+        self.federation = federation
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors, arrays and JSON values, in dictionaries and lists."""
+        return {name: getattr(self, name) for name in self.remembered}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in self.remembered:
+            setattr(self, name, state[name])
+
+
+class Sampler(Part, ABC):
+    draws_by_size: ClassVar[bool] = False
+    needs_rewards: ClassVar[bool] = False
+
+    @abstractmethod
+    def sample(self, server_round: int, count: int, rng: np.random.Generator) -> Iterable[int]:
+        """The ids of the cohort. One that is drawn twice trains once and counts twice."""
+
+    def reward(self, client_id: int, kept: bool) -> None:
+        """Called for each client that answered, when there is a filter."""
+
+    def estimates(self) -> NDArray[np.float64] | None:
+        """What the sampler has learnt of each client, for the run folder."""
+        return None
+
+
+class Filter(Part, ABC):
+    needs_server_set: ClassVar[bool] = True
+
+    @abstractmethod
+    def select(self, updates: Sequence[Update]) -> Sequence[Update]:
+        """The updates to average: at least one."""
+
+
+class Weighting(Part, ABC):
+    weighs_by_size: ClassVar[bool] = False
+    streams: ClassVar[bool] = True
+    """That it does not keep the updates."""
+
+    @abstractmethod
+    def average(self, updates: Iterable[Update], current: Tensors) -> Tensors:
+        """One tensor for each in `current`, which are the global model's float tensors.
+
+        The updates come in id order and can be read once. Memory stays flat unless they are kept.
+        """
+
+
+class ServerOptimizer(Part, ABC):
+    @abstractmethod
+    def step(self, weights: Tensors, gradient: Tensors) -> Tensors:
+        """New weights, from the pseudo-gradient g = w − average. All are float64."""
+
+    def advance(self, weights: Tensors, average: Tensors) -> Tensors:
+        w, g = elementwise(lambda w, a: (w := w.double(), w - a), weights, average)
+        return self.step(w, g)
+
+    def _apply(self, rule: Rule, w: Tensors, g: Tensors, **first: float) -> Tensors:
+        """One step on whole vectors: `rule(w, g, *moments)` gives the next w and moments.
+
+        The moments are the attributes that `first` names, with the values that they start at.
+        """
+        moments = []
+        for attribute, value in first.items():
+            known = getattr(self, attribute)
+            unseen = {name: torch.full_like(g[name], value) for name in g if name not in known}
+            moments.append(known | unseen if unseen else known)
+        stepped, *advanced = elementwise(lambda g, w, *rest: rule(w, g, *rest), g, w, *moments)
+        for attribute, old, new in zip(first, moments, advanced, strict=True):
+            setattr(self, attribute, new if len(new) == len(old) else old | new)
+        return stepped

@@ -1,0 +1,51 @@
+"""Coordinate-wise robust averages (Yin et al. 2018). Every client counts alike.
+
+Float buffers are treated as the weights are, or one bad client could spoil the model by them.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterable
+from fractions import Fraction
+from typing import Annotated
+
+import torch
+from pydantic import Field
+
+from clients.protocol import Tensors, Update
+from strategies.parts import Weighting
+
+
+class _MiddleMean(Weighting):
+    streams = False
+
+    @abstractmethod
+    def _cut(self, count: int) -> int:
+        """How many of `count` values to drop at each end."""
+
+    def average(self, updates: Iterable[Update], current: Tensors) -> Tensors:
+        held = list(updates)
+        cut = self._cut(len(held))
+        average = {}
+        for name in current:
+            ordered = torch.stack([update.tensors[name] for update in held]).sort(dim=0).values
+            average[name] = ordered[cut : len(held) - cut].mean(dim=0, dtype=torch.float64)
+        return average
+
+
+class Median(_MiddleMean, name="median"):
+    """The middle value, or the mean of the middle two."""
+
+    def _cut(self, count: int) -> int:
+        return (count - 1) // 2
+
+
+class TrimmedMean(_MiddleMean, name="trimmed_mean"):
+    """The mean without the ⌊trim·|K|⌋ lowest and as many highest values."""
+
+    def __init__(self, trim: Annotated[float, Field(ge=0, lt=0.5)] = 0.2) -> None:
+        if not 0 <= trim < 0.5:
+            raise ValueError(f"trim must be at least 0 and under 0.5, not {trim}")
+        self.trim = trim
+
+    def _cut(self, count: int) -> int:
+        return int(count * Fraction(str(self.trim)))

@@ -1,0 +1,99 @@
+"""Every method under every option for speed: it is used, or stays off with the true reason."""
+
+import pytest
+import tiny
+import torch
+from torch import nn
+
+from flwr_baselines import Client, ComposedStrategy, Method, registry
+
+OPTIONS = {
+    "batch_clients": 2,
+    "conv_kernel": True,
+    "precision": "bf16",
+    "compile": True,
+    "cuda_graphs": True,
+    "gpu_kernels": True,
+    "lanes": 2,
+    "fast": True,
+}
+UNSTACKABLE = {"ditto", "moon", "centralised", "test_speed_options:OWN"}
+SMALL = {
+    "model": "test_speed_options:Net",
+    "rounds": 2,
+    "clients_per_round": 3,
+    "partition": {"clients": 4, "kind": "iid", "quantity_beta": None, "keep": 0.05},
+    "client": {"batch_size": 8, "lr": 0.02},
+    "evaluation": {"every": 0, "personalise": False},
+}
+
+
+class Net(tiny.Net):
+    """With a layer for each kernel but the fused norm, which is slow to interpret."""
+
+    def __init__(self, classes):
+        super().__init__(classes, 1)
+        stem = [nn.AvgPool2d(3), nn.Conv2d(1, 4, 3), nn.MaxPool2d(2)]
+        self.body = nn.Sequential(*stem, nn.BatchNorm2d(4), nn.Tanh(), nn.Flatten())
+
+
+class Sending(ComposedStrategy):
+    def extras(self):
+        return {"offsets": torch.arange(10.0, device=self.device)}
+
+    def client_config(self, server_round):
+        return {"share": 0.1}
+
+
+class Reading(Client):
+    replayable = True
+
+    def loss(self, ctx, batch):
+        logits = ctx.model(batch.inputs) + ctx.config["share"] * ctx.extras["offsets"]
+        return nn.functional.cross_entropy(logits, batch.labels)
+
+
+OWN = Method(Sending, Reading)
+
+
+@pytest.fixture
+def quick_compiler(monkeypatch):
+    """Tracing is what differs between methods. test_batched_clients.py has the real backend."""
+    compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **keys: compile(f, backend="eager", **keys))
+    yield
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("method", [*registry.METHODS, "test_speed_options:OWN"])
+def test_a_method_runs_under_every_option(method, gpu, quick_compiler, caplog):
+    overrides = SMALL | {"strategy": method, "runtime.device": gpu}
+    tiny.run("plain", overrides)
+    for option, value in OPTIONS.items():
+        if option == "conv_kernel" and gpu != "cpu":
+            continue
+        caplog.clear()
+        tuning = tiny.run(option, overrides | {f"runtime.{option}": value})["tuning"]
+        if option == "batch_clients" and method in UNSTACKABLE:
+            assert tuning[option] == 1 and "does not declare itself stackable" in caplog.text
+        else:
+            assert "stays off" not in caplog.text, option
+            assert tuning["lanes"] if option == "fast" else tuning[option] == value
+        if option in ("lanes", "cuda_graphs"):
+            assert tiny.outcome(option) == tiny.outcome("plain")
+        assert tiny.outcome(option)[2] == pytest.approx(tiny.outcome("plain")[2], rel=0.05), option
+
+
+@pytest.mark.parametrize("method", ["ditto", "feddyn", "moon", "centralised"])
+def test_fast_on_a_cpu_takes_what_the_method_allows(method, monkeypatch):
+    monkeypatch.setattr("flwr_baselines.assembly.speed.usable_cores", lambda: 2)
+    tuning = tiny.run("out", SMALL | {"strategy": method, "runtime.fast": True})["tuning"]
+    assert tuning["conv_kernel"] and not tuning["lanes"]
+    assert tuning["batch_clients"] == (1 if method in UNSTACKABLE else 2)
+
+
+def test_flowers_own_strategy_is_checked_by_its_first_instruction_too():
+    strategy = {"name": "flwr.server.strategy:FedProx", "proximal_mu": 0.5}
+    in_lanes = tiny.run("lanes", SMALL | {"strategy": strategy, "runtime.lanes": 2})
+    assert in_lanes["tuning"]["lanes"] == 2
+    assert in_lanes["weights_sha256"] == tiny.weights_hash("plain", SMALL | {"strategy": strategy})
