@@ -13,6 +13,8 @@ from golden import cases
 from processes import ROOT
 
 from flwr_baselines import registry
+from flwr_baselines.sweeps.cells import prepare
+from flwr_baselines.sweeps.plan import read_plan
 
 RELEASE = "ff40438"
 RECORD = json.loads((ROOT / f"tests/golden/{RELEASE}.json").read_text())
@@ -61,6 +63,17 @@ def test_a_script_for_the_first_release_prints_what_it_did(release):
     assert len(set(found.splitlines())) == 4
     if release():
         assert found == output_under(release(), script)
+
+
+def test_a_sweep_names_its_runs_as_the_first_release_did():
+    """Else it would run them all again."""
+    ucb = {"name": "fedadam", "lr": 1, "sampler": {"name": "ucb", "prior": 1}, "filter": "loss"}
+    base = {"extends": "quickstart", "runtime": {"engine": "ray", "batch_clients": 2}, "rounds": 2}
+    moon = {"strategy": {"name": "moon", "mu": 5}, "data.mean": 1, "client.lr": 1}
+    sweep = {"base": base, "variants": {"a": {"strategy": ucb}, "b": moon}}
+    Path("s.yaml").write_text(json.dumps(sweep))
+    names = [setting.run_name(0) for row in prepare(read_plan("s.yaml", {})) for setting in row]
+    assert names == ["a,seed=0,d2adefe6", "b,seed=0,5ee71c62"]
 
 
 def test_every_method_has_a_golden_case():

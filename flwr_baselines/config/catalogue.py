@@ -27,7 +27,9 @@ def annotation(schema: Schema) -> Any:
 
 
 def read(schema: Schema, value: Any) -> Any:
-    return read_as(annotation(schema), value)
+    """A whole number stays one, since the names of a sweep's runs follow from its spelling."""
+    found = read_as(annotation(schema), value)
+    return value if (type(value), type(found)) == (int, float) else found
 
 
 def declared() -> str:
