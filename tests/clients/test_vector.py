@@ -143,6 +143,6 @@ def test_a_run_that_stored_roles_by_name_resumes_from_its_clients_own_tensors(mo
         patch.setattr(Layout, "of", by_name)
         tiny.run("old", TIED | {"rounds": 2})
     assert "all.2.bias" in load_file("old/model.safetensors")
-    tiny.resume("old", rounds=4)
-    tiny.run("new", TIED)
-    assert tiny.outcome("old") == tiny.outcome("new")
+    old, new = tiny.resume("old", rounds=4), tiny.run("new", TIED)
+    for key in ("weights_sha256", "personal_val_loss", "logged"):
+        assert old[key] == new[key]
