@@ -92,7 +92,7 @@ class Stepper:
         self, objective: Objective, ctx: Context, copies: Bf16Copies | None = None
     ) -> Backward:
         settings = objective.settings
-        reworked = _is_proximal(ctx) or settings.clip_norm or settings.micro_batches > 1
+        reworked = Proximal.is_set(ctx) or settings.clip_norm or settings.micro_batches > 1
         forwards = self._kernels_of(ctx.model) | (copies.forwards if copies else {})
         leading = getattr(ctx.model, "axes_of_clients", 0)
 
@@ -117,7 +117,7 @@ class Stepper:
         """Proximal term, clipping, the method's correction, and the optimiser's step."""
         with torch.no_grad():
             _make_dense(ctx)
-            if _is_proximal(ctx):
+            if Proximal.is_set(ctx):
                 ctx.config_as(Proximal).add_gradient(ctx)
             if (length := objective.settings.clip_norm) is not None:
                 gradients = [gradient for _, _, gradient in ctx.gradients()]
@@ -153,10 +153,6 @@ class Stepper:
 def log_mean_loss(ctx: Context, losses: list[float], sizes: list[int]) -> None:
     summed = sum(loss * size for loss, size in zip(losses, sizes, strict=True))
     ctx.log("train_loss", summed / sum(sizes))
-
-
-def _is_proximal(ctx: Context) -> bool:
-    return bool(ctx.config.get("mu"))
 
 
 def _has_own_backward(term: Term) -> bool:

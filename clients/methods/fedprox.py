@@ -9,7 +9,12 @@ from clients.context import Context
 class Proximal:
     mu: float = 0.0
 
+    @staticmethod
+    def is_set(ctx: Context) -> bool:
+        """Each step asks, and this is quicker than `config_as`."""
+        return bool(ctx.config.get("mu"))
+
     def add_gradient(self, ctx: Context) -> None:
-        for name, w_k, gradient in ctx.gradients() if self.mu else ():
+        for name, w_k, gradient in ctx.gradients():
             if name in ctx.received:
                 gradient.add_(w_k - ctx.received[name], alpha=float(self.mu))
