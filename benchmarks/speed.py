@@ -2,8 +2,11 @@
 
 import argparse
 import importlib.util
+import shutil
 import subprocess
 from collections import defaultdict
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -11,8 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from benchmarks.turns import take_turns
 from benchmarks.watch import ROOT, Watched, scratch, watch
-from benchmarks.workloads import WORKERS, WORKLOADS, Result, Task
+from benchmarks.workloads import READY, WORKERS, WORKLOADS, Result, Task
 from flwr_baselines.datasets.cifar import cifar10
 from flwr_baselines.datasets.folder import folder as image_folder
 from flwr_baselines.datasets.npz import npz
@@ -43,18 +47,14 @@ def prepare(folder: Path, arrays: dict[str, Any], names: list[str]) -> None:
         task.partition_file.write_text(Partition(shares, dealt[0][:0]).to_json())
 
 
-def contend(
-    task: Task, module: str, overrides: list[str], root: Path = ROOT
-) -> tuple[Result, Watched]:
+def contend(task: Task, module: str, overrides: list[str]) -> tuple[Result, Watched]:
     on_cpu, launcher = task.workload.device == "cpu", []
     if module == CONTENDERS["pfl"][0]:
         # Under this launcher pfl gives each process a GPU of its own.
         launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={WORKERS if on_cpu else 1}"]
         launcher.append("--master-addr=127.0.0.1")
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if on_cpu else {}
-    watched = watch(
-        [*launcher, "-m", module, task.name, task.folder, *overrides], 3, root, **hidden
-    )
+    watched = watch([*launcher, "-m", module, task.name, task.folder, *overrides], 3, **hidden)
     return Result.find(watched.output), watched
 
 
@@ -63,8 +63,8 @@ def seconds_per_round(task: Task, result: Result) -> float:
     return (timed[-1] - timed[0]) / (len(timed) - 1)
 
 
-def measure(task: Task, contender: str, root: Path) -> dict[str, float | None]:
-    result, watched = contend(task, *CONTENDERS[contender], root)
+def measure(task: Task, contender: str) -> dict[str, float | None]:
+    result, watched = contend(task, *CONTENDERS[contender])
     return {
         "round": seconds_per_round(task, result),
         "first": result.round_ends[0] - watched.started,
@@ -77,7 +77,38 @@ def checked_out(commit: str, folder: Path) -> Path:
     archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit])
     folder.mkdir()
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    shutil.copytree(ROOT / "benchmarks", folder / "benchmarks", dirs_exist_ok=True)
     return folder
+
+
+def compare(tasks: list[Task], contenders: list[str], repeats: int, earlier: Path) -> None:
+    """The working tree and an earlier commit, in pairs of runs that take turns."""
+    columns = ["s/round", "earlier", "÷ earlier", "range", "peak PSS", "earlier", "same weights"]
+    print(f"\n| | {' | '.join(columns)} |\n{'|---' * (len(columns) + 1)}|")
+    for task, contender in product(tasks, contenders):
+        module, overrides = CONTENDERS[contender]
+        arguments = ["-m", module, task.name, task.folder, *overrides]
+        seconds, memory, hashes = defaultdict(list), defaultdict(list), set()
+        for repeat in range(repeats):
+            roots = [earlier, ROOT] if repeat % 2 else [ROOT, earlier]
+            players = take_turns(arguments, roots, READY, CUDA_VISIBLE_DEVICES="")
+            for root, player in zip(roots, players, strict=True):
+                result = Result.find(player.output)
+                by_own_clock = replace(
+                    result, round_ends=[*map(player.clock_at, result.round_ends)]
+                )
+                seconds[root].append(seconds_per_round(task, by_own_clock))
+                memory[root].append(player.peak_megabytes)
+                hashes.add((result.summary or {})["weights_sha256"])
+        ratios = np.divide(seconds[ROOT], seconds[earlier])
+        cells = [
+            *(f"{median(seconds[root]):.3f}" for root in (ROOT, earlier)),
+            f"{np.median(ratios):.3f}",
+            f"{ratios.min():.3f}–{ratios.max():.3f}",
+            *(f"{median(memory[root]):,.0f} MB" for root in (ROOT, earlier)),
+            "yes" if len(hashes) == 1 else "no",
+        ]
+        print(f"| {task.name}, {contender} | {' | '.join(cells)} |", flush=True)
 
 
 def report(name: str, runs: dict[str, list[dict[str, float | None]]]) -> None:
@@ -114,7 +145,9 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
     parser.add_argument("--contenders", nargs="+", default=list(CONTENDERS), choices=CONTENDERS)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--beside", metavar="COMMIT", help="also time our rows at that commit")
+    parser.add_argument(
+        "--beside", metavar="COMMIT", help="time our rows in turns with that commit"
+    )
     options = parser.parse_args()
     if "pfl" in options.contenders and not importlib.util.find_spec("pfl"):
         print('pfl is left out; `pip install ".[benchmark]"` brings it.')
@@ -123,16 +156,16 @@ def main() -> None:
     cifar = image_folder(str(Path(options.data).resolve())) if options.data else cifar10(None)
     with scratch() as folder:
         prepare(folder, dict(cifar.arrays), list(WORKLOADS))
-        earlier = options.beside and checked_out(options.beside, folder / "earlier")
-        for name in options.workloads:
+        if options.beside:
+            tasks = [Task(name, folder) for name in options.workloads]
+            ours = [each for each in options.contenders if CONTENDERS[each][0] == _OURS]
+            compare(tasks, ours, options.repeats, checked_out(options.beside, folder / "earlier"))
+            options.contenders = [each for each in options.contenders if each not in ours]
+        for name in options.workloads if options.contenders else ():
             runs = defaultdict(list)
             for _ in range(options.repeats):
                 for contender in options.contenders:
-                    roots = {contender: ROOT}
-                    if earlier and CONTENDERS[contender][0] == _OURS:
-                        roots[f"{contender} at {options.beside}"] = earlier
-                    for row, root in roots.items():
-                        runs[row].append(measure(Task(name, folder), contender, root))
+                    runs[contender].append(measure(Task(name, folder), contender))
             report(name, runs)
 
 

@@ -48,17 +48,15 @@ def quiet_environment() -> Iterator[dict[str, str]]:
         }
 
 
-def watch(
-    arguments: Sequence[object], every: float, root: Path = ROOT, **variables: str
-) -> Watched:
+def watch(arguments: Sequence[object], every: float, **variables: str) -> Watched:
     """`python ARGUMENTS`. A look at the memory costs some milliseconds, so `every` is a trade."""
     command = [sys.executable, *map(str, arguments)]
     with quiet_environment() as environment, tempfile.TemporaryFile("w+") as log:
         started, memory = time.time(), []
         environment |= variables
-        with psutil.Popen(command, cwd=root, env=environment, stdout=log, stderr=log) as process:
+        with psutil.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log) as process:
             while process.poll() is None:
-                memory.append((time.time(), _pss(process)))
+                memory.append((time.time(), pss(process)))
                 with suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
                     process.wait(every)
         log.seek(0)
@@ -67,7 +65,7 @@ def watch(
         return Watched(log.read(), started, memory)
 
 
-def _pss(root: psutil.Process) -> int:
+def pss(root: psutil.Process) -> int:
     total = 0
     with suppress(psutil.Error):
         for process in (root, *root.children(recursive=True)):

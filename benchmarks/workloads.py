@@ -16,6 +16,7 @@ from partitions import Partition
 WORKERS = 2
 LR = 0.03
 MEAN, STD = (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)
+READY = "The timed rounds begin."
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import flwr_baselines
-from benchmarks.workloads import LR, MEAN, STD, WORKERS, Result, Task
+from benchmarks.workloads import LR, MEAN, READY, STD, WORKERS, Result, Task
 from flwr_baselines.config.loader import parse_overrides
 
 
@@ -30,6 +30,8 @@ def main(task: Task) -> None:
     def note(line: dict[str, Any]) -> None:
         # The last round is followed by the one evaluation, which no contender is timed on.
         ends.append(ends[-1] + line["seconds"] if "test_accuracy" in line else time.time())
+        if len(ends) == workload.warm_up:
+            print(READY, flush=True)
 
     with tempfile.TemporaryDirectory() as out:
         overrides = parse_overrides(sys.argv[3:])
