@@ -76,6 +76,10 @@ def private_ray(cpus: int) -> Iterator[None]:
         assert clearer.stdin is not None
         for child in set(psutil.Process().children()) - set(others):
             with suppress(psutil.NoSuchProcess):
+                if _is_log_monitor(child):
+                    child.kill()
+                    child.wait()
+                    continue
                 for process in (child, *child.children(recursive=True)):
                     clearer.stdin.write(b"%d\n" % process.pid)
                     _warn_if_store_on_disk(process)
@@ -112,6 +116,11 @@ def _warn_if_store_on_disk(process: psutil.Process) -> None:
                 "slower. In Docker, raise --shm-size to a third of the memory.",
                 place,
             )
+
+
+def _is_log_monitor(process: psutil.Process) -> bool:
+    """It polls the logs ten times a second for a driver that wants none, and has no switch."""
+    return any(argument.endswith("log_monitor.py") for argument in process.cmdline())
 
 
 @contextmanager

@@ -34,6 +34,7 @@ def test_sigterm_to_every_process_at_once_leaves_a_checkpoint_and_nothing_else()
         lines = [member.cmdline() for member in family]
         (folder,) = {Path(line[-1]) for line in lines if "janitor.py" in "".join(line)}
         assert folder.is_dir()
+        assert not any("log_monitor" in "".join(line) for line in lines)
         for member in (run, *family):
             member.terminate()
         ends(run, 130)
