@@ -1,8 +1,7 @@
 """Whether an update may enter the average."""
 
+import math
 from collections.abc import Mapping
-
-import torch
 
 from clients.protocol import Tensors, Update
 from clients.vector import as_vector, changing, float_sums, same_form
@@ -54,7 +53,7 @@ def first_not_finite(tensors: Tensors, before: Tensors | None = None) -> str | N
     if (packed := as_vector(tensors)) is not None and packed.known_finite:
         return None
     sums = float_sums(tensors)
-    if not sums or torch.stack([total.to(sums[0].device) for total in sums]).isfinite().all():
+    if not sums or math.isfinite(sum((each.to(sums[0].device) for each in sums[1:]), sums[0])):
         return None
     for name, tensor in changing(tensors).items():
         odd = ~tensor.isfinite()

@@ -80,7 +80,9 @@ class Stack:
         self._train(clients[order[0]], [turn.ctx for turn in turns])
         results = {}
         for slot, (k, turn) in enumerate(zip(order, turns, strict=True)):
-            write_tensors(self._model, {name: self._storage[name][slot] for name in moving})
+            write_tensors(
+                self._model, {name: self._storage[name][slot] for name in moving}, holder.entries
+            )
             results[k] = turn.finish()
         return [results[k] for k in range(len(clients))]
 

@@ -85,6 +85,15 @@ def test_a_write_after_the_finite_check_is_found():
     assert first_not_finite(packed) == "b"
 
 
+@pytest.mark.parametrize(
+    ("a", "b", "culprit"),
+    [(3e38, 3e38, None), (torch.inf, -torch.inf, "a"), (1.0, torch.nan, "b"), (1.0, 2.0, None)],
+)
+def test_sums_that_overflow_or_cancel_do_not_mislead_the_finite_check(a, b, culprit):
+    tensors = {"a": torch.tensor([a]), "b": torch.tensor([b], dtype=torch.bfloat16)}
+    assert first_not_finite(tensors) == first_not_finite(Vector.copy_of(tensors)) == culprit
+
+
 def test_the_weights_can_be_saved_and_copied_as_any_dictionary():
     weights = FedAvg(tiny.start_model(), clients=1).weights
     torch.save(weights, "w.pt")

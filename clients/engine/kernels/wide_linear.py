@@ -52,7 +52,9 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> Any:
         inputs, weight = ctx.saved_tensors
         of_inputs, of_weight = ctx.needs_input_grad
+        # `apply` inspects the signature each time, and only a second derivative needs it.
+        product = _Product.apply if torch.is_grad_enabled() else _Product.forward
         return (
-            _Product.apply(gradient, weight.T) if of_inputs else None,
-            _Product.apply(gradient.T, inputs.contiguous().T) if of_weight else None,
+            product(gradient, weight.T) if of_inputs else None,
+            product(gradient.T, inputs.contiguous().T) if of_weight else None,
         )

@@ -88,3 +88,16 @@ def test_the_wide_linear_layer_has_the_plain_ones_gradients(examples):
         for each in (copy.deepcopy(model), plain)
     )
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("examples", [1, 10])
+def test_the_wide_linear_layer_has_the_plain_ones_second_derivatives(examples):
+    plain, inputs = nn.Linear(512, 512), torch.randn(examples, 512, requires_grad=True)
+    route_wide_layers(routed := copy.deepcopy(plain))
+
+    def of_penalty(layer):
+        loss = layer(inputs).square().sum()
+        slopes = torch.autograd.grad(loss, [inputs, layer.weight], create_graph=True)
+        return torch.autograd.grad(sum(s.square().mean() for s in slopes), [inputs, layer.weight])
+
+    torch.testing.assert_close(of_penalty(routed), of_penalty(plain), rtol=1e-4, atol=1e-5)
