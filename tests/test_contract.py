@@ -106,14 +106,16 @@ def test_a_run_interrupted_within_a_round_resumes_to_the_same_result(name, monke
     [
         pytest.param(name, marks=() if name == "fedavg" else pytest.mark.slow)
         for name in registry.METHODS
-        if name != "mimelite"  # It overshoots at this rate: see the next test.
     ],
 )
-def test_one_word_is_enough_to_learn_the_quickstart(name):
+def test_one_word_is_enough_to_learn_the_quickstart(name, request):
+    if name == "mimelite":
+        reason = "It overshoots at this rate, and ends above the bar only by luck."
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=False))
     overrides = {"strategy": name, "runtime.engine": "local", "rounds": 20, "evaluation.every": 0}
     if name == "fedbn":
         overrides["model"] = "lenet_norm"
-    if name in ("fedsam", "qffl"):
+    if name in ("fedsam", "mimelite", "qffl"):
         del overrides["rounds"]  # Their steps are shorter, so they get the quickstart's 50.
     if name == "fedasync":
         overrides["rounds"] = 200  # Each is one update, where the others have ten.
@@ -123,8 +125,6 @@ def test_one_word_is_enough_to_learn_the_quickstart(name):
 
 @pytest.mark.slow
 def test_mimelite_learns_the_quickstart_and_keeps_it_with_less_momentum():
-    """Where the default's run ends after its collapse depends on the processor's rounding."""
-
     def accuracies(out, **keys):
         overrides = {"strategy": {"name": "mimelite", **keys}, "runtime.engine": "local"}
         flwr_baselines.run("quickstart", out, overrides=overrides, progress=False)
