@@ -68,9 +68,19 @@ def cut_as_drawn(images: Tensor, cuts: Tensor, crop: Crop) -> Tensor:
 
 def _padded_rows(images: Tensor, crop: Crop) -> Tensor:
     pad, across = crop.padding, crop.padding * images.shape[1]
+    if crop.reflect and images.is_cpu and pad < min(images.shape[2:]):
+        return _reflected_rows(images.permute(0, 2, 3, 1), pad)
     if crop.reflect:
         return functional.pad(images, [pad] * 4, "reflect").permute(0, 2, 3, 1).flatten(2)
     return functional.pad(images.permute(0, 2, 3, 1).flatten(2), (across, across, pad, pad))
+
+
+def _reflected_rows(pixels: Tensor, pad: int) -> Tensor:
+    """Reflection padding by block copies. On a CPU, torch's own copies one pixel at a time."""
+    left, right = pixels[:, :, 1 : pad + 1].flip(2), pixels[:, :, -pad - 1 : -1].flip(2)
+    rows = torch.cat([part.flatten(2) for part in (left, pixels, right)], dim=2)
+    above, below = rows[:, 1 : pad + 1].flip(1), rows[:, -pad - 1 : -1].flip(1)
+    return torch.cat([above, rows, below], dim=1)
 
 
 def _corners(padding: int, count: int, rng: np.random.Generator) -> NDArray[np.int64]:
