@@ -88,9 +88,8 @@ def keep_freed_memory() -> None:
     """glibc returns each step's activations to the kernel, and the next step faults them in."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        # The larger takes in a ResNet's flat vectors too, but glibc before 2.35 refuses it.
-        for threshold in (2**25, 2**28):
-            libc.mallopt(_M_MMAP_THRESHOLD, threshold)
+        # A higher threshold would take in a ResNet's flat vectors: 700 MB for a gain of 1%.
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**29)
 
 
