@@ -68,7 +68,8 @@ def _data_rules(saved: dict[str, Any], config: Config, backend: Backend) -> int:
 
 def with_best_restored(saved: Progress, folder: RunFolder, device: torch.device) -> Progress:
     """A finished run has a second copy of a best model that its checkpoints have lost."""
-    if saved.best and not saved.best_weights and folder.summary_file.exists():
+    is_lost = saved.weights and not saved.best_weights  # Some methods have no global model.
+    if is_lost and saved.best and folder.summary_file.exists():
         with suppress(OSError, SafetensorError, KeyError):
             if folder.summary()["best"]["round"] == saved.best["round"]:
                 found = load(folder.best_file.read_bytes())
