@@ -1,13 +1,12 @@
 """Count the tensor operations that a steady round of `fedadam` issues outside graph replays.
 
-Each costs the host some microseconds, however fast the GPU is. Without a GPU, tapes stand in for
-the graphs. Views launch nothing, and are counted apart.
+Each costs the host some microseconds, however fast the GPU is. Views launch nothing, and are
+counted apart. Without a GPU, it counts what `benchmarks.host` times.
 """
 
 import argparse
-import tempfile
 from collections import Counter
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,13 +16,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import flwr_baselines
-from benchmarks.tape import as_on_a_gpu
+from benchmarks.host import STEADY_ROUND, narrow_fedadam, run_rounds, without_replays
 from benchmarks.watch import scratch
 from benchmarks.workloads import write_generated_images
 
 TARGET = 200
-# By then each graph has had its warm-up, and has been recorded.
-_STEADY_ROUND = 3
 _READS = (Tensor.tolist, Tensor.item, Tensor.__bool__, Tensor.__float__, Tensor.__int__, Tensor.cpu)
 
 
@@ -59,26 +56,19 @@ class _Waits(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-class _Counted(Exception):
-    pass
-
-
 def steady_round(config: flwr_baselines.Config) -> Count:
     """From the end of one round to the end of the next, so the server's part is in it."""
     count = Count()
-    with ExitStack() as counting, tempfile.TemporaryDirectory() as out:
+    with ExitStack() as counting:
 
-        def on_round(line: dict[str, Any]) -> None:
-            if line["round"] == _STEADY_ROUND - 1:
+        def on_round(number: int) -> None:
+            if number == STEADY_ROUND - 1:
                 counting.enter_context(_Operations(count))
                 counting.enter_context(_Waits(count))
-            elif line["round"] == _STEADY_ROUND:
+            elif number == STEADY_ROUND:
                 counting.close()
-                raise _Counted
 
-        quiet = {"rounds": 100, "evaluation.every": 0, "checkpoint.every": 100, "runtime": "local"}
-        with suppress(_Counted):
-            flwr_baselines.run(config, out, overrides=quiet, progress=False, on_round=on_round)
+        run_rounds(config, STEADY_ROUND, on_round)
     return count
 
 
@@ -87,11 +77,11 @@ def main() -> None:
     parser.add_argument("--lanes", type=int, default=10, help="0 counts the plain path")
     lanes = parser.parse_args().lanes
     on_gpu = torch.cuda.is_available()
-    with scratch() as folder, nullcontext() if on_gpu else as_on_a_gpu():
-        data = {"name": "npz", "root": write_generated_images(folder / "data.npz")}
-        keys = {"data": data, "runtime.lanes": lanes}
-        count = steady_round(flwr_baselines.load_config("fedadam", keys))
-    print(f"On {torch.cuda.get_device_name() if on_gpu else 'tapes'}, with {lanes} lanes:")
+    with scratch() as folder, nullcontext() if on_gpu else without_replays():
+        config = narrow_fedadam(write_generated_images(folder / "data.npz"))
+        keys = {"runtime": {"device": "auto", "lanes": lanes}}
+        count = steady_round(flwr_baselines.load_config(config, keys))
+    print(f"On {torch.cuda.get_device_name() if on_gpu else 'a CPU'}, with {lanes} lanes:")
     print(", ".join(f"{number} {name}" for name, number in count.by_name.most_common()))
     print(
         f"{count.operations} operations outside replays (target: at most {TARGET}), "

@@ -1,6 +1,6 @@
 """What the transforms cost: time on ResNet-18's vectors beside a round's, and waits for a device.
 
-Without a GPU, tapes stand in for the graphs while the waits are counted.
+Without a GPU, replays are left out while the waits are counted.
 """
 
 import argparse
@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 import flwr_baselines
+from benchmarks.host import without_replays
 from benchmarks.operations import steady_round
-from benchmarks.tape import as_on_a_gpu
 from benchmarks.watch import scratch
 from benchmarks.workloads import write_generated_images
 from clients import Update
@@ -58,7 +58,7 @@ def main() -> None:
         base = flwr_baselines.load_config("fedadam", {"data": data, "evaluation.every": 0})
         if only != "waits":
             _time(flwr_baselines.load_config(base, {"runtime.device": "cpu"}))
-        with nullcontext() if torch.cuda.is_available() else as_on_a_gpu():
+        with nullcontext() if torch.cuda.is_available() else without_replays():
             for name in names if only != "time" else ():
                 small = _SECTIONS[name] | {"model": "lenet", "runtime.lanes": 2}
                 waits = [

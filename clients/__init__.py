@@ -45,6 +45,7 @@ from clients.terms import Term
 from clients.transforms.attacks import Alie, Backdoor, Ipm, LabelFlip, Noise, SignFlip
 from clients.transforms.base import Attack, Compressor, Passage, Transform
 from clients.transforms.compressors import Float16, Quantise, RandK, Sign, TopK
+from clients.update_stack import UpdateStack
 from clients.weights import Layout, Role
 
 __all__ = [
@@ -114,6 +115,7 @@ __all__ = [
     "TopK",
     "Transform",
     "Update",
+    "UpdateStack",
     "cross_entropy",
     "features_and_logits",
     "features_by_class",

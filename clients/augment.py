@@ -1,7 +1,7 @@
 """Augmentation and normalisation of whole batches of N×C×H×W images, channels-last."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -27,26 +27,14 @@ class Crop:
         self.padding, self.reflect = padding, reflect
 
     def __call__(self, images: Tensor, rng: np.random.Generator) -> Tensor:
-        count, channels, height, width = images.shape
-        # With a row's pixels and channels as one axis, a crop copies whole runs of bytes.
-        padded = _padded_rows(images, self)
-        top, left = _corners(self.padding, count, rng)[..., None]
-        lines = np.arange(count)[:, None] * padded.shape[1] + top + np.arange(height)
-        starts = lines * padded.shape[2] + left * channels
-        cut = _select(padded.flatten().unfold(0, width * channels, 1), starts.ravel())
-        return cut.reshape(count, height, width, channels).permute(0, 3, 1, 2)
+        return _cropped(images, _corners(self.padding, len(images), rng), self)
 
 
 class CropFlip(Crop):
     """`Crop`, then mirror each image with probability one half."""
 
     def __call__(self, images: Tensor, rng: np.random.Generator) -> Tensor:
-        pixels = super().__call__(images, rng).permute(0, 2, 3, 1)
-        chosen = np.flatnonzero(_mirrored(len(images), rng))
-        both = torch.cat([pixels, _select(pixels, chosen).flip(2)])
-        order = np.arange(len(images))
-        order[chosen] = np.arange(len(images), len(both))
-        return _select(both, order).permute(0, 3, 1, 2)
+        return _flipped(super().__call__(images, rng), _mirrored(len(images), rng))
 
 
 def draw_cuts(crop: Crop, count: int, rng: np.random.Generator) -> NDArray[np.int64]:
@@ -56,14 +44,39 @@ def draw_cuts(crop: Crop, count: int, rng: np.random.Generator) -> NDArray[np.in
     return np.stack([top, left, mirrored], axis=1)
 
 
+def crop_as_drawn(images: Tensor, cuts: NDArray[np.int64], crop: Crop) -> Tensor:
+    """The same images as from `crop`, given what `draw_cuts` has drawn for them."""
+    cropped = _cropped(images, cuts[:, :2].T, crop)
+    return _flipped(cropped, cuts[:, 2]) if isinstance(crop, CropFlip) else cropped
+
+
 def cut_as_drawn(images: Tensor, cuts: Tensor, crop: Crop) -> Tensor:
-    """The same images as from `crop`, by operations that do not depend on the values drawn."""
+    """`crop_as_drawn` for a CUDA graph: its operations do not depend on the values drawn."""
     count, channels, height, width = images.shape
     padded = _padded_rows(images, crop).unflatten(2, (-1, channels))
     each, down, across = (torch.arange(n, device=images.device) for n in (count, height, width))
     top, left, mirrored = cuts.split(1, dim=1)
     rows, columns = top + down, left + torch.where(mirrored > 0, width - 1 - across, across)
     return padded[each[:, None, None], rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2)
+
+
+def _cropped(images: Tensor, corners: NDArray[np.int64], crop: Crop) -> Tensor:
+    count, channels, height, width = images.shape
+    # With a row's pixels and channels as one axis, a crop copies whole runs of bytes.
+    padded = _padded_rows(images, crop)
+    top, left = corners[..., None]
+    lines = np.arange(count)[:, None] * padded.shape[1] + top + np.arange(height)
+    starts = lines * padded.shape[2] + left * channels
+    cut = _select(padded.flatten().unfold(0, width * channels, 1), starts.ravel())
+    return cut.reshape(count, height, width, channels).permute(0, 3, 1, 2)
+
+
+def _flipped(images: Tensor, mirrored: NDArray[Any]) -> Tensor:
+    pixels, chosen = images.permute(0, 2, 3, 1), np.flatnonzero(mirrored)
+    both = torch.cat([pixels, _select(pixels, chosen).flip(2)])
+    order = np.arange(len(images))
+    order[chosen] = np.arange(len(images), len(both))
+    return _select(both, order).permute(0, 3, 1, 2)
 
 
 def _padded_rows(images: Tensor, crop: Crop) -> Tensor:

@@ -16,7 +16,7 @@ from clients import protocol
 from clients.context import Backward, Context
 from clients.engine.step import Stepper
 from clients.engine.turn import Turn, score
-from clients.examples import Batch, Examples
+from clients.examples import Batch, Examples, with_labels_on
 from clients.features import evaluating, features_and_logits
 from clients.losses import weighted_by_class
 from clients.outputs import logits_of
@@ -73,9 +73,11 @@ class Client(NumPyClient):
         scoring: Scoring | None = None,
     ) -> None:
         self.model = model
-        self.data = data
-        self.holdout = holdout
-        self.test = test
+        # Batches are made where the labels are, so the inputs can stay on the host.
+        device = next((parameter.device for parameter in model.parameters()), None)
+        self.data = with_labels_on(device, data)
+        self.holdout = with_labels_on(device, holdout)
+        self.test = with_labels_on(device, test)
         self.client_id = client_id
         self.settings = settings or LocalTraining()
         self.seed = seed

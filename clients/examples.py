@@ -1,9 +1,10 @@
 """A client's examples, and the batches cut from them."""
 
+import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,12 +13,14 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from clients.augment import Crop, CropFlip, Normalise
 from clients.batch import Batch, Inputs, for_each, tensors_in
 from clients.settings import LocalTraining
 from clients.tasks.base import Task
 from clients.tasks.classification import Classification
 from clients.vector import send
 
+E = TypeVar("E")
 Augmentation = Callable[[Tensor, np.random.Generator], Tensor]
 
 # Batches are prepared this many input values at a time: few calls, and bounded memory.
@@ -53,7 +56,7 @@ class Examples:
 
     def in_order(self, batch_size: int) -> Iterator[Batch]:
         """Every example once, not augmented."""
-        rows = _rows(self, np.arange(len(self)))
+        rows = own_rows(self)
         for start in range(0, len(self), batch_size):
             yield self._take(rows[start : start + batch_size], None)
 
@@ -62,8 +65,9 @@ class Examples:
         return islice(self._epochs(settings, rng), settings.max_steps)
 
     def _epochs(self, settings: LocalTraining, rng: np.random.Generator) -> Iterator[Batch]:
-        size = settings.batch_size
-        for rows, augment_rng in shuffled_bulks(self, settings, rng):
+        size, (order_rng, augment_rng) = settings.batch_size, rng.spawn(2)
+        bulk = bulk_size(self, size)
+        for rows in shuffled_bulks(own_rows(self), bulk, settings.epochs, order_rng):
             if not is_uniform(self):
                 starts = range(0, len(rows), size)
                 yield from (self._take(rows[start : start + size], augment_rng) for start in starts)
@@ -91,9 +95,33 @@ class Examples:
         return Batch(inputs, labels)
 
 
+def with_labels_on(device: torch.device | None, examples: E) -> E:
+    """Examples on the host, changed so that their batches come on that GPU."""
+    if device is None or device.type == "cpu":
+        return examples
+    if not isinstance(examples, Examples) or not examples.labels.is_cpu:
+        return examples
+    moved = copy.copy(examples)  # A subclass may have a constructor of its own.
+    object.__setattr__(moved, "labels", examples.labels.to(device))
+    return moved
+
+
 def is_uniform(examples: Examples) -> bool:
     """That the inputs of every batch are one tensor, with rows of one shape."""
     return isinstance(examples.inputs, Tensor) and examples.lengths is None
+
+
+def has_known_pipeline(examples: Examples) -> bool:
+    """Whether its batches can be drawn ahead, and then made in other ways with the same result.
+
+    A user's augmentation or preparation is code that must run for each batch.
+    """
+    return (
+        type(examples) is Examples
+        and is_uniform(examples)
+        and type(examples.prepare) is Normalise
+        and (examples.augment is None or type(examples.augment) in (Crop, CropFlip))
+    )
 
 
 def predict_by_batch(
@@ -105,7 +133,7 @@ def predict_by_batch(
         batches = examples.in_order(batch_size)
         return torch.cat([task._condensed(predict(batch), batch.labels) for batch in batches])
     # Most of a batch of texts would be padding, so each goes in pieces of like length.
-    rows, pieces = _rows(examples, np.arange(len(examples))), []
+    rows, pieces = own_rows(examples), []
     for own in np.split(rows, range(batch_size, len(rows), batch_size)):
         order = np.argsort(lengths[own], kind="stable")
         alike = replace(examples, indices=own[order]).in_order(_TEXTS_AT_ONCE)
@@ -120,15 +148,18 @@ def bulk_size(examples: Examples, batch_size: int) -> int:
 
 
 def shuffled_bulks(
-    examples: Examples, settings: LocalTraining, rng: np.random.Generator
-) -> Iterator[tuple[NDArray[np.int64], np.random.Generator]]:
-    """A round's rows of the dataset, some batches at a time, and the augmentation's generator."""
-    bulk = bulk_size(examples, settings.batch_size)
-    order_rng, augment_rng = rng.spawn(2)
-    for _ in range(settings.epochs):
-        rows = _rows(examples, order_rng.permutation(len(examples)))
+    rows: NDArray[np.int64], bulk: int, epochs: int, rng: np.random.Generator
+) -> Iterator[NDArray[np.int64]]:
+    """A client's rows of the dataset in the order of a round's steps, `bulk` at a time."""
+    for _ in range(epochs):
+        shuffled = rows[rng.permutation(len(rows))]
         for start in range(0, len(rows), bulk):
-            yield rows[start : start + bulk], augment_rng
+            yield shuffled[start : start + bulk]
+
+
+def own_rows(examples: Examples) -> NDArray[np.int64]:
+    rows: NDArray[np.int64] = _rows(examples, np.arange(len(examples)))
+    return rows
 
 
 def class_counts(examples: Examples) -> Tensor:

@@ -13,7 +13,7 @@ import torch
 from flwr import common
 from flwr.common import FitRes, NDArrays, Parameters, Scalar
 
-from clients.vector import Frozen, Tensors, changing, frozen_in, to_device
+from clients.vector import Frozen, Tensors, changing, changing_bytes, frozen_in, to_device
 from clients.weights import Layout, pack
 
 # Keys of Flower's property, config and metrics dictionaries.
@@ -34,23 +34,39 @@ _BFLOAT16 = "bfloat16_arrays"
 
 
 def generator(
-    seed: int, purpose: str, server_round: int = 0, client_id: int = 0
+    seed: int, purpose: str, server_round: int = 0, client_id: int = 0, child: int | None = None
 ) -> np.random.Generator:
-    """The source of every random draw. Nothing is shared, so order of execution cannot matter."""
-    key = (zlib.crc32(purpose.encode()), server_round, client_id)
+    """The source of every random draw. Nothing is shared, so order of execution cannot matter.
+
+    With `child`, it is the generator that `spawn` would give in that place, made in one go.
+    """
+    key: tuple[int, ...] = (zlib.crc32(purpose.encode()), server_round, client_id)
+    if child is not None:
+        key += (child,)
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
 
 
 def seed_globals(rng: np.random.Generator, device: torch.device) -> None:
     """Seed the generators that take no argument: dropout's, and those of a user's code."""
-    seed = int(rng.integers(2**63))
+    seed_host_generators(seed := draw_seed(rng))
+    seed_gpu_generator(seed, device)
+
+
+def draw_seed(rng: np.random.Generator) -> int:
+    return int(rng.integers(2**63))
+
+
+def seed_host_generators(seed: int) -> None:
     # torch.manual_seed also visits every other backend, which costs as much as a small step.
     torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+def seed_gpu_generator(seed: int, device: torch.device) -> None:
     if device.type == "cuda":
         with torch.cuda.device(device):
             torch.cuda.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
 
 
 @dataclass(frozen=True)
@@ -117,7 +133,7 @@ class Failure:
 
 
 def bytes_in(message: Instruction | Update) -> int:
-    return sum([t.nbytes for t in (*changing(message.tensors).values(), *message.extras.values())])
+    return changing_bytes(message.tensors) + sum(t.nbytes for t in message.extras.values())
 
 
 def to_messages(

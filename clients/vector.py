@@ -7,61 +7,24 @@ Frozen tensors lie apart, in one `Frozen` that all of a process's vectors refer 
 """
 
 import hashlib
-import math
 import operator
+import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, lru_cache, reduce
-from itertools import groupby
-from typing import Any, Self
+from functools import cached_property, reduce
+from typing import Any, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
 
+from clients.packing import Packing, packing_of
+
+T = TypeVar("T")
 Tensors = dict[str, Tensor]
 Rule = Callable[..., Sequence[Tensor]]
-Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 
-# In elements. Libraries choose their kernels by alignment, up to 256 bytes.
-_ALIGNMENT = 128
 # A CPU is bound by memory, not by launches, so it goes in blocks that stay in its cache.
 _CPU_BLOCK = 2**16
-
-
-class Packing:
-    """Where each of some tensors lies in a flat vector. Each is contiguous."""
-
-    def __init__(self, shapes: Shapes) -> None:
-        self.shapes, self.size = shapes, 0
-        self.slots: dict[str, tuple[tuple[int, ...], list[int], int]] = {}
-        for name, shape in shapes:
-            strides = [math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape))]
-            self.slots[name] = shape, strides, self.size
-            self.size += _ALIGNMENT * max(math.ceil(math.prod(shape) / _ALIGNMENT), 1)
-        self._positions = {name: position for position, name in enumerate(self.slots)}
-
-    def __reduce__(self) -> Any:
-        return _packing, (self.shapes,)
-
-    def range_of(self, inner: "Packing") -> slice | None:
-        """Where those tensors lie here, if they follow one another in the same order."""
-        first = inner.shapes[0][0]
-        position = self._positions.get(first, len(self.shapes))
-        if self.shapes[position : position + len(inner.shapes)] != inner.shapes:
-            return None
-        return slice(start := self.slots[first][2], start + inner.size)
-
-    def views(self, flat: Tensor) -> Tensors:
-        start = flat.storage_offset()
-        return {
-            name: flat.as_strided(shape, strides, start + offset)
-            for name, (shape, strides, offset) in self.slots.items()
-        }
-
-
-@lru_cache(maxsize=256)
-def _packing(shapes: Shapes) -> Packing:
-    return Packing(shapes)
 
 
 Part = tuple[Packing, Tensor]
@@ -73,7 +36,7 @@ class Vector(dict[str, Tensor]):
     ) -> None:
         super().__init__(views)
         self.frozen = frozen
-        self._parts, self._names, self._views = list(parts), list(self), list(self.values())
+        self._parts, self._names, self._views = list(parts), list(views), list(views.values())
         self._finite_at: list[int] | None = None
 
     def __reduce__(self) -> Any:
@@ -84,10 +47,10 @@ class Vector(dict[str, Tensor]):
     def over(
         cls, names: Iterable[str], parts: Sequence[Part], frozen: "Frozen | None" = None
     ) -> Self:
-        views: Tensors = dict(frozen or {})
-        for packing, flat in parts:
-            views |= packing.views(flat)
-        return cls({name: views[name] for name in names}, parts, frozen)
+        """Those names, as views of the flat vectors or as tensors of `frozen`."""
+        if cls is Vector:
+            return cast(Self, _WithoutViews(dict.fromkeys(names, _NO_VIEW), parts, frozen))
+        return cls(_views(names, parts, frozen), parts, frozen)
 
     @classmethod
     def copy_of(
@@ -102,7 +65,7 @@ class Vector(dict[str, Tensor]):
             kinds[tensor.dtype, tensor.device].append((name, tuple(tensor.shape)))
         parts = []
         for (dtype, device), shapes in kinds.items():
-            packing = _packing(tuple(shapes))
+            packing = packing_of(tuple(shapes))
             parts.append((packing, torch.zeros(packing.size, dtype=dtype, device=device)))
         vector = cls.over(tensors, parts)
         copy_into(vector, tensors)
@@ -134,13 +97,17 @@ class Vector(dict[str, Tensor]):
 
     def only(self, names: Collection[str]) -> "Vector":
         """Those of the tensors that are not frozen, over the same memory."""
-        wanted, parts = set(names).difference(self.frozen or ()), []
-        for packing, flat in self._parts:
-            for kept, run in groupby(packing.shapes, lambda entry: entry[0] in wanted):
-                if kept:
-                    inner = _packing(tuple(run))
-                    parts.append((inner, flat[packing.range_of(inner)]))
-        return Vector({name: view for name, view in self.items() if name in wanted}, parts)
+        wanted = set(names).difference(self.frozen or ())
+        parts = [
+            (run, flat if run is packing else flat[packing.range_of(run)])
+            for packing, flat in self._parts
+            for run in packing.runs_of(wanted)
+        ]
+        return Vector.over(filter(wanted.__contains__, self), parts)
+
+    def inexact_names(self) -> set[str]:
+        """Of the floating-point and complex tensors that are not frozen."""
+        return {name for packing, flat in self._parts if is_inexact(flat) for name in packing.slots}
 
     def note_finite(self) -> None:
         """Spares the next check a wait for the device, unless a value is written meanwhile."""
@@ -149,6 +116,57 @@ class Vector(dict[str, Tensor]):
     @property
     def known_finite(self) -> bool:
         return self._finite_at == [flat._version for _, flat in self._parts]
+
+
+_NO_VIEW: Any = None
+_MAKING_VIEWS = threading.Lock()  # The thread that writes checkpoints reads vectors too.
+
+
+def _after_making_views(method: Callable[..., Any]) -> Any:
+    def call(vector: Vector, *arguments: Any, **keywords: Any) -> Any:
+        for each in (vector, *arguments):
+            make_views(each)
+        return method(vector, *arguments, **keywords)
+
+    return call
+
+
+class _WithoutViews(Vector):
+    """A `Vector` that has only its names so far, and becomes an ordinary one when a tensor is used.
+
+    Most vectors of a round are only ever used whole. Making a view for each of their tensors
+    would be a third of the host's work in a round on a GPU.
+    """
+
+    def __iter__(self) -> Iterator[str]:
+        """With its own `__iter__`, `dict(vector)` goes through `__getitem__` and not around it."""
+        return dict.__iter__(self)
+
+
+for _name in """
+    __getitem__ __setitem__ __delitem__ __eq__ __ne__ __or__ __ror__ __ior__ __repr__
+    clear copy get items pop popitem setdefault update values""".split():  # noqa: SIM905
+    setattr(_WithoutViews, _name, _after_making_views(getattr(dict, _name)))
+
+
+def make_views(tensors: T) -> T:
+    """Make them now, before code that torch traces or transforms reads a tensor. Returns it."""
+    vector: Any = tensors
+    if isinstance(vector, _WithoutViews):
+        with _MAKING_VIEWS:
+            views = _views(vector._names, vector.parts, vector.frozen)
+            if isinstance(vector, _WithoutViews):  # Unless another thread was quicker.
+                dict.update(vector, views)
+                vector._views = list(views.values())
+                cast(Any, vector).__class__ = Vector
+    return tensors
+
+
+def _views(names: Iterable[str], parts: Sequence[Part], frozen: "Frozen | None") -> Tensors:
+    views: Tensors = dict(frozen or {})
+    for packing, flat in parts:
+        views |= packing.views(flat)
+    return {name: views[name] for name in names}
 
 
 class Frozen(Vector):
@@ -176,7 +194,14 @@ def changing(tensors: Tensors) -> Tensors:
     """The tensors without their `Frozen`: what has to travel."""
     if not isinstance(tensors, Vector) or (frozen := frozen_in(tensors)) is None:
         return tensors
-    return Vector({n: view for n, view in tensors.items() if n not in frozen}, tensors.parts)
+    return Vector.over([name for name in tensors if name not in frozen], tensors.parts)
+
+
+def changing_bytes(tensors: Tensors) -> int:
+    """The size of what has to travel."""
+    if (packed := as_vector(tensors)) is None:
+        return sum(tensor.nbytes for tensor in tensors.values())
+    return sum(packing.values * flat.element_size() for packing, flat in packed.parts)
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
@@ -195,6 +220,8 @@ def is_inexact(tensor: Tensor) -> bool:
 
 def as_vector(tensors: Mapping[str, Tensor]) -> Vector | None:
     """None for a plain dictionary, and for a `Vector` whose entries someone has replaced."""
+    if type(tensors) is _WithoutViews:
+        return tensors
     if not isinstance(tensors, Vector) or list(tensors) != tensors._names:
         return None
     return tensors if all(map(operator.is_, tensors.values(), tensors._views)) else None
@@ -258,9 +285,13 @@ def elementwise(
 
 def to_device(tensors: Mapping[str, Tensor], device: torch.device) -> Tensors:
     """A new dictionary. Tensors that are on that device already are not copied."""
+    if not tensors and not isinstance(tensors, Vector):
+        return {}
     packed = as_vector(tensors)
     if packed is not None and all(f.device == device for _, f in _parts(packed.frozen)):
         if all(flat.device == device for _, flat in packed.parts):
+            if type(packed) is _WithoutViews:
+                return Vector.over(packed, packed.parts, packed.frozen)
             return Vector(packed, packed.parts, packed.frozen)
         return packed.map(lambda flat: send(flat, device))
     if all(tensor.device == device for tensor in tensors.values()):

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from flwr import common
@@ -25,6 +25,8 @@ from strategies.parts import Filter, Weighting
 from strategies.screening import find_fault
 
 _log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -162,13 +164,24 @@ class TensorStrategy(Strategy):
     def aggregate(self, server_round: int, replies: Iterable[Update | Failure]) -> RoundReport:
         """Advance `weights` by replies that come in id order. With no sound one, they stay."""
         report = RoundReport()
-        updates, frozen = self._screen(server_round, replies, report), frozen_in(self.weights)
-        if frozen and self._has_own_code():  # It may write to an update's tensors.
+        updates = self._screen(server_round, replies, report)
+        if frozen_in(self.weights) and self._has_own_code():  # It may write to an update's tensors.
             updates = (replace(each, tensors=Vector.of(each.tensors)) for each in updates)
+        return self._advance(server_round, updates, self.combine, report)
+
+    def _advance(
+        self,
+        server_round: int,
+        updates: Iterator[T],
+        combine: Callable[[int, Iterator[T], RoundReport], Tensors],
+        report: RoundReport,
+    ) -> RoundReport:
+        """The server's step, from screened updates that come singly or in stacks."""
+        frozen = frozen_in(self.weights)
         if (first := next(updates, None)) is not None:
-            self.weights = self.combine(server_round, chain([first], updates), report)
+            self.weights = combine(server_round, chain([first], updates), report)
         elif self._steps_alone():
-            self.weights = self.combine(server_round, updates, report)
+            self.weights = combine(server_round, updates, report)
         self.end_of_round(server_round, report)
         if frozen and not frozen_in(self.weights):
             self.weights = pack_apart(self.weights, self.layout, frozen)

@@ -5,7 +5,7 @@ absorb:  decode → discount what is stale → the strategy → compress its ste
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any, NoReturn
@@ -15,19 +15,25 @@ import torch
 from numpy.typing import NDArray
 
 from clients.engine import streams
-from clients.protocol import Assignment, Failure, Update
+from clients.protocol import Assignment, Failure, Tensors, Update
 from clients.transforms.chance import Chance
 from clients.transforms.codec import nbytes
 from clients.transforms.uplink import Uplink
+from clients.update_stack import StackReply, UpdateStack
 from clients.vector import Vector, changing, float_sums
 from strategies.base import RoundReport, TensorStrategy
+from strategies.composed import ComposedStrategy
 from strategies.parts import Federation, Part
+from strategies.stacked import aggregate_stacks, takes_stacks
 from strategies.timing.schedule import Plan, Replies, Schedule
 from strategies.transforms.downlink import Downlink
 from strategies.transforms.ledger import ExampleLedger, Ledger
 
 _KEY = "__transforms__"
 _GROUP_BYTES = 2**30
+
+Withheld = dict[int, tuple[dict[str, float], int]]
+"""By client: the logs that the strategy has not been shown, and the number of examples."""
 
 
 class Chain:
@@ -70,7 +76,7 @@ class Chain:
 
     def absorb(self, server_round: int, due: Sequence[Assignment], replies: Replies) -> RoundReport:
         strategy, old = self.strategy, self.strategy.weights
-        withheld: dict[int, tuple[dict[str, float], int]] = {}
+        withheld: Withheld = {}
         given = replies
         if self.uplink is not None:
             replies = _decoded(self.uplink, due, replies)
@@ -78,7 +84,29 @@ class Chain:
             replies = _checked_together(strategy, iter(replies))
         if self.ledger is not None:
             replies = _without_logs(replies, withheld)
-        report = strategy.aggregate(server_round, replies)
+        return self._concluded(
+            server_round, strategy.aggregate(server_round, replies), old, withheld
+        )
+
+    @property
+    def takes_stacks(self) -> bool:
+        """Whether nothing here or in the strategy has to see single updates."""
+        return self.uplink is None and takes_stacks(self.strategy)
+
+    def absorb_stacks(self, server_round: int, replies: Iterable[StackReply]) -> RoundReport:
+        """`absorb` for a chain that `takes_stacks`."""
+        strategy, old = self.strategy, self.strategy.weights
+        assert isinstance(strategy, ComposedStrategy)
+        withheld: Withheld = {}
+        if self.ledger is not None:
+            replies = _without_logs(replies, withheld)
+        report = aggregate_stacks(strategy, server_round, replies)
+        return self._concluded(server_round, report, old, withheld)
+
+    def _concluded(
+        self, server_round: int, report: RoundReport, old: Tensors, withheld: Withheld
+    ) -> RoundReport:
+        strategy = self.strategy
         self.schedule.conclude(report)
         for logs, examples in (withheld[k] for k in report.answered if k in withheld):
             for name, value in logs.items():
@@ -139,10 +167,14 @@ def _checked_together(strategy: TensorStrategy, replies: Iterator[Update | Failu
         yield from updates
 
 
-def _without_logs(replies: Replies, withheld: dict[int, tuple[dict[str, float], int]]) -> Replies:
+def _without_logs(replies: Iterable[Any], withheld: Withheld) -> Iterator[Any]:
     """They have no noise, so nothing that makes the model may see them."""
     for reply in replies:
         if isinstance(reply, Update):
             withheld[reply.client_id] = reply.logs, reply.examples
             reply = replace(reply, logs={})
+        elif isinstance(reply, UpdateStack):
+            each = zip(reply.logs, reply.examples, strict=True)
+            withheld.update(zip(reply.client_ids, each, strict=True))
+            reply = replace(reply, logs=[{}] * len(reply))
         yield reply

@@ -1,7 +1,7 @@
 """The strategy that runs four parts in turn: sampler → filter → weighting → server optimiser."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Annotated, Any, ClassVar
 
@@ -15,7 +15,7 @@ from torch import nn
 from clients.methods.fedprox import Proximal
 from clients.protocol import LOSS_SQUARE, Assignment, Instruction, Tensors, Update, generator
 from clients.terms import Term, as_config
-from clients.vector import as_vector, copy_into, is_inexact, pairs
+from clients.vector import as_vector, copy_into, pairs
 from clients.weights import Role, pack
 from strategies.base import RoundReport, TensorStrategy
 from strategies.method import NonNegative
@@ -143,12 +143,23 @@ class ComposedStrategy(TensorStrategy):
 
     def combine(self, server_round: int, updates: Iterator[Update], report: RoundReport) -> Tensors:
         kept = self._filtered(self._observed(updates), report)
+
+        def mean(floats: Tensors, largest: Tensors) -> Tensors:
+            return self.weighting.average(self._counted(kept, largest), floats)
+
+        return self._stepped(mean, report)
+
+    def _stepped(
+        self, mean_of: Callable[[Tensors, Tensors], Tensors], report: RoundReport
+    ) -> Tensors:
+        """The next weights. `mean_of(floats, largest)` averages the cohort's float tensors, and
+        writes the maxima of its integer buffers into `largest`."""
         old = as_vector(self.weights) or pack(self.weights, self.layout)
         changing = self.layout.names(Role.TRAINABLE, Role.BUFFER)
-        floats = old.only([name for name in changing if is_inexact(old[name])])
+        floats = old.only(old.inexact_names().intersection(changing))
         new = old.map(torch.clone)
         counters = [] if self.weighting._private else [n for n in changing if n not in floats]
-        mean = self.weighting.average(self._counted(kept, new.only(counters)), floats)
+        mean = mean_of(floats, new.only(counters))
         if self.weighting._kept is not None:
             report.kept = sorted(set(self.weighting._kept))
         average = new.only(floats)

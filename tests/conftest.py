@@ -3,18 +3,18 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
+import stand_in_gpu
 import torch
 from deployed import deploy  # noqa: F401
 from hypothesis import settings
 from warm_ray import warm_ray  # noqa: F401
 
-from benchmarks.tape import as_on_a_gpu
-
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
 # Several workers share the cores, and idle threads spin. Child processes keep the default.
 torch.set_num_threads(1)
-if not torch.cuda.is_available():
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
 
@@ -42,13 +42,20 @@ def figures_only_where_asked_for(request, monkeypatch):
             monkeypatch.setattr(f"flwr_baselines.training.run.{name}", lambda *arguments: None)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
-def gpu(request):
-    """The name of a real GPU, and of a CPU that takes a GPU's paths with tapes for graphs."""
-    with as_on_a_gpu() if request.param == "cpu" else nullcontext():
-        yield request.param
+@pytest.fixture
+def gpu():
+    """The name of the GPU: a real one if there is one, and else the stand-in."""
+    with nullcontext() if HAS_GPU else stand_in_gpu.installed():
+        yield "cuda:0"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.fixturenames or item.get_closest_marker("real_gpu"):
+            item.add_marker(pytest.mark.cuda)
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("real_gpu") and not HAS_GPU:
+        pytest.skip("needs a real GPU")

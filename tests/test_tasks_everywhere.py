@@ -7,6 +7,7 @@ from pathlib import Path
 import made_up
 import pytest
 import tiny
+import torch
 import yaml
 from processes import ends
 
@@ -114,12 +115,22 @@ def test_lanes_change_no_bit_or_say_why_they_stay_off(gpu, task, caplog):
     lanes = made_up.run(task, "lanes", {"runtime": {"device": gpu, "lanes": 2}})
     assert tiny.timeless("lanes") == tiny.timeless("plain")
     assert lanes["weights_sha256"] == plain["weights_sha256"]
-    is_text = task in ("text", "next_token")
-    assert (
-        ("lanes stays off: a graph needs" in caplog.text)
-        == is_text
-        == (not lanes["tuning"]["lanes"])
-    )
+    stays_off = "lanes stays off: a graph needs" in caplog.text
+    assert stays_off == (task == "text") == (not lanes["tuning"]["cuda_graphs"])
+
+
+@pytest.mark.parametrize("model", ["lstm", "made_up:Bigram"])
+def test_next_token_replays_whole_windows_and_shorter_ones(gpu, model, monkeypatch, caplog):
+    overrides = {"model": model, "runtime.device": gpu, "client.batch_size": 2, "rounds": 2}
+    overrides |= {"data.window": 12, "client.max_steps": 8, "evaluation.batch_size": 2}
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    made_up.run("next_token", "plain", overrides)
+    marks = []
+    note = lambda line: marks.append(len(replays))  # noqa: E731
+    made_up.run("next_token", "lanes", overrides | {"runtime.lanes": 2}, on_round=note)
+    assert tiny.timeless("lanes") == tiny.timeless("plain") and "lanes" not in caplog.text.lower()
+    assert tiny.outcome("lanes") == tiny.outcome("plain") and marks[1] - marks[0] > 2 * 8
 
 
 @pytest.mark.parametrize("task", made_up.TASKS)

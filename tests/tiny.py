@@ -64,6 +64,10 @@ def lines(out, name="metrics.jsonl"):
     return [json.loads(line) for line in (Path(out) / name).read_text().splitlines()]
 
 
+def summary(out):
+    return json.loads(Path(out, "summary.json").read_text())
+
+
 def timeless(out):
     """The metrics of a run, without what depends on the clock."""
     return [{k: v for k, v in line.items() if k != "seconds"} for line in lines(out)]
@@ -76,7 +80,6 @@ def start_model():
 
 def outcome(out):
     """All that a run found, for comparing two. The weights alone would miss the local ones."""
-    summary = json.loads(Path(out, "summary.json").read_text())
-    losses = [line["train_loss"] for line in lines(out)]
-    personal = summary.get("states_sha256"), summary.get("personal_val_loss")
-    return summary["weights_sha256"], personal, losses
+    found, losses = summary(out), [line["train_loss"] for line in lines(out)]
+    personal = found.get("states_sha256"), found.get("personal_val_loss")
+    return found["weights_sha256"], personal, losses

@@ -1,25 +1,11 @@
-"""One real Ray, whose worker serves run after run: a new one spends seconds importing torch."""
+"""One real Ray, whose workers serve run after run as they do in a sweep."""
 
 import pytest
 
-from flwr_baselines.runtimes.ray_session import private_ray
+from flwr_baselines.runtimes.ray_teams import keeping_workers
 
 
 @pytest.fixture(scope="module")
 def warm_ray():
-    with private_ray(1), pytest.MonkeyPatch.context() as patch:
-        from flwr_baselines.runtimes.ray_pool import RayPool
-
-        first_start, kept = RayPool._start, {}
-
-        def start(pool, slot):
-            if slot not in kept or slot in pool._actors:
-                first_start(pool, slot)
-                kept[slot] = pool._actors[slot]
-            else:
-                actor = pool._actors[slot] = kept[slot]
-                pool._starting[actor.start.remote(str(pool._devices[slot]), *pool._setup)] = slot
-
-        patch.setattr(RayPool, "_start", start)
-        patch.setattr(RayPool, "__exit__", lambda *arguments: None)
+    with keeping_workers():
         yield

@@ -47,7 +47,8 @@ class _Clock(TrainingProcessCallback):
 
 
 def main(task: Task) -> None:
-    workload, (images, labels), shares = task.workload, task.split("train"), task.shares()
+    workload, shares = task.workload, task.shares()
+    images, labels = stored = task.split("train")
     rank = int(os.environ["RANK"])
     rng = np.random.default_rng(rank)
     np.random.seed(0)
@@ -55,6 +56,10 @@ def main(task: Task) -> None:
 
     def client_data(client_id: int) -> Any:
         rows = rng.permutation(shares[client_id])
+        if workload.table:
+            return Dataset(
+                tuple(torch.from_numpy(each[rows]) for each in stored), user_id=client_id
+            )
         padded = np.pad(images[rows], ((0, 0), (4, 4), (4, 4), (0, 0)))
         top, left = rng.integers(9, size=(2, len(rows)))
         crops = sliding_window_view(padded, (32, 32, 3), (1, 2, 3))[
@@ -81,8 +86,9 @@ def main(task: Task) -> None:
     )
     if rank == 0:
         Result(clock.ends, task.accuracy(trainable.network)).announce()
-    torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -8,21 +8,16 @@ from itertools import islice
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from clients.augment import Crop, CropFlip, Normalise, cut_as_drawn, draw_cuts
-from clients.examples import Batch, Examples, bulk_size, gather, is_uniform, shuffled_bulks
+from clients.augment import Crop, cut_as_drawn, draw_cuts
+from clients.examples import Batch, Examples, bulk_size, gather, has_known_pipeline, shuffled_bulks
 from clients.settings import LocalTraining
 
 
 def can_cut(data: Examples) -> bool:
-    """Any other augmentation is code that must run for each batch."""
-    return (
-        type(data) is Examples
-        and is_uniform(data)
-        and data.inputs.device == data.labels.device
-        and type(data.prepare) is Normalise
-        and (data.augment is None or type(data.augment) in (Crop, CropFlip))
-    )
+    """A graph cannot fetch examples that are kept on the host."""
+    return has_known_pipeline(data) and data.inputs.device == data.labels.device
 
 
 class Cutter:
@@ -30,13 +25,18 @@ class Cutter:
 
     def __init__(self, pool: Examples, settings: LocalTraining) -> None:
         self._pool, self._settings = pool, settings
+        self._bulk = bulk_size(pool, settings.batch_size)
         # The first line says which comes next. The others are: row, top, left, mirrored.
-        lines = 1 + bulk_size(pool, settings.batch_size)
-        self._plan = pool.labels.new_zeros((lines, 4), dtype=torch.int64)
+        self._plan = pool.labels.new_zeros((1 + self._bulk, 4), dtype=torch.int64)
 
-    def sizes(self, data: Examples, rng: np.random.Generator) -> Iterator[int]:
-        """The size of each batch of a round. It must be cut before the next is asked for."""
-        return islice(self._planned(data, rng), self._settings.max_steps)
+    def sizes(
+        self,
+        rows: NDArray[np.int64],
+        order_rng: np.random.Generator,
+        augment_rng: np.random.Generator,
+    ) -> Iterator[int]:
+        """The size of each batch of a client's round. Cut it before asking for the next."""
+        return islice(self._planned(rows, order_rng, augment_rng), self._settings.max_steps)
 
     def cut(self, size: int) -> Batch:
         pool, cursor = self._pool, self._plan[0, 0]
@@ -48,13 +48,18 @@ class Cutter:
         assert pool.prepare is not None
         return Batch(pool.prepare(images), pool.labels.index_select(0, rows))
 
-    def _planned(self, data: Examples, rng: np.random.Generator) -> Iterator[int]:
-        size = self._settings.batch_size
-        for rows, augment_rng in shuffled_bulks(data, self._settings, rng):
+    def _planned(
+        self,
+        own: NDArray[np.int64],
+        order_rng: np.random.Generator,
+        augment_rng: np.random.Generator,
+    ) -> Iterator[int]:
+        size, augment = self._settings.batch_size, self._pool.augment
+        for rows in shuffled_bulks(own, self._bulk, self._settings.epochs, order_rng):
             plan = np.ones((1 + len(rows), 4), np.int64)
             plan[1:, 0] = rows
-            if isinstance(data.augment, Crop):
-                plan[1:, 1:] = draw_cuts(data.augment, len(rows), augment_rng)
+            if isinstance(augment, Crop):
+                plan[1:, 1:] = draw_cuts(augment, len(rows), augment_rng)
             staged = torch.from_numpy(plan)
             staged = staged.pin_memory() if self._plan.is_cuda else staged
             self._plan[: len(plan)].copy_(staged, non_blocking=True)

@@ -1,30 +1,49 @@
-"""Python's and NumPy's global generators, of which each client must seem to have its own."""
+"""The host's global random generators, of which each client in a lane must seem to have its own."""
 
 import random
 from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
+import torch
+
+from clients.protocol import seed_host_generators
 
 
 class SharedGenerators:
-    """Saving them takes longer than launching a step, so they change hands only when needed."""
+    """Python's, NumPy's and torch's for the CPU.
+
+    Seeding or saving them takes longer than launching a step, and a replayed graph never draws
+    from them. So a lane gets them only when it is about to run Python that might draw.
+    """
 
     def __init__(self) -> None:
         self._user: Hashable = None
-        self._saved: dict[Hashable, tuple[Any, Any]] = {}
+        self._saved: dict[Hashable, int | tuple[Any, Any, torch.Tensor]] = {}
+        """For each other lane, where its draws go on: a seed, or the generators' states."""
+
+    def seed(self, user: Hashable, seed: int) -> None:
+        """From that lane's next claim on, the draws follow from the seed."""
+        self.give_up(user)
+        self._saved[user] = seed
 
     def claim(self, user: Hashable) -> None:
-        """Before code that might draw. They go on where this user left them."""
+        """Before code that might draw. The generators go on where that lane left them."""
         if user is self._user:
             return
         if self._user is not None:
-            self._saved[self._user] = random.getstate(), np.random.get_state(legacy=False)
-        if saved := self._saved.pop(user, None):
+            states = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+            self._saved[self._user] = states
+        saved = self._saved.pop(user, None)
+        if isinstance(saved, int):
+            seed_host_generators(saved)
+        elif saved is not None:
             random.setstate(saved[0])
             np.random.set_state(saved[1])
+            torch.set_rng_state(saved[2])
         self._user = user
 
-    def give_up(self) -> None:
-        """The present user's client is done."""
-        self._user = None
+    def give_up(self, user: Hashable) -> None:
+        """That lane's client is done."""
+        if user is self._user:
+            self._user = None

@@ -7,6 +7,7 @@ must first be copied into seats that never move.
 import random
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from clients.engine.streams import Stream, Work
-from clients.vector import Tensors, as_vector, changing, copy_into
+from clients.vector import Tensors, Vector, as_vector, copy_into, make_views
 
 T = TypeVar("T")
 
@@ -32,10 +33,11 @@ class Graphs:
     def __init__(
         self, stream: Stream, model: nn.Module, enabled: bool, before_python: Work
     ) -> None:
-        self._stream, self._model, self.enabled = stream, model, enabled
+        self.stream, self._model, self.enabled = stream, model, enabled
         self.before_python = before_python
         self._graphs: dict[Hashable, tuple[Work, list[Tensor], Any]] = {}
         self._warm: set[Hashable] = set()
+        self._have_waited: set[Hashable] = set()
         self._optional = 0
 
     def run(
@@ -54,9 +56,7 @@ class Graphs:
             self.before_python()
             caller = key, threading.get_ident()
             if caller not in self._warm or (optional and self._optional == MOST_OPTIONAL_GRAPHS):
-                outcome = work(*inputs)
-                self._warm.add(caller)
-                return outcome
+                return self._warm_up(caller, partial(work, *inputs))
             self._graphs[key] = self._record(work, [each.clone() for each in inputs])
             self._optional += optional
         replay, seats, result = self._graphs[key]
@@ -67,13 +67,25 @@ class Graphs:
         return found
 
     def release(self) -> None:
-        self._stream.release()
-        self._graphs, self._warm, self._optional = {}, set(), 0
+        self.stream.release()
+        self._graphs, self._warm, self._have_waited, self._optional = {}, set(), set(), 0
+
+    def _warm_up(self, caller: Hashable, work: Callable[[], T]) -> T:
+        """A wait for the device would spoil a capture for good, so it must be found here.
+
+        One wait is forgiven, since a first call may put a constant on the device. The capture
+        itself is not watched: from torch 2.14 on, its first random draw waits, and does no harm.
+        """
+        outcome, has_waited = self.stream.watch_for_waits(work)
+        if has_waited and caller in self._have_waited:
+            raise Unreplayable("a step waits for the device, as it does to read a value back")
+        (self._have_waited if has_waited else self._warm).add(caller)
+        return outcome
 
     def _record(self, work: Callable[..., Any], seats: list[Tensor]) -> tuple[Work, Any, Any]:
         results: list[Any] = []
         before = self._host_state()
-        replay = self._stream.record(lambda: results.append(work(*seats)))
+        replay = self.stream.record(lambda: results.append(work(*seats)))
         if changed := [what for what, now in self._host_state().items() if now != before.get(what)]:
             raise Unreplayable(f"a step changes {changed[0]}, which a graph cannot")
         return replay, seats, results[0]
@@ -102,18 +114,25 @@ class Seats:
     def take(self, kind: str, tensors: Mapping[str, Tensor]) -> tuple[Hashable, Tensors]:
         """What tells those seats from others, and the seats, filled with the tensors' values."""
         if packed := as_vector(tensors):
-            key: Hashable = kind, id(packed.frozen), *((p, flat.dtype) for p, flat in packed.parts)
+            key: Hashable = kind, packed_form(packed)
         else:
             key = kind, *((name, form_of(tensor)) for name, tensor in tensors.items())
         if (seats := self._seats.get(key)) is None:
             seats = self._seats[key] = (
-                packed.map(Tensor.clone)
+                make_views(packed.map(Tensor.clone))
                 if packed
                 else {name: tensor.detach().clone() for name, tensor in tensors.items()}
             )
+        elif isinstance(seats, Vector) and packed and seats is not tensors:
+            for (_, seat), (_, flat) in zip(seats.parts, packed.parts, strict=True):
+                seat.copy_(flat)
         elif seats is not tensors:
-            copy_into(seats, changing(packed) if packed else dict(tensors))
+            copy_into(seats, dict(tensors))
         return key, seats
+
+
+def packed_form(vector: Vector) -> Hashable:
+    return id(vector.frozen), *((packing, flat.dtype) for packing, flat in vector.parts)
 
 
 def form_of(tensor: Tensor) -> Hashable:

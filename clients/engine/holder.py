@@ -1,8 +1,10 @@
 """Moving a client's tensors into the model that plays it, and out again."""
 
+import numpy as np
 from torch import nn
 
-from clients.vector import Frozen, Tensors, copy_into, frozen_in
+from clients.protocol import seed_globals
+from clients.vector import Frozen, Tensors, copy_into, frozen_in, make_views
 from clients.weights import Layout, Role, pack, tensors_of, write_tensors
 
 
@@ -28,9 +30,12 @@ class Holder:
     def load(self, received: Tensors, local: Tensors) -> Tensors:
         """Returns the received tensors as the client's hooks are to see them."""
         self.frozen = frozen_in(received)
-        write_tensors(self.model, received, self.entries)
+        write_tensors(self.model, make_views(received), self.entries)
         copy_into(self.entries, local)
         return received
+
+    def seed_globals(self, rng: np.random.Generator) -> None:
+        seed_globals(rng, self.device)
 
     def read_shared(self) -> Tensors:
         return pack(self.model.state_dict(keep_vars=True), self.layout, self.frozen)

@@ -1,24 +1,26 @@
 """One lane: a copy of the model with its own stream, graphs and random generators."""
 
-from collections.abc import Generator, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Hashable
+from dataclasses import dataclass
 from functools import partial
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 from torch import nn
 
 from clients.client import Client
+from clients.context import mean_of
 from clients.engine.generators import SharedGenerators
-from clients.engine.graphs import Graphs, Unreplayable
+from clients.engine.graphs import Graphs, Unreplayable, packed_form
 from clients.engine.holder import Holder
-from clients.engine.lane_steps import LaneStepper
+from clients.engine.lane_steps import Form, LaneStepper, Logs
 from clients.engine.options import SpeedOptions
-from clients.engine.plain import Cast, Start
+from clients.engine.plain import Cast, Start, only_takes_steps
 from clients.engine.streams import Stream
 from clients.engine.turn import Turn
-from clients.protocol import Instruction, Tensors, Update
+from clients.protocol import Instruction, Tensors, Update, draw_seed, generator, seed_gpu_generator
 from clients.state import StateStore
-from clients.vector import Vector, changing, copy_into, frozen_in
+from clients.vector import Vector, as_vector, changing, copy_into, frozen_in
 from clients.weights import Layout, hold_frozen, pack, tensors_of
 
 Pending = tuple[Update, Tensors, Tensors]
@@ -30,10 +32,15 @@ class _LaneHolder(Holder):
     tensor; but in a graph, between the model and a vector that is filled in one go."""
 
     def __init__(
-        self, model: nn.Module, layout: Layout, stepper: LaneStepper, graphs: Graphs
+        self,
+        model: nn.Module,
+        layout: Layout,
+        stepper: LaneStepper,
+        graphs: Graphs,
+        generators: SharedGenerators,
     ) -> None:
         super().__init__(model, layout)
-        self._stepper, self._graphs = stepper, graphs
+        self._stepper, self._graphs, self._generators = stepper, graphs, generators
         self._live, self._tensors = list(self.entries.values()), tensors_of(model)
         self._addresses = [tensor.data_ptr() for tensor in self._live]
         self._outgoing: dict[bool, Vector] = {}
@@ -44,17 +51,31 @@ class _LaneHolder(Holder):
         form, seats = self._stepper.seats.take("received", received)
         self.frozen = frozen_in(received)
         hold_frozen(self.model, self._tensors, self.frozen)
-        self._copy(("load", form), self._tensors, seats, list(changing(seats)))
+        self._copy(("load", form), self._tensors, seats, names_of=seats)
         copy_into(self._tensors, local)
         return seats
+
+    def seed_globals(self, rng: np.random.Generator) -> None:
+        """For a client with hooks, which may draw at once."""
+        self.seed_for_steps(rng)
+        self._graphs.before_python()
+
+    def seed_for_steps(self, rng: np.random.Generator) -> None:
+        """The host's generators are seeded only if a step turns out to run as Python."""
+        seed_gpu_generator(seed := draw_seed(rng), self.device)
+        self._generators.seed(self._graphs.stream, seed)
 
     def read_shared(self) -> Tensors:
         if [tensor.data_ptr() for tensor in self._live] != self._addresses:
             raise Unreplayable("a parameter was given new memory, where a graph would use the old")
+        return self.read_unchecked()
+
+    def read_unchecked(self) -> Tensors:
+        """Where no hook has run since the last check."""
         if (apart := bool(self.frozen)) not in self._outgoing:
             self._outgoing[apart] = pack(self._tensors, self.layout, self.frozen)
         outgoing = self._outgoing[apart]
-        self._copy(("read", apart), outgoing, self._tensors, list(changing(outgoing)))
+        self._copy(("read", apart), outgoing, self._tensors, names_of=outgoing)
         parts = [(packing, flat.clone()) for packing, flat in outgoing.parts]
         return Vector.over(outgoing, parts, self.frozen)
 
@@ -63,11 +84,11 @@ class _LaneHolder(Holder):
             super().enter_training_mode()
             self._training_modes = [layer.training for layer in self._layers]
 
-    def _copy(self, key: Hashable, target: Tensors, source: Tensors, names: list[str]) -> None:
+    def _copy(self, key: Hashable, target: Tensors, source: Tensors, names_of: Tensors) -> None:
         def copy() -> None:
             # Tensors of one dtype and layout go in a single launch, unless another is among them.
             alike: dict[Hashable, Tensors] = {}
-            for name in names:
+            for name in changing(names_of):
                 kind = source[name].dtype, source[name].stride() == target[name].stride()
                 alike.setdefault(kind, {})[name] = source[name]
             for group in alike.values():
@@ -76,34 +97,49 @@ class _LaneHolder(Holder):
         self._graphs.run(key, copy)
 
 
+@dataclass(frozen=True)
+class _Routine:
+    """What a client that only took steps has left set up in a lane. The next one can reuse it."""
+
+    key: Hashable
+    seed: int
+    form: Form
+
+
 class Lane:
     def __init__(
         self, cast: Cast, options: SpeedOptions, stream: Stream, generators: SharedGenerators
     ) -> None:
         self._cast, self.model, self.stream = cast, cast.new_model(), stream
-        self._generators, self._torch_generator = generators, torch.default_generator.get_state()
-        self._claim_generators = partial(generators.claim, stream)
-        graphs = Graphs(stream, self.model, options.cuda_graphs, self._claim_generators)
-        self.stepper = LaneStepper(options, cast.own_hooks, self.model, graphs)
-        self.holder = _LaneHolder(self.model, cast.layout, self.stepper, graphs)
-
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        """Meanwhile work goes to this lane's stream, and torch draws where this lane left off."""
-        torch.default_generator.set_state(self._torch_generator)
-        with self.stream.current():
-            yield
-        self._torch_generator = torch.default_generator.get_state()
+        self._generators, self._claim_generators = generators, partial(generators.claim, stream)
+        self._graphs = Graphs(stream, self.model, options.cuda_graphs, self._claim_generators)
+        self.stepper = LaneStepper(options, cast.own_hooks, self.model, self._graphs)
+        self.holder = _LaneHolder(self.model, cast.layout, self.stepper, self._graphs, generators)
+        self._routine: _Routine | None = None
 
     def client(self, client_id: int, store: StateStore | None = None) -> Client:
+        self._routine = None
         self._claim_generators()
         self.stepper.make_room()
         client = self._cast.client(client_id, self.model, store)
         client.stepper = self.stepper
         return client
 
+    def release(self) -> None:
+        """Drop the graphs, and all that was set up for them."""
+        self._routine = None
+        self.stepper.release()
+
     def play(self, instruction: Instruction, start: Start) -> Generator[None, None, Pending]:
         """A client's whole round. It pauses after each step, and never waits for the device."""
+        (client_id, state), routine = start, self._routine
+        if routine and not state and routine.key == _routine_key(instruction):
+            shares = self._cast.shares([client_id])
+            if shares is not None:
+                return self._by_routine(routine, instruction, client_id, shares.rows[0])
+        return self._with_hooks(instruction, start)
+
+    def _with_hooks(self, instruction: Instruction, start: Start) -> Generator[None, None, Pending]:
         client = self.client(start[0])
         turn = Turn(client, instruction, start[1], self.holder)
         client.before_training(turn.ctx)
@@ -113,6 +149,42 @@ class Lane:
             client.train(turn.ctx)
         self._claim_generators()
         update, state = turn.finish_without_waiting()
-        self._generators.give_up()
+        self._generators.give_up(self.stream)
+        form, logs = self.stepper.last_form, turn.log_means()
+        if (
+            self._graphs.enabled
+            and only_takes_steps(client, turn.ctx._terms)
+            and self._cast.shares([client.client_id]) is not None
+            and form is not None
+            and form.cutter is not None
+            and (key := _routine_key(instruction)) is not None
+        ):
+            self._routine = _Routine(key, client.seed, form)
         on_host = Vector.of(state).map(lambda flat: flat.to("cpu", non_blocking=True))
-        return update, on_host, turn.log_means()
+        return update, on_host, logs
+
+    def _by_routine(
+        self, routine: _Routine, instruction: Instruction, client_id: int, rows: NDArray[np.int64]
+    ) -> Generator[None, None, Pending]:
+        """The same round, without a client or a context. Those are most of the host's work."""
+        form, holder, server_round = routine.form, self.holder, instruction.round
+        holder.load(instruction.tensors, {})
+        holder.enter_training_mode()
+        holder.seed_for_steps(generator(routine.seed, "globals", server_round, client_id))
+        draws = (generator(routine.seed, "batches", server_round, client_id, n) for n in (0, 1))
+        batches = form.own_cuts(rows, *draws)
+        logs: Logs = {}
+        yield from self.stepper.replay(
+            form, form.objective.settings.rate(server_round), batches, logs
+        )
+        update = Update(client_id, holder.read_unchecked(), len(rows))
+        self._generators.give_up(self.stream)
+        return update, {}, {name: mean_of(values) for name, values in logs.items()}
+
+
+def _routine_key(instruction: Instruction) -> Hashable:
+    """Instructions with one key differ only in their round and in the values of their weights."""
+    weights = as_vector(instruction.tensors)
+    if weights is None or instruction.extras:
+        return None
+    return tuple(instruction.config.items()), packed_form(weights)

@@ -3,21 +3,26 @@
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import fields
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
+from clients.batch import Inputs, tensors_in
 from clients.context import Context
 from clients.engine.cutting import Cutter, can_cut
 from clients.engine.graphs import Graphs, Seats, Unreplayable, versions
 from clients.engine.options import SpeedOptions
 from clients.engine.step import Objective, Stepper
-from clients.examples import Batch, Examples, class_count, predict_by_batch
+from clients.examples import Batch, Examples, class_count, own_rows, predict_by_batch
 from clients.vector import Tensors, copy_into
 
 Logs = dict[str, list[Tensor]]
+Names = tuple[str, ...] | None
+"""The keys of a batch's inputs, if those are a dictionary."""
 
 # Ditto has two. A method whose config changes every round has a new one each time.
 MOST_FORMS = 4
@@ -38,7 +43,15 @@ class _SeatedContext(Context):
     data, state, reply = map(_frozen, ("data", "state", "reply"))
 
 
-class _Form:
+class _Step(NamedTuple):
+    key: Hashable
+    is_unusual: bool
+    """That the batch is smaller than a full one, or its sequences are shorter."""
+    work: Callable[..., Logs]
+    inputs: tuple[Tensor, ...]
+
+
+class Form:
     """The fixed tensors of all rounds whose steps differ only in those tensors' values."""
 
     def __init__(self, stepper: Stepper, objective: Objective, ctx: Context, **seated: Any) -> None:
@@ -61,21 +74,34 @@ class _Form:
         self.optimiser.start()
         self.totals.zero_()
 
-    def cut_and_step(self, size: int) -> Logs:
+    def own_cuts(
+        self,
+        rows: NDArray[np.int64],
+        order_rng: np.random.Generator,
+        augment_rng: np.random.Generator,
+    ) -> Iterator[_Step]:
+        """The steps of a client with those rows of the dataset. Each cuts its own batch."""
         assert self.cutter is not None
-        batch = self.cutter.cut(size)
-        return self.step(batch.inputs, batch.labels)
+        full = self.objective.settings.batch_size
+        for size in self.cutter.sizes(rows, order_rng, augment_rng):
+            yield _Step(size, size < full, partial(self._cut_and_step, self.cutter, size), ())
 
-    def step(self, inputs: Tensor, labels: Tensor) -> Logs:
+    def _cut_and_step(self, cutter: Cutter, size: int) -> Logs:
+        return self._step(cutter.cut(size))
+
+    def step_on(self, names: Names, labels: Tensor, *inputs: Tensor) -> Logs:
+        return self._step(Batch(_named(names, inputs), labels))
+
+    def _step(self, batch: Batch) -> Logs:
         """Returns what the hooks have logged in a seated context."""
         seats = [getattr(self.ctx, kind) for kind in _SEATED if type(self.ctx) is _SeatedContext]
         before = versions(seats)
         self.logs.clear()
-        loss = self.stepper.step(self.objective, self.optimiser, self.ctx, Batch(inputs, labels))
+        loss = self.stepper.step(self.objective, self.optimiser, self.ctx, batch)
         if versions(seats) != before:
             raise Unreplayable("a step writes to the context's constants, extras or received")
-        self.totals[0].add_(loss, alpha=len(labels))
-        self.totals[1].add_(len(labels))
+        self.totals[0].add_(loss, alpha=len(batch.labels))
+        self.totals[1].add_(len(batch.labels))
         return dict(self.logs)
 
 
@@ -86,7 +112,8 @@ class LaneStepper(Stepper):
         super().__init__(options, own_hooks)
         self._model, self._layers, self._graphs = model, list(model.modules()), graphs
         self.seats = Seats()
-        self._forms: dict[Hashable, _Form] = {}
+        self._forms: dict[Hashable, Form] = {}
+        self.last_form: Form | None = None
 
     def make_room(self) -> None:
         """Between clients, when nothing in the seats is needed."""
@@ -95,35 +122,40 @@ class LaneStepper(Stepper):
 
     def release(self) -> None:
         self._graphs.release()
-        self.seats, self._forms = Seats(), {}
+        self.seats, self._forms, self.last_form = Seats(), {}, None
 
     def steps(self, objective: Objective, ctx: Context) -> Iterator[None]:
-        form = self._seat(objective, ctx) if self._graphs.enabled else _Form(self, objective, ctx)
-        if form.rate is not None:
-            form.rate.fill_(ctx.lr)
-        self._graphs.run((form, "start", form.optimiser.moments_held), form.start)
-        for size, work, inputs in self._batches(form, ctx):
-            short = size < objective.settings.batch_size
-            for name, values in self._graphs.run(
-                (form, size), work, *inputs, optional=short
-            ).items():
-                for value in values:
-                    ctx.log(name, value.clone())
+        form = self._seat(objective, ctx) if self._graphs.enabled else Form(self, objective, ctx)
+        self.last_form = form
+        for _ in self.replay(form, ctx.lr, self._steps_of(form, ctx), ctx._logs):
             ctx.steps += 1
             yield
         if form.ctx is not ctx:
             copy_into(ctx.variables, form.ctx.variables)
-        ctx.log("train_loss", form.totals[0] / form.totals[1])
+
+    def replay(self, form: Form, lr: float, steps: Iterator[_Step], logs: Logs) -> Iterator[None]:
+        """A round's steps, once the client's tensors are in their seats. It pauses after each."""
+        if form.rate is not None:
+            form.rate.fill_(lr)
+        self._graphs.run((form, "start", form.optimiser.moments_held), form.start)
+        for key, is_unusual, work, inputs in steps:
+            logged = self._graphs.run((form, key), work, *inputs, optional=is_unusual)
+            for name, values in logged.items():
+                logs.setdefault(name, []).extend(value.clone() for value in values)
+            yield
+        logs.setdefault("train_loss", []).append(torch.div(*form.totals.unbind()))
 
     @torch.no_grad()
     def predict(self, model: nn.Module, examples: Examples, batch_size: int) -> Tensor:
-        def logits(inputs: Tensor) -> Tensor:
-            return self.logits(model, Batch(inputs, examples.labels))
+        def logits(names: Names, *inputs: Tensor) -> Tensor:
+            return self.logits(model, Batch(_named(names, inputs), examples.labels))
 
         def replayed(batch: Batch) -> Tensor:
-            if len(batch.labels) < batch_size:
-                return logits(batch.inputs)
-            return self._graphs.run(key, logits, batch.inputs).clone()
+            names, inputs = _names_in(batch.inputs), tensors_in(batch.inputs)
+            if not _is_full(batch, examples, batch_size):
+                self._graphs.before_python()
+                return logits(names, *inputs)
+            return self._graphs.run((key, names), partial(logits, names), *inputs).clone()
 
         model.eval()
         key = "predict", self._modes()
@@ -132,19 +164,19 @@ class LaneStepper(Stepper):
     def _modes(self) -> Hashable:
         return tuple([layer.training for layer in self._layers])
 
-    def _batches(
-        self, form: _Form, ctx: Context
-    ) -> Iterator[tuple[int, Callable[..., Logs], tuple[Tensor, ...]]]:
-        rng = ctx.stream("batches")
+    def _steps_of(self, form: Form, ctx: Context) -> Iterator[_Step]:
+        rng, settings = ctx.stream("batches"), form.objective.settings
         if form.cutter is not None:
-            for size in form.cutter.sizes(ctx.data, rng):
-                yield size, partial(form.cut_and_step, size), ()
-        else:
-            for batch in ctx.data.shuffled(form.objective.settings, rng):
-                yield len(batch.labels), form.step, (batch.inputs, batch.labels)
-                self._graphs.before_python()
+            yield from form.own_cuts(own_rows(ctx.data), *rng.spawn(2))
+            return
+        self._graphs.before_python()
+        for batch in ctx.data.shuffled(settings, rng):
+            names, full = _names_in(batch.inputs), _is_full(batch, ctx.data, settings.batch_size)
+            tensors = batch.labels, *tensors_in(batch.inputs)
+            yield _Step(names, not full, partial(form.step_on, names), tensors)
+            self._graphs.before_python()
 
-    def _seat(self, objective: Objective, ctx: Context) -> _Form:
+    def _seat(self, objective: Objective, ctx: Context) -> Form:
         """Copy this client's tensors into the seats of the form that fits it."""
         settings, data = objective.settings, ctx.data
         if ctx.model is not self._model:
@@ -166,9 +198,25 @@ class LaneStepper(Stepper):
         )
         if (form := self._forms.get(key)) is None:
             seated = {kind: seats for kind, (_, seats) in taken.items()}
-            form = self._forms[key] = _Form(self, objective, ctx, **seated)
+            form = self._forms[key] = Form(self, objective, ctx, **seated)
         form.objective = objective
         return form
+
+
+def _is_full(batch: Batch, examples: Examples, batch_size: int) -> bool:
+    """A batch of sequences is cut to its longest, which is a whole window in nearly all."""
+    if len(batch.labels) < batch_size:
+        return False
+    given, stored = tensors_in(batch.inputs)[0], tensors_in(examples.inputs)[0]
+    return examples.lengths is None or given.shape[1] == stored.shape[1]
+
+
+def _names_in(inputs: Inputs) -> Names:
+    return None if isinstance(inputs, Tensor) else tuple(inputs)
+
+
+def _named(names: Names, tensors: tuple[Tensor, ...]) -> Inputs:
+    return tensors[0] if names is None else dict(zip(names, tensors, strict=True))
 
 
 def _one_length(ctx: Context) -> Tensors:

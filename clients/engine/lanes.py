@@ -67,18 +67,18 @@ class LaneEngine(Engine):
         if not self._count:
             return super().predict(weights, examples, batch_size)
         weights = to_device(weights, self._device)
-        with self._forked(1) as (lane,), lane.current():
+        with self._forked(1) as (lane,), lane.stream:
             lane.holder.load(weights, {})
             return lane.stepper.predict(lane.model, examples, batch_size)
 
     @contextmanager
     def hosting(self, client_id: int, store: StateStore) -> Iterator[Client]:
-        with self._forked(1) as (lane,), lane.current():
+        with self._forked(1) as (lane,), lane.stream:
             yield lane.client(client_id, store)
 
     def close(self) -> None:
         while self._lanes:
-            self._lanes.pop().stepper.release()
+            self._lanes.pop().release()
 
     @contextmanager
     def _forked(self, count: int) -> Iterator[list[Lane]]:
@@ -123,7 +123,7 @@ class LaneEngine(Engine):
                         continue
                     position, steps = busy[lane]
                     try:
-                        with lane.current():
+                        with lane.stream:
                             next(steps)
                     except StopIteration as end:
                         pending[position] = end.value
@@ -132,7 +132,7 @@ class LaneEngine(Engine):
                         raise
                     except Exception as error:
                         faults[position] = describe_error(error)
-                        lane.stepper.release()  # It may have stopped in the middle of a step.
+                        lane.release()  # It may have stopped in the middle of a step.
                         del busy[lane]
         return self._awaited(pending), faults
 

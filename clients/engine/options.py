@@ -15,6 +15,8 @@ class SpeedOptions:
     gpu_kernels: bool = False
     fused_adam: bool = False
     """The form of the local Adam that a graph can hold. `fast` picks it."""
+    device_noise: bool = False
+    """Whether a GPU draws privacy's noise itself. `fast` picks it, in a simulation."""
     lanes: int = 0
     tf32: bool = False
     deterministic: bool = True

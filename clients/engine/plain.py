@@ -13,10 +13,12 @@ from torch import Tensor, nn
 from clients.client import Client
 from clients.engine.kernels.library import NoKernel
 from clients.engine.options import SpeedOptions
+from clients.engine.stack_batches import Shares
 from clients.engine.step import GRADIENT_HOOKS, Stepper
-from clients.examples import Examples
+from clients.examples import Examples, has_known_pipeline
 from clients.protocol import Failure, Instruction, Tensors, Update
 from clients.state import StateStore
+from clients.terms import Term
 from clients.weights import Layout, Role, write_tensors
 
 Start = tuple[int, Tensors]
@@ -25,6 +27,7 @@ Order = tuple[Instruction, Start]
 Trained = tuple[Update | Failure, Tensors]
 """A client's reply and the state to store."""
 
+_AROUND_THE_STEPS = ("__init__", "run_round", "before_training", "train", "after_training")
 _OURS = Path(__file__).parents[2]
 _FOLDERS = Path(torch.__file__).parent, _OURS / "clients", _OURS / "flwr_baselines"
 _PLUMBING = tuple(f"{folder}{os.sep}" for folder in _FOLDERS)
@@ -39,6 +42,8 @@ class Cast:
     model: nn.Module
     new_model: Callable[[], nn.Module]
     layout: Layout
+    shares: Callable[[Sequence[int]], Shares | None]
+    """Those clients' training examples, unless one of them has a dataset of its own."""
 
     @property
     def changing_bytes(self) -> int:
@@ -111,6 +116,17 @@ def declares(kind: type[Client], promise: str) -> bool:
     return bool(vars(kind).get(promise))
 
 
+def only_takes_steps(client: Client, terms: Sequence[Term]) -> bool:
+    """Whether clients like this one differ in nothing but their rows, and only take steps."""
+    kind = type(client)
+    return (
+        all(getattr(kind, hook) is getattr(Client, hook) for hook in _AROUND_THE_STEPS)
+        and all(type(term).before_training is Term.before_training for term in terms)
+        and not (client.initial_local or client.settings.wsm or client.scoring.after_training)
+        and has_known_pipeline(client.data)
+    )
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """torch has a type for that on a GPU only."""
     on_host = type(error) is RuntimeError and "DefaultCPUAllocator: " in str(error)
@@ -119,7 +135,15 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def is_machine_fault(error: BaseException) -> bool:
     """Leaving a client out for one of these would change the result."""
-    return is_out_of_memory(error) or isinstance(error, NoKernel)
+    if is_out_of_memory(error) or isinstance(error, NoKernel):
+        return True
+    return isinstance(error, RuntimeError) and lacking_determinism(str(error)) is not None
+
+
+def lacking_determinism(message: str) -> str | None:
+    """The operation that torch's strict mode has refused, if that is what the message says."""
+    start, found, _ = message.partition(" does not have a deterministic implementation")
+    return start.rpartition("Error: ")[2] if found else None
 
 
 def describe_error(error: BaseException) -> str:

@@ -1,13 +1,16 @@
 """Training several clients in one pass, through the hooks and the step of a single one.
 
-Each keeps its own batches, augmentation, optimiser state and loss. A short batch is padded and
-masked. The clients are ordered by length, so that one that is done simply drops off the end.
+Each keeps its own batches, augmentation, optimiser state and loss. Clients with hooks around their
+steps are loaded and read out one by one. All others are loaded and read out as one matrix.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import zip_longest
+from statistics import fmean
+from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -16,16 +19,27 @@ from clients.client import Client
 from clients.context import Context
 from clients.engine.holder import Holder
 from clients.engine.options import SpeedOptions
-from clients.engine.plain import Cast, Engine, Start, Trained, describe_error, is_machine_fault
+from clients.engine.plain import (
+    Cast,
+    Engine,
+    Start,
+    Trained,
+    describe_error,
+    is_machine_fault,
+    only_takes_steps,
+)
+from clients.engine.stack_batches import Shares, Step, gathered_steps, joined_steps, like_sized
 from clients.engine.stacked_layers import StackedModel
-from clients.engine.step import log_mean_loss
 from clients.engine.turn import Turn, is_ours
-from clients.examples import Batch
 from clients.protocol import Instruction, Tensors, Update
-from clients.vector import Frozen, frozen_in
+from clients.terms import terms_in
+from clients.update_stack import StackReply, UpdateStack, single_updates
+from clients.vector import Frozen, Vector, frozen_in, to_device
 from clients.weights import write_tensors
 
-Logs = dict[str, list[Tensor]]
+T = TypeVar("T")
+Logged = dict[str, list[float]]
+"""All values that one client's steps have logged, by name."""
 
 
 class StackEngine(Engine):
@@ -38,29 +52,65 @@ class StackEngine(Engine):
         return self.options.batch_clients
 
     def train(self, instruction: Instruction, starts: Sequence[Start]) -> list[Trained]:
+        if len(starts) > 1 and (found := self._attempt(self._together, instruction, starts)):
+            return found
+        return super().train(instruction, starts)
+
+    def trains_as_matrix(self, instruction: Instruction) -> bool:
+        """Whether `train_as_matrix` can follow that instruction."""
+        return only_takes_steps(self.client(0), terms_in(instruction.config))
+
+    def train_as_matrix(
+        self, instruction: Instruction, client_ids: Sequence[int]
+    ) -> list[StackReply]:
+        """One stack; or each client's own reply, if the clients have to train singly."""
+        if len(client_ids) > 1 and (stack := self._attempt(self._matrix, instruction, client_ids)):
+            return [stack]
+        return [self.train_alone(instruction, (client_id, {}))[0] for client_id in client_ids]
+
+    def _attempt(self, train: Callable[..., T], *arguments: object) -> T | None:
         try:
-            if len(starts) > 1:
-                size, kernel = self.options.batch_clients, self.options.conv_kernel
-                self._stack = self._stack or Stack(self.cast.model, size, kernel)
-                clients = [self.client(client_id) for client_id, _ in starts]
-                return [*self._stack.run_round(clients, instruction, [s for _, s in starts])]
+            size, kernel = self.options.batch_clients, self.options.conv_kernel
+            self._stack = self._stack or Stack(self.cast.model, size, kernel)
+            return train(self._stack, *arguments)
         except Exception as error:
             if is_machine_fault(error):
                 raise
             self.setbacks.append(f"a stack's clients train singly: {describe_error(error)}")
-        return super().train(instruction, starts)
+            return None
+
+    def _together(
+        self, stack: "Stack", instruction: Instruction, starts: Sequence[Start]
+    ) -> list[Trained]:
+        client_ids, states = [client_id for client_id, _ in starts], [state for _, state in starts]
+        one_pool = self.cast.shares(client_ids) is not None
+        if any(states) or not (one_pool and self.trains_as_matrix(instruction)):
+            return [*stack.run_round(list(map(self.client, client_ids)), instruction, states)]
+        frozen = frozen_in(to_device(instruction.tensors, stack.device))
+        rows = single_updates(
+            self._matrix(stack, instruction, client_ids), self.cast.layout, frozen
+        )
+        updates = {update.client_id: update for update in rows}
+        return [(updates[client_id], {}) for client_id in client_ids]
+
+    def _matrix(
+        self, stack: "Stack", instruction: Instruction, client_ids: Sequence[int]
+    ) -> UpdateStack:
+        shares = self.cast.shares(client_ids)
+        assert shares is not None
+        return stack.run_round_as_matrix(self.client, client_ids, shares, instruction)
 
 
 class Stack:
     """For up to `capacity` clients that share `model`. Raises `Unstackable` if that cannot be."""
 
     def __init__(self, model: nn.Module, capacity: int, conv_kernel: bool = False) -> None:
-        self._model = model
+        self._model, self.device = model, next(model.parameters()).device
         self._stacked = StackedModel(model, conv_kernel)
         self._storage = self._stacked.allocate(model.state_dict(), capacity)
         self._trainable = [name for name, p in model.named_parameters() if p.requires_grad]
-        self._views: dict[int, Tensors] = {}
-        self._frozen: dict[int, Frozen | None] = {}
+        self._frozen: list[Frozen | None] = [None] * capacity
+        """The frozen tensors that each slot holds already."""
 
     def run_round(
         self, clients: Sequence[Client], instruction: Instruction, states: Sequence[Tensors]
@@ -69,16 +119,14 @@ class Stack:
         order = sorted(range(len(clients)), key=lambda k: -len(clients[k].data))
         holder, turns = Holder(self._model, clients[0].layout), []
         frozen = frozen_in(instruction.tensors) if is_ours(clients[0]) else None
-        moving = [name for name in self._storage if name not in (frozen or ())]
         for slot, k in enumerate(order):
             turns.append(turn := Turn(clients[k], instruction, states[k], holder))
             clients[k].before_training(turn.ctx)
-            entries, filled = self._model.state_dict(), self._frozen.get(slot) is frozen
-            for name in moving if filled else self._storage:
-                self._storage[name][slot].copy_(entries[name])
-            self._frozen[slot] = frozen
-        self._train(clients[order[0]], [turn.ctx for turn in turns])
-        results = {}
+            self._load(slice(slot, slot + 1), frozen)
+        objective, contexts = clients[order[0]], [turn.ctx for turn in turns]
+        for run in like_sized([len(ctx.data) for ctx in contexts], objective.settings.batch_size):
+            self._train_contexts(objective, contexts[run], run.start)
+        results, moving = {}, [name for name in self._storage if name not in (frozen or ())]
         for slot, (k, turn) in enumerate(zip(order, turns, strict=True)):
             write_tensors(
                 self._model, {name: self._storage[name][slot] for name in moving}, holder.entries
@@ -86,73 +134,116 @@ class Stack:
             results[k] = turn.finish()
         return [results[k] for k in range(len(clients))]
 
-    def _train(self, objective: Client, contexts: list[Context]) -> None:
-        first, stepper = contexts[0], objective.stepper
+    def run_round_as_matrix(
+        self,
+        make_client: Callable[[int], Client],
+        client_ids: Sequence[int],
+        shares: Shares,
+        instruction: Instruction,
+    ) -> UpdateStack:
+        """The same for clients that only take steps. One of them stands for all."""
+        examples = np.array([len(rows) for rows in shares.rows])
+        order = np.argsort(-examples, kind="stable").tolist()
+        ids, rows = [client_ids[k] for k in order], [shares.rows[k] for k in order]
+        sizes = examples[order].tolist()
+        # As in `run_round`, the last client seeds the dropout masks of the whole stack.
+        client = make_client(ids[-1])
+        turn = Turn(client, instruction, {})
+        frozen, settings = turn.holder.frozen, client.settings
+        self._load(slice(0, len(ids)), frozen if is_ours(client) else None)
+        logs = []
+        for run in like_sized(sizes, settings.batch_size):
+            own = Shares(shares.pool, rows[run])
+            steps = gathered_steps(own, ids[run], settings, client.seed, instruction.round)
+            for _, loss, logged in self._train(client, turn.ctx, steps, run.start):
+                logs.append({"train_loss": loss})
+                for name, values in logged.items():
+                    logs[-1][name] = fmean(values)
+        sent = [name for name in client.layout.shared if name not in (frozen or ())]
+        tensors = Vector.copy_of({name: self._storage[name][: len(ids)] for name in sent})
+        return UpdateStack(ids, tensors, sizes, logs)
+
+    def _load(self, slots: slice, frozen: Frozen | None) -> None:
+        """Copy the model into those slots."""
+        held = self._frozen[slots]
+        skipped = (frozen or ()) if all(each is frozen for each in held) else ()
+        for name, tensor in self._model.state_dict().items():
+            if name not in skipped:
+                self._storage[name][slots].copy_(tensor)
+        self._frozen[slots] = [frozen] * len(held)
+
+    def _train_contexts(self, objective: Client, contexts: list[Context], first_slot: int) -> None:
+        first, settings = contexts[0], objective.settings
+        if (shares := Shares.of([ctx.data for ctx in contexts])) is None:
+            steps = joined_steps([c.data.shuffled(settings, c.stream("batches")) for c in contexts])
+        else:
+            ids = [ctx.client_id for ctx in contexts]
+            steps = gathered_steps(shares, ids, settings, first.seed, first.round)
         constants = {n: _padded([c.constants[n] for c in contexts]) for n in first.constants}
-        logs: Logs = {}
-        together = self._narrowed(first, constants, logs, len(contexts))
-        optimiser = stepper.optimiser(objective.settings, together, first.lr)
+        outcomes = self._train(objective, replace(first, constants=constants), steps, first_slot)
+        for ctx, (count, loss, logged) in zip(contexts, outcomes, strict=True):
+            ctx.steps = count
+            ctx.log("train_loss", loss)
+            for name, values in logged.items():
+                for value in values:
+                    ctx.log(name, value)
+
+    def _train(
+        self, objective: Client, common: Context, steps: Iterator[Step], first_slot: int
+    ) -> Iterator[tuple[int, float, Logged]]:
+        """For each client: its number of steps, its mean loss, and what its steps have logged."""
+        stepper, together = objective.stepper, common
+        optimiser = stepper.optimiser(objective.settings, common, common.lr)
         losses: list[Tensor] = []
-        sizes: list[list[int]] = []
-        streams = [c.data.shuffled(objective.settings, c.stream("batches")) for c in contexts]
-        for drawn in zip_longest(*streams):
-            batches = [batch for batch in drawn if batch is not None]
-            if len(batches) < len(sizes[-1] if sizes else contexts):
-                together = self._narrowed(first, constants, logs, len(batches))
-            together.steps, batch = len(sizes), _stacked(batches)
+        sizes: list[np.ndarray] = []
+        logs: list[dict[str, list[Tensor]]] = []
+        for batch, own_sizes in steps:
+            if not sizes or len(own_sizes) < len(sizes[-1]):
+                together = self._narrowed(common, first_slot, len(own_sizes))
+            together.steps, together._logs = len(sizes), {}
             self._stacked.mask_padding(batch.mask)
             loss = stepper.step(objective, optimiser, together, batch)
-            losses.append(functional.pad(loss, (0, len(drawn) - len(batches))))
-            sizes.append([len(batch.labels) for batch in batches])
-        by_client = torch.stack(losses).T.tolist()
-        for slot, ctx in enumerate(contexts):
-            counts = [row[slot] for row in sizes if slot < len(row)]
-            ctx.steps = len(counts)
-            log_mean_loss(ctx, by_client[slot][: ctx.steps], counts)
-            for name, values in logs.items():
-                for value in values:
-                    if not value.ndim or slot < len(value):
-                        ctx.log(name, value[slot] if value.ndim else value)
+            sizes.append(own_sizes)
+            losses.append(functional.pad(loss, (0, len(sizes[0]) - len(loss))))
+            logs.append(together._logs)
+        return _by_client(torch.stack(losses).double().cpu().numpy(), sizes, logs)
 
-    def _narrowed(self, first: Context, constants: Tensors, logs: Logs, count: int) -> Context:
-        """The context of the `count` longest clients together."""
-        if count not in self._views:
-            self._views[count] = {
-                name: tensor[:count].detach().requires_grad_(name in self._trainable)
-                for name, tensor in self._storage.items()
-            }
-        self._stacked.bind(tensors := self._views[count])
-        for name in self._trainable:
-            tensors[name].grad = None
+    def _narrowed(self, common: Context, first_slot: int, count: int) -> Context:
+        """The context of `count` clients together."""
+        tensors = {
+            name: tensor[first_slot:][:count].detach().requires_grad_(name in self._trainable)
+            for name, tensor in self._storage.items()
+        }
+        self._stacked.bind(tensors)
         return replace(
-            first,
+            common,
             model=self._stacked,
             parameters={name: tensors[name] for name in self._trainable},
-            constants={name: tensor[:count] for name, tensor in constants.items()},
-            buffers={name: tensors[name] for name in first.buffers},
+            constants={name: tensor[:count] for name, tensor in common.constants.items()},
+            buffers={name: tensors[name] for name in common.buffers},
             state={},
-            _logs=logs,
         )
 
 
-def _stacked(batches: list[Batch]) -> Batch:
-    sizes = [len(batch.labels) for batch in batches]
-    mask = None
-    if min(sizes) < (size := max(sizes)):
-        device = batches[0].labels.device
-        places = torch.arange(size, device=device)
-        mask = torch.stack([places < own for own in sizes])
-        # A client's own examples pad its batch, so the loss is finite under WSM too.
-        rows = [places.clamp(max=own - 1) for own in sizes]
-        batches = [Batch(b.inputs[r], b.labels[r]) for b, r in zip(batches, rows, strict=True)]
-    inputs = [batch.inputs for batch in batches]
-    if inputs[0].ndim == 4:
-        # Straight into the layout of the stacked model, which then needs no copy.
-        pixels = torch.stack([each.permute(0, 2, 3, 1) for each in inputs], dim=3)
-        stacked = pixels.permute(3, 0, 4, 1, 2)
-    else:
-        stacked = torch.stack(inputs)
-    return Batch(stacked, torch.stack([batch.labels for batch in batches]), mask)
+def _by_client(
+    losses: np.ndarray, sizes: list[np.ndarray], logs: list[dict[str, list[Tensor]]]
+) -> Iterator[tuple[int, float, Logged]]:
+    """Regroups what was noted step by step. `losses` is steps × clients."""
+    clients = losses.shape[1]
+    steps, examples, summed = np.zeros(clients, int), np.zeros(clients, int), np.zeros(clients)
+    logged: list[Logged] = [defaultdict(list) for _ in range(clients)]
+    for step_losses, step_sizes, step_logs in zip(losses, sizes, logs, strict=True):
+        active = len(step_sizes)
+        steps[:active] += 1
+        examples[:active] += step_sizes
+        summed[:active] += step_losses[:active] * step_sizes
+        for name, values in step_logs.items():
+            for value in values:
+                # A single number holds for every client, and a client's row counts by its mean.
+                rows = value.double().reshape(len(value) if value.ndim else 1, -1).mean(1)
+                for own, number in zip(logged, rows.expand(active).tolist(), strict=False):
+                    own[name].append(number)
+    return zip(steps.tolist(), (summed / examples).tolist(), logged, strict=True)
 
 
 def _padded(tensors: list[Tensor]) -> Tensor:

@@ -4,9 +4,11 @@ import gc
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 import torch
 
+T = TypeVar("T")
 Work = Callable[[], None]
 
 
@@ -19,10 +21,15 @@ class Stream:
     def join(self) -> None:
         """The caller's later work waits for all that has been issued here. The host does not."""
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        """Meanwhile work is issued here."""
-        yield
+    def __enter__(self) -> None:
+        """Inside `with stream:`, work is issued here. That is for between `fork` and `join`."""
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+    def watch_for_waits(self, work: Callable[[], T]) -> tuple[T, bool]:
+        """The work's result, and whether the host was seen to wait for the device meanwhile."""
+        return work(), False
 
     def record(self, work: Work) -> Work:
         """What repeats that work's operations on the same tensors. Nothing is computed yet."""
@@ -33,10 +40,9 @@ class Stream:
 
 
 class CudaStream(Stream):
-    """`on_trial` refuses a wait for the device before it can spoil a capture for good.
+    """It watches for waits only `on_trial`, in the check at the start.
 
-    That switch is process-wide, so it is only for the check at the start, when no checkpoint is
-    being written.
+    torch's switch for that is process-wide, and later on checkpoints are written in a thread.
     """
 
     def __init__(self, device: torch.device, on_trial: bool) -> None:
@@ -48,20 +54,33 @@ class CudaStream(Stream):
         self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def fork(self) -> None:
-        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        self._callers_stream = torch.cuda.current_stream(self._device)
+        self._callers_generator = self._default_generator.graphsafe_get_state()
+        self._stream.wait_stream(self._callers_stream)
 
     def join(self) -> None:
-        torch.cuda.current_stream(self._device).wait_stream(self._stream)
+        self._callers_stream.wait_stream(self._stream)
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        outer = self._default_generator.graphsafe_get_state()
+    def __enter__(self) -> None:
+        # Lanes take turns step by step, and `torch.cuda.stream` would cost more than a replay.
         self._default_generator.graphsafe_set_state(self._generator)
-        try:
-            with torch.cuda.stream(self._stream):
-                yield
-        finally:
-            self._default_generator.graphsafe_set_state(outer)
+        torch.cuda.set_stream(self._stream)
+
+    def __exit__(self, *error: object) -> None:
+        torch.cuda.set_stream(self._callers_stream)
+        self._default_generator.graphsafe_set_state(self._callers_generator)
+
+    def watch_for_waits(self, work: Callable[[], T]) -> tuple[T, bool]:
+        if not self._on_trial:
+            return work(), False
+        before = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                outcome = work()
+            finally:
+                torch.cuda.set_sync_debug_mode(before)
+        return outcome, any("called a synchronizing" in str(each.message) for each in caught)
 
     def record(self, work: Work) -> Work:
         # One stream's graphs never run at once, so they can share their memory.
@@ -72,8 +91,7 @@ class CudaStream(Stream):
         with _uncollected():
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
-                with _waits_refused(self._on_trial):
-                    work()
+                work()
             except BaseException:
                 with suppress(RuntimeError):  # The first error is the one to tell.
                     graph.capture_end()
@@ -109,16 +127,3 @@ def _uncollected() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
-
-
-@contextmanager
-def _waits_refused(wanted: bool) -> Iterator[None]:
-    before = torch.cuda.get_sync_debug_mode()
-    if wanted:
-        with warnings.catch_warnings(action="ignore"):  # That the mode is a prototype.
-            torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        if wanted:
-            torch.cuda.set_sync_debug_mode(before)

@@ -14,7 +14,7 @@ from clients.examples import Batch, class_counts, predict_by_batch
 from clients.protocol import Instruction, Tensors, Update
 from clients.scoring import Tally
 from clients.terms import terms_in
-from clients.vector import Vector, send, to_device
+from clients.vector import Vector, make_views, send, to_device
 from clients.weights import doubt_frozen
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class Turn:
             parameters={name: p for name, p in holder.parameters.items() if p.requires_grad},
             data=client.data,
             received=holder.load(to_device(instruction.tensors, device), local),
-            extras=to_device(instruction.extras, device),
+            extras=make_views(to_device(instruction.extras, device)),
             config=instruction.config,
             state=own,
             buffers=holder.buffers,
@@ -68,7 +68,7 @@ class Turn:
         # The client before this one may have failed in the middle of a step.
         for parameter in holder.parameters.values():
             parameter.grad = None
-        protocol.seed_globals(self.ctx.stream("globals"), device)
+        holder.seed_globals(self.ctx.stream("globals"))
         if client.settings.wsm:
             self.ctx.constants["class_counts"] = send(class_counts(client.data), device)
         for term in self.ctx._terms:

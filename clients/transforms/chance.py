@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from clients.protocol import generator
+from clients.protocol import draw_seed, generator
 from clients.vector import bytes_of, send
 
 
@@ -16,6 +16,8 @@ from clients.vector import bytes_of, send
 class Chance:
     seed: int
     secret: bytes | None = field(default=None, repr=False)
+    on_device: bool = False
+    """Whether a GPU draws its own noise. A secret's noise is always drawn on the host."""
 
     def generator(
         self, purpose: str, server_round: int, client_id: int = 0, hides: Iterable[Tensor] = ()
@@ -29,8 +31,13 @@ class Chance:
             keyed.update(bytes_of(tensor))
         return np.random.default_rng(int.from_bytes(keyed.digest()))
 
-
-def gaussian(rng: np.random.Generator, like: Tensor) -> Tensor:
-    """By NumPy, since torch's generator for a CPU keeps only 32 bits of a seed."""
-    kind = np.float64 if like.dtype is torch.float64 else np.float32
-    return send(torch.from_numpy(rng.standard_normal(tuple(like.shape), kind)), like.device)
+    def gaussian(self, rng: np.random.Generator, like: Tensor) -> Tensor:
+        """Standard normal noise in the shape of `like`, and on its device."""
+        wide = like.dtype is torch.float64
+        if self.on_device and self.secret is None and like.is_cuda:
+            own = torch.Generator(like.device).manual_seed(draw_seed(rng))
+            dtype = torch.float64 if wide else torch.float32
+            return torch.randn(like.shape, generator=own, dtype=dtype, device=like.device)
+        # By NumPy, since torch's generator for a CPU keeps only 32 bits of a seed.
+        drawn = rng.standard_normal(tuple(like.shape), np.float64 if wide else np.float32)
+        return send(torch.from_numpy(drawn), like.device)

@@ -21,7 +21,7 @@ from clients.context import Context
 from clients.engine.plain import is_out_of_memory
 from clients.engine.step import Objective, Stepper, log_mean_loss
 from clients.transforms.budget import Budget, Exposure
-from clients.transforms.chance import Chance, gaussian
+from clients.transforms.chance import Chance
 from clients.vector import Tensors, changing, copy_into, real
 
 MULTIPLIER = "noise_multiplier_for_epsilon"
@@ -63,7 +63,7 @@ class PrivateStepper(Stepper):
                 _add_clipped(sums, gradients, clip)
                 losses.append(loss.detach())
             for name, summed in sums.items():
-                real(summed).add_(gaussian(rng, real(summed)), alpha=deviation)
+                real(summed).add_(self.chance.gaussian(rng, real(summed)), alpha=deviation)
                 ctx.parameters[name].grad = summed.div_(rate * len(data))
             self.update(objective, optimiser, ctx)
             ctx.steps += 1
@@ -108,14 +108,22 @@ class _Loss(nn.Module):
 
 def _of_many(objective: Objective, ctx: Context, batch: Batch) -> Gradients:
     wrapper = _Loss(ctx.model)
-    paths = {id(parameter): path for path, parameter in wrapper.named_parameters()}
+    names = {id(parameter): name for name, parameter in ctx.parameters.items()}
+    # Each place that holds a parameter, once. torch's own search for ties visits a layer with two
+    # names twice, and then puts the stand-in back where the parameter belongs.
+    places = {
+        path: names[id(parameter)]
+        for prefix, layer in wrapper.named_modules()
+        for path, parameter in layer.named_parameters(prefix, False, remove_duplicate=False)
+        if id(parameter) in names
+    }
 
     def loss(parameters: Tensors, inputs: Any, label: Tensor) -> Tensor:
         alone = Batch(for_each(inputs, Tensor.unsqueeze, 0), label.unsqueeze(0))
         own = replace(ctx, parameters=parameters, _logs={})
-        swapped = {paths[id(ctx.parameters[name])]: value for name, value in parameters.items()}
+        swapped = {path: parameters[name] for path, name in places.items()}
         found: Tensor = torch.func.functional_call(
-            wrapper, swapped, (lambda: objective.loss(own, alone),)
+            wrapper, swapped, (lambda: objective.loss(own, alone),), tie_weights=False
         )
         return found
 

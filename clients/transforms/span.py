@@ -41,6 +41,11 @@ class Span:
         """A copy."""
         return torch.cat([real(tensors[name]).flatten() for name in self._shapes]).to(self.dtype)
 
+    def read_rows(self, stacked: Mapping[str, Tensor]) -> Tensor:
+        """The same for tensors with a leading axis of clients: a matrix with a row for each."""
+        rows = [real(stacked[name]).reshape(len(stacked[name]), -1) for name in self._shapes]
+        return torch.cat(rows, dim=1).to(self.dtype)
+
     def moved(self, start: Tensors, change: Tensor, rest: Tensors | None = None) -> Vector:
         """A copy of `start` with the change added, and with `rest` in place of its own."""
         new = Vector.clone_of(start)

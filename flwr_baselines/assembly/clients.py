@@ -1,6 +1,7 @@
 """The clients of a config, made on demand around one model and one copy of the data."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from clients import Client, Examples, LocalTraining, StateStore, Term
 from clients.engine.lanes import LaneEngine
 from clients.engine.options import SpeedOptions
 from clients.engine.plain import Cast, Engine
+from clients.engine.stack_batches import Shares
 from clients.engine.stacks import StackEngine
 from clients.protocol import Tensors
 from clients.scoring import Tally
@@ -83,7 +85,6 @@ class ClientFactory:
         self.uplink = transforms.build_uplink(
             spec.updates, self.model, self.layout, clients, spec.seed
         )
-        self.chance = Chance(spec.seed)
         self._poisoned: dict[int, Examples] = {}
         self._adopt(spec)
 
@@ -109,10 +110,13 @@ class ClientFactory:
         keys = spec.client.model_dump(include={field.name for field in fields(LocalTraining)})
         self.settings = LocalTraining(**keys, rounds=spec.rounds)
         self._initial_local = to_device(spec.initial_local, self.device)
+        self.chance = Chance(spec.seed, on_device=options.device_noise)
         self._everyone: NDArray[np.int64] | None = None
         numerics.apply(self.device, options.tf32, options.deterministic)
         new_model = partial(spec.model.build, self.device)
-        cast = Cast(self.client_class, self._client, self.model, new_model, self.layout)
+        cast = Cast(
+            self.client_class, self._client, self.model, new_model, self.layout, self._shares
+        )
         self.engine: Engine = (
             LaneEngine(cast, options, on_trial)
             if options.lanes
@@ -145,6 +149,12 @@ class ClientFactory:
         )
         client._uplink = self.uplink
         return client
+
+    def _shares(self, client_ids: Sequence[int]) -> Shares | None:
+        if self.client_class.holds_all_data or not self._poisoned.keys().isdisjoint(client_ids):
+            return None
+        shares = self.spec.partition.clients
+        return Shares(self.pool, [shares[client_id].train for client_id in client_ids])
 
     def blank_tally(self) -> Tally:
         """One of the form that all tallies of this experiment have."""

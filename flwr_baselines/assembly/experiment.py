@@ -25,7 +25,7 @@ from flwr_baselines.assembly.privacy import dp_sgd_of
 from flwr_baselines.assembly.rehearsal import Rehearsal
 from flwr_baselines.assembly.scores import ScorePlan, choose_selection
 from flwr_baselines.assembly.self_check import SelfCheck
-from flwr_baselines.assembly.speed import choose_speed_options
+from flwr_baselines.assembly.speed import choose_speed_options, with_device_noise
 from flwr_baselines.assembly.start_weights import load_start
 from flwr_baselines.assembly.stock_client import StockClient, is_stock
 from flwr_baselines.assembly.strategy import build_strategy
@@ -136,14 +136,20 @@ def assemble(
     *,
     own: OwnData | None = None,
     starts: bool = True,
+    simulated: bool = False,
 ) -> Experiment:
     """`stored` is the partition of a run that goes on. Only who `starts` needs `model.weights`."""
     with building(config):
-        return _assemble(config, device, stored, own, starts and stored is None)
+        return _assemble(config, device, stored, own, starts and stored is None, simulated)
 
 
 def _assemble(
-    config: Config, device: torch.device, stored: Partition | None, own: OwnData | None, new: bool
+    config: Config,
+    device: torch.device,
+    stored: Partition | None,
+    own: OwnData | None,
+    new: bool,
+    simulated: bool,
 ) -> Experiment:
     method, partition = find_method(config.strategy.name), stored
     config = complete(config, method)
@@ -228,6 +234,9 @@ def _assemble(
     options = choose_speed_options(
         settled.runtime, settled.clients_per_round, factory, SelfCheck(factory, new_strategy)
     )
+    if simulated and settled.runtime.fast and settled.privacy.is_on:
+        options = with_device_noise(options, device)
+        chain.chance.on_device = options.device_noise
     factory = factory.like(replace(client_spec, options=options))
     code = plugins.source_files(import_paths(settled))
     experiment = Experiment(config, settled, dataset, partition, noisy, chain, factory, code)

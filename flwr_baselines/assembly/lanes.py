@@ -11,7 +11,6 @@ from clients.engine import streams
 from clients.engine.lanes import MOST_LANES
 from clients.engine.options import SpeedOptions
 from clients.engine.plain import declares
-from clients.examples import is_uniform
 from flwr_baselines.assembly.clients import ClientFactory
 from flwr_baselines.assembly.self_check import TRIAL_LANES, SelfCheck
 from flwr_baselines.config.schema import RuntimeConfig
@@ -62,8 +61,8 @@ def _obstacle(trial: SpeedOptions, factory: ClientFactory) -> str | None:
         return f"{kind.__name__} does not declare itself replayable"
     if kind.run_round is not Client.run_round:
         return f"{kind.__name__} has its own run_round"
-    if trial.cuda_graphs and not is_uniform(factory.pool):
-        return "a graph needs batches that are one tensor of one shape, unlike text or dictionaries"
+    if trial.cuda_graphs and factory.pool.lengths is not None and factory.task.targets != "token":
+        return "a graph needs batches of one shape, and these texts differ in length"
     if trial.cuda_graphs and factory.settings.optimizer != "sgd" and not trial.fused_adam:
         return "the form of Adam that a graph can hold rounds differently; runtime.fast takes it"
     return None

@@ -1,10 +1,20 @@
 """The process-wide switches that decide a GPU's bits. A run sets them, whatever the caller had."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch.backends import cuda, cudnn
+
+from clients.engine.plain import lacking_determinism
+from flwr_baselines.errors import RunError
+
+_log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _SWITCHES = [(cudnn, "benchmark"), (cudnn, "allow_tf32"), (cuda.matmul, "allow_tf32")]
 
@@ -41,7 +51,31 @@ def restored(device: torch.device) -> Iterator[None]:
         yield
 
 
-def lacking_determinism(message: str) -> str | None:
-    """The operation that strict mode has refused, if that is what the message says."""
-    start, found, _ = message.partition(" does not have a deterministic implementation")
-    return start.rpartition("Error: ")[2] if found else None
+@dataclass(frozen=True)
+class Determinism:
+    """What follows when an operation without a deterministic form turns up during a run.
+
+    The check at the start only tries the clients' steps. torch's mode that merely warns is no way
+    out, since it also switches off the deterministic form of attention.
+    """
+
+    required: bool
+    """That `runtime.deterministic` is true, and not auto."""
+    on_giving_way: Callable[[], None] = lambda: None
+
+    def attempt(self, work: Callable[[], T], undo: Callable[[], None] = lambda: None) -> T:
+        """`work()`. After such an operation it is undone, and done again with any kernels."""
+        try:
+            return work()
+        except RuntimeError as error:
+            if (operation := lacking_determinism(str(error))) is None:
+                raise
+            problem = f"it uses {operation}, which has no deterministic form on a GPU"
+            if self.required:
+                advice = "set runtime.deterministic to auto to go on without"
+                raise RunError(f"this run cannot repeat: {problem}; {advice}") from error
+        _log.warning("This run will not repeat bit for bit: %s.", problem)
+        torch.use_deterministic_algorithms(False)
+        self.on_giving_way()
+        undo()
+        return work()

@@ -5,13 +5,19 @@ import math
 import os
 from dataclasses import replace
 
+import numpy as np
 import torch
+from torch import nn
 
+from clients.batch import tensors_in
 from clients.engine import streams
 from clients.engine.kernels.routing import pooled_convolutions, routes
+from clients.engine.lanes import MOST_LANES
 from clients.engine.options import SpeedOptions
-from clients.engine.plain import declares
+from clients.engine.plain import declares, lacking_determinism, only_takes_steps
+from clients.engine.stacked_layers import StackedModel, Unstackable
 from clients.examples import is_uniform
+from clients.transforms.chance import Chance
 from flwr_baselines.assembly import numerics
 from flwr_baselines.assembly.clients import ClientFactory
 from flwr_baselines.assembly.lanes import with_lanes
@@ -25,7 +31,14 @@ _log = logging.getLogger(__name__)
 
 # Past this size a model fills the device with one client's batch, and stacking gains nothing.
 _SMALL_MODEL = {"cpu": 100_000, "cuda": 1_000_000}
-_STACK = {"cpu": 5, "cuda": 10}
+# A CPU's grouped convolutions get slower with more groups than this.
+_STACK_WITH_CONVOLUTIONS = 5
+# How many values a stack's weights may have, and a step's inputs. A CPU's should stay in its cache.
+_STACK_WEIGHTS = {"cpu": 2**20, "cuda": 2**26}
+_STACK_INPUTS = {"cpu": 2**20, "cuda": 2**24}
+_LARGEST_STACK = 1000
+# Two sound samples of this size lie about 0.007 apart.
+_NOISE_SAMPLE, _NOISE_TOLERANCE = 2**16, 0.03
 # Each is checked on top of those before it.
 _TRADES = ("precision", "batch_clients", "conv_kernel", "compile", "gpu_kernels", "fused_adam")
 
@@ -50,13 +63,32 @@ def choose_speed_options(
     return with_lanes(options, runtime, cohort, factory, check)
 
 
+def with_device_noise(options: SpeedOptions, device: torch.device) -> SpeedOptions:
+    """The host takes longer to draw a large model's noise than a GPU takes for a whole round."""
+    if device.type != "cuda":
+        return options
+    like = torch.zeros(_NOISE_SAMPLE, device=device)
+
+    def drawn(on_device: bool) -> torch.Tensor:
+        return Chance(0, on_device=on_device).gaussian(np.random.default_rng(0), like)
+
+    # Sorted, two samples of one distribution lie close together.
+    distance = (drawn(True).sort().values - drawn(False).sort().values).abs().mean()
+    if torch.equal(drawn(True), drawn(True)) and distance < _NOISE_TOLERANCE:
+        return replace(options, device_noise=True)
+    _log.warning(
+        "Privacy's noise is drawn on the host: the GPU's is not normal, or does not repeat."
+    )
+    return options
+
+
 def _numerics(runtime: RuntimeConfig, device: torch.device, check: SelfCheck) -> SpeedOptions:
     if not numerics.governs(device):
         return SpeedOptions()
     tf32 = runtime.tf32 and device.type == "cuda" and _is_ampere_or_later(device)
     options = SpeedOptions(tf32=tf32, deterministic=runtime.deterministic is not False)
     fault = check.fault(options) if options.deterministic else None
-    if (operation := numerics.lacking_determinism(fault or "")) is None:
+    if (operation := lacking_determinism(fault or "")) is None:
         return options
     problem = f"the model uses {operation}, which has no deterministic form on a GPU"
     if runtime.deterministic is True:
@@ -70,8 +102,9 @@ def _wanted(runtime: RuntimeConfig, cohort: int, factory: ClientFactory) -> Spee
     fast_on_gpu = runtime.fast and streams.has_graphs(device)
     small = sum(p.numel() for p in factory.model.parameters()) <= _SMALL_MODEL[device.type]
     stack = runtime.batch_clients
-    if stack == 1 and runtime.fast and not fast_on_gpu:  # A GPU has lanes instead.
-        stack = "auto"
+    if stack == 1 and runtime.fast:
+        in_lanes = fast_on_gpu and not (small and _stacks_beat_lanes(runtime, cohort, factory))
+        stack = 1 if in_lanes else "auto"
     precision, kernel, fused = runtime.precision, runtime.conv_kernel, runtime.gpu_kernels
     pays = runtime.fast and not small and _has_bf16(device)
     bf16 = precision == "bf16" or (precision == "auto" and (pays or fused is True))
@@ -87,7 +120,7 @@ def _wanted(runtime: RuntimeConfig, cohort: int, factory: ClientFactory) -> Spee
     if stack == "auto":
         # On a CPU, a stack must not take work away from a core that would then be idle.
         cores = max(usable_cores() // runtime.threads, 1) if device.type == "cpu" else 1
-        stack = min(_STACK[device.type], math.ceil(cohort / cores)) if small else 1
+        stack = min(_largest_stack(factory), math.ceil(cohort / cores)) if small else 1
         if stack == 1:
             cause = "there is a core for each" if small else "this model is too large to gain"
             _log.info("Clients are not stacked: %s.", cause)
@@ -99,6 +132,32 @@ def _wanted(runtime: RuntimeConfig, cohort: int, factory: ClientFactory) -> Spee
         gpu_kernels=bool(fused),
         fused_adam=fast_on_gpu and stack == 1 and factory.settings.optimizer != "sgd",
     )
+
+
+def _largest_stack(factory: ClientFactory) -> int:
+    kind, model = factory.device.type, factory.model
+    if kind == "cpu" and any(isinstance(layer, nn.Conv2d) for layer in model.modules()):
+        return _STACK_WITH_CONVOLUTIONS
+    weights = sum(parameter.numel() for parameter in model.parameters())
+    rows = max(len(share.train) for share in factory.spec.partition.clients)
+    example = sum(tensor.shape[1:].numel() for tensor in tensors_in(factory.pool.inputs))
+    inputs = max(min(factory.settings.batch_size, rows) * example, 1)
+    fitting = min(_STACK_WEIGHTS[kind] // weights, _STACK_INPUTS[kind] // inputs)
+    return max(min(fitting, _LARGEST_STACK), _STACK_WITH_CONVOLUTIONS)
+
+
+def _stacks_beat_lanes(runtime: RuntimeConfig, cohort: int, factory: ClientFactory) -> bool:
+    """On a GPU, lanes cost Python for each client, and a stack that is one matrix does not."""
+    asked_for_lanes = bool(runtime.lanes) or True in (runtime.cuda_graphs, runtime.gpu_kernels)
+    if asked_for_lanes or cohort <= MOST_LANES:
+        return False
+    if _obstacle("batch_clients", factory, runtime, SpeedOptions()):
+        return False
+    try:
+        StackedModel(factory.model)
+    except Unstackable:
+        return False
+    return only_takes_steps(factory.client(0), factory.spec.terms)
 
 
 def _has_bf16(device: torch.device) -> bool:

@@ -1,7 +1,8 @@
 """A client written for Flower, as one of ours: its `fit` is the whole of local training."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,11 +16,13 @@ from flwr.client import Client as FlowerClient
 from flwr.client import NumPyClient
 from flwr.common import serde
 from flwr.proto.recorddict_pb2 import RecordDict as RecordDictProto
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader, Dataset
 
 from clients import Client, Context, Examples, Instruction, LocalTraining, Tensors, Update, protocol
-from clients.batch import rows_of
+from clients.batch import for_each, rows_of
+from clients.engine.swap import swapped
 from clients.engine.turn import Turn
 from clients.weights import tensors_of, write_tensors
 from flwr_baselines.config import plugins
@@ -70,7 +73,9 @@ class _Rows(Dataset[_Example]):
     def __getitems__(self, positions: list[int]) -> list[_Example]:
         assert self._examples.indices is not None
         batch = self._examples._take(self._examples.indices[positions], self._rng)
-        return [_Example(rows_of(batch.inputs, k), label) for k, label in enumerate(batch.labels)]
+        # As in any Flower app, a dataset yields tensors on the host.
+        inputs, labels = for_each(batch.inputs, Tensor.cpu), batch.labels.cpu()
+        return [_Example(rows_of(inputs, k), label) for k, label in enumerate(labels)]
 
 
 class Maker:
@@ -131,7 +136,8 @@ class StockClient(Client):
         state = serde.recorddict_from_proto(RecordDictProto.FromString(stored))
         arrays = common.ndarrays_to_parameters(protocol.to_arrays(tensors_of(ctx.model)))
         order = common.FitIns(arrays, {**ctx.config, protocol.ROUND: ctx.round})
-        result = self.maker(self, ctx, state).to_client().fit(order)
+        with _taking_host_batches(ctx.model):
+            result = self.maker(self, ctx, state).to_client().fit(order)
         if result.status.code != common.Code.OK:
             raise ValueError(result.status.message)
         write_tensors(ctx.model, self._named(result.parameters))
@@ -145,7 +151,8 @@ class StockClient(Client):
 
     def try_out(self) -> None:
         """That it can be made, and has the config's model."""
-        made = self.maker(self, Turn(self, Instruction(1, {}), {}).ctx, RecordDict())
+        with _taking_host_batches(self.model):
+            made = self.maker(self, Turn(self, Instruction(1, {}), {}).ctx, RecordDict())
         if not hasattr(made, "to_client"):
             raise ValueError(f"{self.maker.name} makes neither a clients.Client nor a NumPyClient")
         said = made.to_client().get_parameters(common.GetParametersIns({}))
@@ -161,6 +168,29 @@ class StockClient(Client):
             )
         named = zip(own, map(torch.as_tensor, arrays), strict=True)
         return {name: tensor.reshape(own[name].shape) for name, tensor in named}
+
+
+@contextmanager
+def _taking_host_batches(model: nn.Module) -> Iterator[None]:
+    """A client that never mentions a device may train the model that it is given, on a GPU too.
+
+    Afterwards the model is back on its device, wherever the client has moved it.
+    """
+    device = next(model.parameters()).device
+    try:
+        with swapped({} if device.type == "cpu" else {model: _forward_from_anywhere}):
+            yield
+    finally:
+        model.to(device)
+
+
+def _forward_from_anywhere(model: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+    """It computes where the weights are, and answers where the inputs were."""
+    given = [each for each in tree_leaves((arguments, keywords)) if isinstance(each, Tensor)]
+    device = next(model.parameters()).device
+    arguments, keywords = tree_map_only(Tensor, lambda t: t.to(device), (arguments, keywords))
+    outputs = type(model).forward(model, *arguments, **keywords)
+    return tree_map_only(Tensor, lambda t: t.to(given[0].device if given else device), outputs)
 
 
 def is_stock(target: Any) -> bool:

@@ -24,6 +24,7 @@ from flwr_baselines import __version__, registry
 from flwr_baselines.assembly.clients import ClientFactory
 from flwr_baselines.assembly.data import DataSource, read_dataset
 from flwr_baselines.assembly.experiment import OwnData, assemble
+from flwr_baselines.assembly.numerics import Determinism
 from flwr_baselines.assembly.partition import site_share
 from flwr_baselines.assembly.transforms import build_codec
 from flwr_baselines.config.loader import building, load_config
@@ -123,7 +124,8 @@ class Site:
                 store.prune(client_id, [*json.loads(str(keep)), int(config[STATE_VERSION])])
             with factory.engine.hosting(client_id, store) as client:
                 client.layout = protocol.holding(client.layout, held)
-                return action(client)
+                determinism = Determinism(required=self._config.runtime.deterministic is True)
+                return determinism.attempt(lambda: action(client))
 
     def fit(self, client: Client, ins: common.FitIns) -> common.FitRes:
         if self._down is None and (config := self._config.compression).down != "none":

@@ -14,7 +14,7 @@ from flwr_baselines.config.schema import Config
 from flwr_baselines.errors import KeyProblem
 from flwr_baselines.runtimes import hardware
 from flwr_baselines.runtimes.base import Runtime
-from flwr_baselines.runtimes.ray_session import joined_cluster, private_ray
+from flwr_baselines.runtimes.ray_teams import Placement, cluster_resources, team_for
 from flwr_baselines.runtimes.simulation import LocalPool, Simulation
 from flwr_baselines.storage.folder import RunFolder
 from flwr_baselines.system.resources import usable_cores
@@ -64,6 +64,11 @@ class Simulated(Backend):
             count, devices = len(self._workers), ", ".join(dict.fromkeys(map(str, self._workers)))
             self.where = f"on {count} Ray worker{'s' * (count > 1)} ({devices})"
 
+    def assemble(
+        self, config: Config, device: torch.device, stored: Partition | None
+    ) -> Experiment:
+        return assemble(config, device, stored, simulated=True)
+
     def store(self, folder: RunFolder) -> StateStore:
         return StateStore(folder.client_states)
 
@@ -73,24 +78,23 @@ class Simulated(Backend):
         if not self._on_ray:
             yield Simulation(factory, LocalPool(factory), self.store(folder))
             return
-        with joined_cluster(config.address) if config.address else private_ray(len(self._workers)):
-            from flwr_baselines.runtimes import ray_placement
+        placement = Placement(
+            config.address, tuple(self._workers), config.threads, self._cluster_gpus
+        )
+        with team_for(placement) as team:
             from flwr_baselines.runtimes.ray_pool import RayPool, surroundings
 
-            on_cluster, count = config.address is not None, len(self._workers)
-            named = import_paths(experiment.settled, with_data=False)
-            home = surroundings(experiment.user_code, named, config.threads, on_cluster)
-            placed = (
-                ray_placement.on_cluster(count, self._cluster_gpus, config.threads)
-                if on_cluster
-                else ray_placement.on_this_machine(self._workers)
+            named, on_cluster = (
+                import_paths(experiment.settled, with_data=False),
+                bool(config.address),
             )
-            with placed as options, RayPool(factory, self._workers, options, home) as pool:
+            home = surroundings(experiment.user_code, named, config.threads, on_cluster)
+            with RayPool(factory, team, home) as pool:
                 yield Simulation(factory, pool, self.store(folder))
 
     def _place_on_cluster(self, address: str) -> list[torch.device]:
-        with joined_cluster(address) as resources:
-            cores, gpus = (int(resources.get(kind, 0)) for kind in ("CPU", "GPU"))
+        resources = cluster_resources(address)
+        cores, gpus = (int(resources.get(kind, 0)) for kind in ("CPU", "GPU"))
         devices = self._workers[:1]
         if devices[0].type == "cuda":
             devices = [torch.device("cuda", 0)] * gpus  # Ray shows each worker only its own.

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from clients.protocol import Assignment, Failure, Tensors, Update
 from clients.scoring import Tally
+from clients.update_stack import StackReply
 
 
 class Absence(Failure):
@@ -26,6 +27,10 @@ class Runtime(ABC):
     @abstractmethod
     def train(self, assignments: Sequence[Assignment]) -> Iterator[Update | Failure]:
         """One reply for each assignment, in their order."""
+
+    def train_in_stacks(self, assignments: Sequence[Assignment]) -> Iterator[StackReply] | None:
+        """The same, with one reply for all clients of a stack. None if there are no such stacks."""
+        return None
 
     @abstractmethod
     def ask(self, assignments: Sequence[Assignment]) -> Iterator[Update | Failure]:

@@ -58,7 +58,8 @@ class Actor:
         self, device_name: str, surroundings: Surroundings, packed: bytes, arrays: Any
     ) -> None:
         sys.path[:] = [*surroundings.path, *(p for p in sys.path if p not in surroundings.path)]
-        sys.meta_path.insert(0, _SentModules(surroundings.sources))
+        self._modules = _SentModules(surroundings.sources)
+        sys.meta_path.insert(0, self._modules)
         for name, value in surroundings.environment.items():
             os.environ.pop(name, None)
             os.environ.update({} if value is None else {name: value})
@@ -81,11 +82,33 @@ class Actor:
         # A full collection would walk all that the imports made, for as long as a small round.
         gc.freeze()
 
-    def run(self, method: str, token: int, shared: Any, frozen: list[Any], own: Any) -> Any:
-        """Jobs with one token share `shared`, which then goes onto the device once."""
+    def finish(self) -> None:
+        """Let go of all that belongs to this run. `start` may then begin another."""
+        import torch
+
+        sys.meta_path.remove(self._modules)
+        self._worker.close()
+        vars(self).clear()
+        if "torch._dynamo" in sys.modules:  # It compiles only so many forms of one function.
+            torch.compiler.reset()
+        gc.unfreeze()
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def run(
+        self, method: str, token: int, shared: Any, frozen: list[Any], own: Any, strict: bool
+    ) -> Any:
+        """Jobs with one token share `shared`, which then goes onto the device once.
+
+        `strict` is whether the server still insists on deterministic kernels.
+        """
+        import torch
+
         from clients.vector import Frozen
         from flwr_baselines.runtimes import wire
 
+        if not strict and torch.are_deterministic_algorithms_enabled():
+            torch.use_deterministic_algorithms(False)
         if frozen and frozen[0] not in self._frozen:
             fetched = wire.unpack(ray.get(frozen[0]), self._device)
             self._frozen = {frozen[0]: Frozen(fetched, fetched.parts)}

@@ -18,10 +18,10 @@ from ray import exceptions
 from clients.vector import Frozen
 from flwr_baselines.assembly.clients import ClientFactory
 from flwr_baselines.config import objects, plugins
-from flwr_baselines.errors import RunError
+from flwr_baselines.errors import Diverged, RunError
 from flwr_baselines.runtimes import wire
 from flwr_baselines.runtimes.ray_actor import Actor, Surroundings
-from flwr_baselines.runtimes.ray_placement import Options
+from flwr_baselines.runtimes.ray_teams import Team
 from flwr_baselines.runtimes.worker import Done, Job
 
 _log = logging.getLogger(__name__)
@@ -39,40 +39,36 @@ _WINDOW_PER_WORKER = 5
 class RayPool:
     remote = True
 
-    def __init__(
-        self,
-        factory: ClientFactory,
-        devices: list[torch.device],
-        options: list[Options],
-        home: Surroundings,
-    ) -> None:
-        self.size, self._devices, self._options = len(devices), devices, options
+    def __init__(self, factory: ClientFactory, team: Team, home: Surroundings) -> None:
+        self.size, self._team, self._actors = len(team.devices), team, team.actors
         light, arrays = wire.detach_data(factory.spec, same_machine=home.same_machine)
         self._setup = home, ray.put(ray.cloudpickle.dumps(light)), ray.put(arrays)
         self._small_model = factory.engine.cast.changing_bytes < 10**6
         self._frozen: tuple[Frozen | None, list[Any]] = None, []
         self._tokens = itertools.count()
-        self._actors: dict[int, Any] = {}
         self._starting: dict[Any, int] = {}
         self._failed_starts: Counter[int] = Counter()
 
     def __enter__(self) -> Self:
         try:
             for slot in range(self.size):
-                self._start(slot)
+                self._start(slot, anew=slot not in self._actors)
             # So that round 1 is timed like any other. A worker that takes longer joins later.
             deadline = time.monotonic() + _START_SECONDS
             while self._starting and (left := deadline - time.monotonic()) > 0:
                 for ref in ray.wait(list(self._starting), timeout=left)[0]:
                     self._welcome(ref)
         except BaseException:
-            self.__exit__()
+            self._team.dismiss()
             raise
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """A worker is fit for another run, unless this one broke off in some unknown state."""
+        if error is not None and not isinstance(error, Diverged):
+            self._team.dismiss()
         for actor in self._actors.values():
-            ray.kill(actor)
+            actor.finish.remote()
 
     def map(self, jobs: Sequence[Job]) -> Iterator[Done]:
         """The longest jobs of each window go first, so that the workers finish together."""
@@ -99,7 +95,8 @@ class RayPool:
                     stored, frozen = ray.put(packed) if once else packed, self._stored_frozen(job)
                     shared[id(job.shared)] = next(self._tokens), stored, frozen
                 arguments = job.method, *shared[id(job.shared)], wire.pack(job.own())
-                running[self._actors[slot].run.remote(*arguments)] = slot, index
+                strict = torch.are_deterministic_algorithms_enabled()
+                running[self._actors[slot].run.remote(*arguments, strict)] = slot, index
 
         def take_back(slot: int, cause: Exception) -> None:
             lost = [ref for ref, (holder, _) in running.items() if holder == slot]
@@ -140,13 +137,14 @@ class RayPool:
             self._frozen = frozen, [ray.put(wire.pack(frozen))]
         return self._frozen[1]
 
-    def _start(self, slot: int) -> None:
+    def _start(self, slot: int, anew: bool = True) -> None:
         """It does not wait: a cluster that has lost a node may have no room for a long time."""
-        if slot in self._actors:
-            ray.kill(self._actors[slot])
-        actor: Any = ray.remote(Actor).options(**self._options[slot]).remote()
-        self._actors[slot] = actor
-        self._starting[actor.start.remote(str(self._devices[slot]), *self._setup)] = slot
+        if anew:
+            if slot in self._actors:
+                ray.kill(self._actors[slot])
+            self._actors[slot] = ray.remote(Actor).options(**self._team.options[slot]).remote()
+        device = str(self._team.devices[slot])
+        self._starting[self._actors[slot].start.remote(device, *self._setup)] = slot
 
     def _welcome(self, ref: Any) -> None:
         slot = self._starting.pop(ref)

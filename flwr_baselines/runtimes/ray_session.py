@@ -87,8 +87,8 @@ def private_ray(cpus: int) -> Iterator[None]:
 
 
 @contextmanager
-def joined_cluster(address: str) -> Iterator[dict[str, float]]:
-    """The cluster's resources, while this process is connected to it."""
+def joined_cluster(address: str) -> Iterator[None]:
+    """Meanwhile this process is connected to that cluster."""
     with _environment({"RAY_USAGE_STATS_ENABLED": "0"}):
         import ray
     with ExitStack() as cleanup:
@@ -104,7 +104,7 @@ def joined_cluster(address: str) -> Iterator[dict[str, float]]:
             except (OSError, OverflowError, RuntimeError) as error:
                 problem = f"cannot join Ray at {address}: {error}"
                 raise KeyProblem("runtime.address", problem) from None
-        yield ray.cluster_resources()
+        yield
 
 
 def _warn_if_store_on_disk(process: psutil.Process) -> None:

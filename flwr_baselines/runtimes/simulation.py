@@ -15,9 +15,11 @@ from torch import Tensor
 from clients import StateStore
 from clients.engine import streams
 from clients.engine.plain import Order, Start, Trained, describe_error, is_machine_fault
+from clients.engine.stacks import StackEngine
 from clients.protocol import Assignment, Failure, Tensors, Update, without_transforms
 from clients.scoring import Tally
 from clients.transforms.uplink import Uplink
+from clients.update_stack import StackReply
 from clients.vector import Vector, frozen_in
 from flwr_baselines.assembly.clients import ClientFactory
 from flwr_baselines.assembly.virtual_proxy import VirtualProxy
@@ -84,6 +86,27 @@ class Simulation(Runtime):
                 self._store.save(assignment.client_id, assignment.instruction.round, state)
             yield reply
 
+    def train_in_stacks(self, assignments: Sequence[Assignment]) -> Iterator[StackReply] | None:
+        engine = self._factory.engine
+        if not isinstance(engine, StackEngine) or self._factory.uplink is not None:
+            return None
+        instructions = {id(each.instruction): each.instruction for each in assignments}
+        if len(instructions) != 1 or any(each.state_version for each in assignments):
+            return None
+        (instruction,) = instructions.values()
+        if not engine.trains_as_matrix(instruction):
+            return None
+        size = engine.group_size(len(assignments), self._pool.size)
+        groups = torch.tensor([each.client_id for each in assignments]).split(size)
+        # Several small stacks share a call to a Ray worker, as long as no worker is left idle.
+        per_job = turns_per_job(self._model_bytes * size) if self._pool.remote else 1
+        per_job = min(per_job, math.ceil(len(groups) / self._pool.size))
+        jobs = [
+            Job("train_as_matrix", instruction, partial(tuple, groups[start : start + per_job]))
+            for start in range(0, len(groups), per_job)
+        ]
+        return chain.from_iterable(self._results(jobs))
+
     def _sent(
         self, uplink: Uplink, assignments: Sequence[Assignment], results: Iterable[Trained]
     ) -> Iterator[Trained]:
@@ -149,7 +172,7 @@ class Simulation(Runtime):
         else:
             each = (self._jobs(method, assignments, own, size) for own in alike.values())
             planned = list(chain.from_iterable(each))
-        yield from self._in_order(method, sorted(planned, key=lambda job: min(job[1])))
+        yield from self._in_order(sorted(planned, key=lambda job: min(job[1])))
 
     def _mixes(self, assignments: Sequence[Assignment]) -> bool:
         """Whether a job should have clients of several models: to fill lanes, or to save calls."""
@@ -180,21 +203,26 @@ class Simulation(Runtime):
             job = Job(method, groups[0][0].instruction, starts, sum(costs[i] for i in held))
             yield job, [position for index in held for position in places[index]]
 
-    def _in_order(self, method: str, planned: Sequence[Planned]) -> Iterator[Any]:
+    def _in_order(self, planned: Sequence[Planned]) -> Iterator[Any]:
         done: dict[int, Any] = {}
         due = 0
-        outcomes = self._pool.map([job for job, _ in planned])
-        for (_, positions), (results, seconds, setbacks) in zip(planned, outcomes, strict=True):
-            for setback in setbacks:
-                if (what := setback.partition(":")[0]) not in self._told:
-                    self._told.add(what)
-                    _log.warning("%s%s.", setback[0].upper(), setback[1:])
-            if method == "train":
-                self.training_seconds += seconds / self._pool.size
+        outcomes = self._results([job for job, _ in planned])
+        for (_, positions), results in zip(planned, outcomes, strict=True):
             done.update(zip(positions, chain.from_iterable(results), strict=True))
             while due in done:
                 yield done.pop(due)
                 due += 1
+
+    def _results(self, jobs: Sequence[Job]) -> Iterator[Any]:
+        """Also warns of the engines' setbacks, and adds up the time spent in training."""
+        for job, (results, seconds, setbacks) in zip(jobs, self._pool.map(jobs), strict=True):
+            for setback in setbacks:
+                if (what := setback.partition(":")[0]) not in self._told:
+                    self._told.add(what)
+                    _log.warning("%s%s.", setback[0].upper(), setback[1:])
+            if job.method.startswith("train"):
+                self.training_seconds += seconds / self._pool.size
+            yield results
 
     def _orders(self, assignments: Sequence[Assignment]) -> list[Order]:
         (starts,) = self._starts([list(assignments)])

@@ -9,8 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from clients.packing import Packing
 from clients.protocol import Instruction, Update
-from clients.vector import Frozen, Packing, Tensors, Vector, as_vector, changing, frozen_in, send
+from clients.update_stack import UpdateStack
+from clients.vector import Frozen, Tensors, Vector, as_vector, changing, frozen_in, send
 from flwr_baselines.assembly.clients import ClientSpec
 from flwr_baselines.assembly.examples import read_only_allowed
 from flwr_baselines.datasets.cache import open_entry
@@ -107,6 +109,8 @@ def _convert(value: Any, change: Callable[[Any], Any]) -> Any:
         return {key: _convert(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return type(value)(_convert(item, change) for item in value)
+    if isinstance(value, UpdateStack):
+        return replace(value, tensors=_convert(value.tensors, change))
     if isinstance(value, Instruction | Update):
         tensors, extras = _convert((value.tensors, value.extras), change)
         return replace(value, tensors=tensors, extras=extras)

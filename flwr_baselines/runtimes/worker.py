@@ -8,8 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from clients.engine.plain import Order, Start, Trained
+from clients.engine.stacks import StackEngine
 from clients.protocol import Failure, Instruction, Tensors, Update
 from clients.scoring import Tally
+from clients.update_stack import StackReply
 from flwr_baselines.assembly.clients import ClientFactory
 
 Done = tuple[Any, float, list[str]]
@@ -39,10 +41,23 @@ class Worker:
         setbacks, self._engine.setbacks = self._engine.setbacks, []
         return result, time.perf_counter() - started, setbacks
 
+    def close(self) -> None:
+        self._engine.close()
+
     def train(
         self, instruction: Instruction, groups: Sequence[Sequence[Start]]
     ) -> list[list[Trained]]:
         return [self._engine.train(instruction, starts) for starts in groups]
+
+    def train_as_matrix(
+        self, instruction: Instruction, groups: Sequence[Tensor]
+    ) -> list[StackReply]:
+        """Each group is the ids of one stack's clients."""
+        engine = self._engine
+        assert isinstance(engine, StackEngine)
+        return [
+            each for ids in groups for each in engine.train_as_matrix(instruction, ids.tolist())
+        ]
 
     def train_each(self, frozen: Tensors, orders: Sequence[Order]) -> list[list[Trained]]:
         return [self._engine.train_each(orders)]

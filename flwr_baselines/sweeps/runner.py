@@ -12,8 +12,7 @@ from flwr_baselines.config.loader import load_config
 from flwr_baselines.datasets.download import without_downloads
 from flwr_baselines.errors import InputError
 from flwr_baselines.reports.collect import SWEEP_FILE, winner
-from flwr_baselines.runtimes import hardware
-from flwr_baselines.runtimes.ray_session import private_ray
+from flwr_baselines.runtimes.ray_teams import keeping_workers
 from flwr_baselines.storage.files import to_json, write_whole
 from flwr_baselines.storage.folder import FORMAT, RunFolder, writable
 from flwr_baselines.sweeps.cells import Setting, prepare
@@ -103,8 +102,8 @@ def _write_index(plan: Plan, settings: list[list[Setting]], out: Path) -> None:
 
 @contextmanager
 def _executor(jobs: int, progress: bool) -> Iterator[Callable[[list[Run]], list[str]]]:
-    """Runs take turns on one Ray; or, with several jobs, each has a process of its own."""
-    with ExitStack() as stack:
+    """Runs take turns on the same Ray workers; with several jobs, each has a process instead."""
+    with keeping_workers(), ExitStack() as stack:
 
         def execute(runs: list[Run]) -> list[str]:
             due = [run for run in runs if not RunFolder(run.folder).has_ended()]
@@ -113,9 +112,6 @@ def _executor(jobs: int, progress: bool) -> Iterator[Callable[[list[Run]], list[
             if jobs > 1 and due:
                 outcomes = stack.enter_context(closing(side_by_side(due, jobs)))
             else:
-                runtimes = [run.config.runtime for run in due]
-                if any(hardware.uses_ray(each) and not each.address for each in runtimes):
-                    stack.enter_context(private_ray(usable_cores()))
                 outcomes = ((run, run_one(replace(run, shown=progress))) for run in due)
             faults = []
             for number, (run, (outcome, broke)) in enumerate(outcomes, 1):

@@ -5,12 +5,15 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from flwr.server import History, Server, SimpleClientManager
 
-from clients.protocol import AFTER_TRAINING, Failure, Tensors, Update, bytes_in
+from clients.protocol import AFTER_TRAINING, Tensors, Update, bytes_in
+from clients.update_stack import StackReply, UpdateStack
+from clients.vector import changing_bytes
+from flwr_baselines.assembly.numerics import Determinism
 from flwr_baselines.errors import Diverged, RunError
 from flwr_baselines.runtimes.base import Absence, Runtime
 from flwr_baselines.storage.checkpoints import Checkpoints, Progress
@@ -31,8 +34,11 @@ from flwr_baselines.training.request import Listener
 from strategies import RoundReport, TensorStrategy
 from strategies.chain import Chain
 from strategies.screening import NotFinite, first_not_finite
+from strategies.timing.schedule import Plan
 
 _log = logging.getLogger(__name__)
+
+Reply = TypeVar("Reply", bound=StackReply)
 
 _RESERVED = ("round", "clients", "seconds", "bytes_", "kept", "failed", *SCORES)
 
@@ -53,12 +59,13 @@ class RoundLoop(Server):
         folder: RunFolder,
         checkpoints: Checkpoints,
         listeners: Sequence[Listener],
+        determinism: Determinism,
     ) -> None:
         super().__init__(client_manager=SimpleClientManager(), strategy=chain.strategy)
         self.chain = chain
         self._evaluator, self._plan = evaluator, evaluator.plan
         self._runtime, self._folder, self._checkpoints = runtime, folder, checkpoints
-        self._listeners = listeners
+        self._listeners, self.determinism = listeners, determinism
         self.profile = Profile()
         self._line: dict[str, Any] = {}
         self._result: Progress | None = None
@@ -85,7 +92,10 @@ class RoundLoop(Server):
             for server_round in range(self.progress.round + 1, num_rounds + 1):
                 if self._patience_spent(self.progress):
                     break
-                self.fit_round(server_round, timeout)
+                self.determinism.attempt(
+                    partial(self.fit_round, server_round, timeout),
+                    undo=partial(self._go_back_to, self.progress),
+                )
                 with self.profile.phase("evaluation"):
                     progress = self._evaluated_if_due(self._snapshot())
                     if server_round == num_rounds or self._patience_spent(progress):
@@ -111,11 +121,7 @@ class RoundLoop(Server):
             with self.profile.phase("sampling"):
                 plan = self.chain.plan(server_round)
             sizes_up: list[int] = []
-            come = self._runtime.train(plan.due) if plan.replies is None else iter(plan.replies)
-            replies = self.profile.waiting_for(come)
-            with self.profile.phase("aggregation"):
-                noted = self._noted(replies, sizes_up)
-                report = self.chain.absorb(server_round, plan.due, noted)
+            report = self._train_and_absorb(server_round, plan, sizes_up)
             needed = min(self._runtime.min_answers, len(plan.due) or len(report.failed))
             absent = [each.client_id for each in report.failed if isinstance(each, Absence)]
             if len(report.answered) >= needed or (plan.may_fail and not absent):
@@ -146,6 +152,20 @@ class RoundLoop(Server):
         if report.failed:
             self._line["failed"] = [failure.client_id for failure in report.failed]
 
+    def _train_and_absorb(self, server_round: int, plan: Plan, sizes_up: list[int]) -> RoundReport:
+        """In whole stacks, if the runtime has those and nothing has to see single updates."""
+        with self.profile.phase("waiting for clients"):
+            whole = plan.replies is None and self.chain.takes_stacks
+            stacks = self._runtime.train_in_stacks(plan.due) if whole else None
+        if stacks is not None:
+            with self.profile.phase("aggregation"):
+                noted = self._noted(self.profile.waiting_for(stacks), sizes_up)
+                return self.chain.absorb_stacks(server_round, noted)
+        come = self._runtime.train(plan.due) if plan.replies is None else iter(plan.replies)
+        with self.profile.phase("aggregation"):
+            replies = self._noted(self.profile.waiting_for(come), sizes_up)
+            return self.chain.absorb(server_round, plan.due, replies)
+
     def time_per_round(self) -> dict[str, float]:
         """By phase, over this request's rounds. Workers train while the server does the rest."""
         seconds = {**self.profile.seconds, "a worker's training": self._runtime.training_seconds}
@@ -157,12 +177,12 @@ class RoundLoop(Server):
         self._after_training = copy_tree(progress.after_training)
         self._attachment.go_back_to(progress)
 
-    def _noted(
-        self, replies: Iterable[Update | Failure], sizes: list[int]
-    ) -> Iterator[Update | Failure]:
+    def _noted(self, replies: Iterable[Reply], sizes: list[int]) -> Iterator[Reply]:
         """Takes note of each update's size, and takes out the tally that is not the strategy's."""
         for reply in replies:
-            if isinstance(reply, Update):
+            if isinstance(reply, UpdateStack):
+                sizes.append(changing_bytes(reply.tensors))
+            elif isinstance(reply, Update):
                 sizes.append(bytes_in(reply))
                 tally, table = reply.extras.pop(AFTER_TRAINING, None), self._after_training
                 if tally is not None and table is not None and tally.shape == table.shape[1:]:
@@ -199,6 +219,9 @@ class RoundLoop(Server):
         return progress if whole else self._evaluated(progress, last=True)
 
     def _evaluated(self, progress: Progress, last: bool) -> Progress:
+        return self.determinism.attempt(partial(self._with_scores, progress, last))
+
+    def _with_scores(self, progress: Progress, last: bool) -> Progress:
         is_best = partial(self._plan.selection.improves, best=progress.best)
         always = last or self._plan.config.test == "every"
         model, spent = (progress.scored, {}) if progress.scored else self._model_to_score(progress)

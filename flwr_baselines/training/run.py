@@ -3,11 +3,13 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from typing import Any
 
 from clients.engine.kernels.library import NoKernel
 from clients.engine.plain import is_out_of_memory
 from flwr_baselines.assembly.experiment import Experiment
+from flwr_baselines.assembly.numerics import Determinism
 from flwr_baselines.assembly.task import name_of as name_of_task
 from flwr_baselines.config.loader import building, name_of, to_yaml
 from flwr_baselines.datasets.strata import strata_names
@@ -77,7 +79,11 @@ def train_run(request: Request, backend: Backend | None = None) -> dict[str, Any
             with backend.connect(experiment, folder) as runtime:
                 chain = experiment.chain
                 evaluator = Evaluator(chain, runtime, experiment.score_plan)
-                loop = RoundLoop(chain, runtime, evaluator, folder, checkpoints, listeners)
+                required = config.runtime.deterministic is True
+                determinism = Determinism(required, partial(_note_as_unrepeatable, folder))
+                loop = RoundLoop(
+                    chain, runtime, evaluator, folder, checkpoints, listeners, determinism
+                )
                 loop.start_from(saved)
                 loop.fit(config.rounds, timeout=None)
                 summary = _finish(loop, evaluator, folder, config.rounds, config.runtime.profile)
@@ -107,11 +113,21 @@ def _prepare_folder(folder: RunFolder, experiment: Experiment, saved: Progress |
         folder.set_last_scores(saved.scores, experiment.score_plan.scores_an_attack)
 
 
+def _note_as_unrepeatable(folder: RunFolder) -> None:
+    facts = folder.provenance()
+    facts["tuning"]["deterministic"] = False
+    write_whole(folder.provenance_file, to_json(facts, 2), durable=True)
+
+
 def _finish(
     loop: RoundLoop, evaluator: Evaluator, folder: RunFolder, rounds: int, profiled: bool
 ) -> dict[str, Any]:
     progress = loop.result()
-    facts, model = folder.provenance(), progress.scored or progress.weights
+    model, personalised = progress.scored or progress.weights, None
+    if evaluator.plan.config.personalise:
+        personalise = partial(evaluator.personalise, progress.round, model)
+        personalised = loop.determinism.attempt(personalise)
+    facts = folder.provenance()
     summary = {
         "format": FORMAT,
         "rounds": progress.round,
@@ -134,8 +150,8 @@ def _finish(
         summary["states_sha256"] = evaluator.states_sha256()
     if profiled:
         summary["profile"] = loop.time_per_round()
-    if evaluator.plan.config.personalise:
-        summary["personalised"] = evaluator.personalise(progress.round, model)
+    if personalised is not None:
+        summary["personalised"] = personalised
     write_whole(folder.model_file, serialise(model), durable=True)
     for name, further in loop.strategy.further_models().items():
         write_whole(folder.further_model_file(name), serialise(further), durable=True)

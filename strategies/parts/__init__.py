@@ -12,6 +12,7 @@ from torch import Tensor
 
 from clients.protocol import Tensors, Update
 from clients.tasks.base import Task
+from clients.update_stack import UpdateStack
 from clients.vector import Rule, elementwise
 from clients.weights import Layout
 
@@ -133,6 +134,14 @@ class Weighting(Part, ABC):
 
         The updates come in id order and can be read once. Memory stays flat unless they are kept.
         """
+
+    def average_stacks(self, stacks: Iterable[UpdateStack], current: Tensors) -> Tensors:
+        """The same average, from stacks that hold many clients' updates each.
+
+        Overriding it is optional. It makes rounds with large cohorts faster under `runtime.fast`.
+        A client that was drawn twice has two rows.
+        """
+        raise NotImplementedError
 
 
 class ServerOptimizer(Part, ABC):

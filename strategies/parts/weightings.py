@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from clients.protocol import Tensors, Update
-from clients.vector import Vector, pairs
+from clients.update_stack import UpdateStack, add_weighted_rows
+from clients.vector import Vector, pairs, send
 from clients.weights import Role
 from strategies.parts import Federation, Weighting
 
@@ -36,6 +37,23 @@ class WeightedMean(Weighting):
             for summed, values in pairs(sums, update.tensors):
                 summed.add_(values, alpha=weight)
             total, count = total + weight, count + 1
+        return self._divided(sums, total, count, current)
+
+    def _mean_of_stacks(
+        self, weighted: Iterable[tuple[UpdateStack, list[int]]], current: Tensors
+    ) -> Tensors:
+        """Each stack comes with the weights of its rows."""
+        sums = Vector.of(current).zeros(torch.float64)
+        total, count = 0.0, 0
+        for stack, weights in weighted:
+            factors = torch.tensor(weights, dtype=torch.float64)
+            for name, summed in sums.items():
+                factors = send(factors, summed.device)
+                add_weighted_rows(summed, stack.tensors[name], factors)
+            total, count = total + sum(weights), count + len(stack)
+        return self._divided(sums, total, count, current)
+
+    def _divided(self, sums: Vector, total: float, count: int, current: Tensors) -> Tensors:
         trainable = sums.only(self.federation.layout.names(Role.TRAINABLE))
         for summed, w in pairs(trainable, current):
             self._rescale(summed, total, count, w)
@@ -50,6 +68,9 @@ class Equal(WeightedMean, name="equal"):
     def weight(self, update: Update) -> float:
         return 1
 
+    def average_stacks(self, stacks: Iterable[UpdateStack], current: Tensors) -> Tensors:
+        return self._mean_of_stacks(((stack, [1] * len(stack)) for stack in stacks), current)
+
 
 class Samples(WeightedMean, name="samples"):
     """Σ_K n_k w_k / Σ_K n_k"""
@@ -58,6 +79,9 @@ class Samples(WeightedMean, name="samples"):
 
     def weight(self, update: Update) -> float:
         return update.examples
+
+    def average_stacks(self, stacks: Iterable[UpdateStack], current: Tensors) -> Tensors:
+        return self._mean_of_stacks(((stack, stack.examples) for stack in stacks), current)
 
 
 class _ByPopulation(Samples):

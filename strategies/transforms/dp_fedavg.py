@@ -17,10 +17,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from clients.protocol import Tensors, Update
-from clients.transforms.chance import Chance, gaussian
+from clients.transforms.chance import Chance
 from clients.transforms.span import Span
+from clients.update_stack import UpdateStack
 from clients.vector import blocks, norm
 from strategies.parts import Sampler, Weighting
 
@@ -76,9 +78,24 @@ class PrivateMean(Weighting):
             for summed, values in zip(blocks(total), blocks(change), strict=True):
                 summed.addcmul_(values, factor)
             count += torch.where(factor == 1, 0.5, -0.5)
+        return self._with_noise(total, count, start, current)
+
+    def average_stacks(self, stacks: Iterable[UpdateStack], current: Tensors) -> Tensors:
+        start = self._span.read(current)
+        total, count = torch.zeros_like(start, dtype=torch.float64), start.new_zeros(())
+        for stack in stacks:
+            changes = self._span.read_rows(stack.tensors).sub_(start).nan_to_num_().double()
+            factors = (self.clip / torch.linalg.vector_norm(changes, dim=1)).clamp(max=1)
+            total.addmv_(changes.T, factors)
+            count += torch.where(factors == 1, 0.5, -0.5).sum()
+        return self._with_noise(total, count, start, current)
+
+    def _with_noise(self, total: Tensor, count: Tensor, start: Tensor, current: Tensors) -> Tensors:
+        """The average, from the sum of the clipped changes and the count for adaptive clipping."""
         self.rounds += 1
         rng = self._chance.generator("noise", self.rounds, hides=(total, count))
-        total.add_(gaussian(rng, start), alpha=self._scale * self._multiplier * self.clip)
+        noise = self._chance.gaussian(rng, start)
+        total.add_(noise, alpha=self._scale * self._multiplier * self.clip)
         if adaptation := self._adaptation:
             noisy = float(count) + self._scale * rng.normal(0, adaptation.count_noise)
             error = 0.5 + noisy / self._cohort - adaptation.quantile

@@ -1,8 +1,12 @@
 """Whole-model operations give what going name by name gives, and users see no difference."""
 
 import copy
+import operator
+import pickle
+from collections import OrderedDict
 
 import pytest
+import safetensors.torch
 import tiny
 import torch
 from by_hand import reply, started
@@ -30,6 +34,42 @@ def tensors_of(form, seed=0):
 def assert_same(found, expected):
     assert list(found) == list(expected)
     torch.testing.assert_close(dict(found), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        dict,
+        OrderedDict,
+        copy.copy,
+        copy.deepcopy,
+        lambda v: {**v},
+        lambda v: v.copy(),
+        lambda v: v | {},
+        lambda v: {} | v,
+        lambda v: dict(**v),
+        lambda v: dict(v.items()),
+        lambda v: dict(zip(v, v.values(), strict=True)),
+        lambda v: {name: v.get(name) for name in v},
+        lambda v: {name: v.pop(name) for name in list(v)},
+        lambda v: {name: v.setdefault(name) for name in v},
+        lambda v: operator.ior({}, v),
+        lambda v: pickle.loads(pickle.dumps(v)),
+        lambda v: safetensors.torch.load(safetensors.torch.save(v)),
+    ],
+)
+def test_a_vector_that_has_made_no_view_yet_reads_as_a_dictionary(read):
+    tensors = {"a": torch.arange(3.0), "b": torch.arange(4).view(2, 2)}
+    fresh = Vector.copy_of(tensors).map(torch.clone)
+    assert type(fresh) is not Vector and list(fresh) == ["a", "b"] and "a" in fresh
+    assert_same(dict(sorted(read(fresh).items())), tensors)
+
+
+def test_an_entry_that_is_replaced_before_any_view_is_made_stays_replaced():
+    fresh = Vector.copy_of({"a": torch.zeros(2), "b": torch.ones(2)}).map(torch.clone)
+    fresh["a"] = torch.full((2,), 5.0)
+    assert as_vector(fresh) is None
+    assert [tensor.tolist() for tensor in fresh.values()] == [[5, 5], [1, 1]]
 
 
 @given(forms)

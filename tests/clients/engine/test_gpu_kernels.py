@@ -27,13 +27,13 @@ from clients.engine.kernels.group_norm import group_norm
 from clients.engine.kernels.sgd import sgd_step
 
 
-@pytest.fixture
-def device(gpu):
-    if gpu == "cpu" and torch.cuda.is_available():
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.real_gpu)])
+def device(request):
+    if request.param == "cpu" and torch.cuda.is_available():
         pytest.skip("Triton interprets only where there is no GPU")
     torch.manual_seed(0)
-    with torch.device(gpu):
-        yield gpu
+    with torch.device(request.param):
+        yield request.param
 
 
 def plain_norm(maps, groups, weight, bias, eps, shortcut, relu):
@@ -149,7 +149,7 @@ def test_whatever_reads_or_adds_to_a_gradient_still_counts(device, kind, changes
         assert 0 < (moves[1][name] - plain).norm() < 0.35 * plain.norm(), name
 
 
-def test_a_fused_run_is_close_to_the_plain_one_and_the_same_in_lanes(device):
+def test_a_fused_run_is_close_to_the_plain_one_and_the_same_in_lanes(gpu):
     keys = {
         "model": "test_gpu_kernels:one_norm",
         "strategy": {"name": "fedca"},
@@ -165,12 +165,11 @@ def test_a_fused_run_is_close_to_the_plain_one_and_the_same_in_lanes(device):
         "data": {"name": "own_code:stripes", "count": 60, "size": 16},
         "partition": {"kind": "iid", "clients": 3, "keep": 1, "quantity_beta": None},
         "evaluation": {"every": 0, "batch_size": 3},
-        "runtime.device": device,
+        "runtime.device": gpu,
     }
     fused = keys | {"runtime.gpu_kernels": True}
-    with torch.device("cpu"):
-        alone, in_lanes = (tiny.run(f"{n}", fused | {"runtime.lanes": n}) for n in (0, 2))
-        tiny.run("plain", keys)
+    alone, in_lanes = (tiny.run(f"{n}", fused | {"runtime.lanes": n}) for n in (0, 2))
+    tiny.run("plain", keys)
     assert in_lanes["tuning"] == alone["tuning"] | {"lanes": 2, "cuda_graphs": True}
     assert alone["tuning"]["gpu_kernels"] and tiny.timeless("0") == tiny.timeless("2")
     assert alone["weights_sha256"] == in_lanes["weights_sha256"]

@@ -1,4 +1,4 @@
-"""Lanes change no bit. Each test with `gpu` runs on tapes, and under `-m cuda` on real graphs."""
+"""Lanes change no bit. A test with `gpu` runs on the stand-in, unless there is a real GPU."""
 
 import random
 from pathlib import Path
@@ -14,9 +14,8 @@ from torch import nn
 
 import flwr_baselines
 from benchmarks import operations
-from benchmarks.tape import as_on_a_gpu
 from clients import Client, Crop, CropFlip, Examples, LocalTraining, Normalise, examples
-from clients.engine import graphs, lane_steps, lanes
+from clients.engine import graphs, lane_steps, lanes, streams
 from clients.engine.cutting import Cutter
 from flwr_baselines import ComposedStrategy, InputError, Method, registry
 
@@ -44,6 +43,7 @@ def assert_plain(device, overrides, caplog, lanes=3):
 @pytest.mark.parametrize("name", registry.METHODS)
 def test_every_method_gives_the_plain_result_in_ten_lanes(gpu, name, caplog):
     overrides = {"strategy": name, "partition.clients": 12, "clients_per_round": 10}
+    overrides |= {"evaluation.personalise": False}
     tuning = assert_plain(gpu, overrides | {"client.batch_size": 8, "rounds": 3}, caplog, lanes=10)
     assert (tuning["lanes"], tuning["cuda_graphs"]) == (10, True)
 
@@ -195,7 +195,7 @@ class Summing(Client):
         ({"client": "test_lanes:Warming"}, "a step reads ctx.steps"),
         ({"client": "test_lanes:Rebinding"}, "was given new memory"),
         ({"client": "test_lanes:Summing"}, "a step writes to the context's constants"),
-        ({"model": {"name": "test_lanes:odd", "trait": "reads"}}, "give way to the plain path"),
+        ({"model": {"name": "test_lanes:odd", "trait": "reads"}}, "a step waits for the device"),
         ({"model": {"name": "test_lanes:odd", "trait": "draws"}}, "Python's random generator"),
         ({"model": {"name": "test_lanes:odd", "trait": "counts"}}, "the attribute calls"),
         ({"model": {"name": "test_lanes:odd", "trait": "rebinds"}}, "results differ"),
@@ -254,20 +254,26 @@ def test_lanes_are_halved_when_memory_runs_out(gpu, monkeypatch, caplog):
 
 @pytest.mark.parametrize("strategy", ["fedavg", "test_lanes:Rising"])
 def test_the_graphs_are_bounded_whatever_the_sizes_and_released_at_the_end(
-    strategy, monkeypatch, caplog
+    gpu, strategy, monkeypatch, caplog
 ):
     monkeypatch.setattr(graphs, "MOST_OPTIONAL_GRAPHS", 2)
     monkeypatch.setattr(lanes, "_GROUP_BYTES", 1)
     monkeypatch.setattr(examples, "_BULK_VALUES", 2**15)  # Two batches to a plan.
     overrides = {"strategy": strategy, "partition.clients": 12, "clients_per_round": 6, "rounds": 9}
-    held = []
-    with as_on_a_gpu() as opened:
-        note = lambda line: held.append(len(opened[-1].tapes))  # noqa: E731
-        tiny.run("lanes", overrides | {"runtime.lanes": 1}, on_round=note)
+    overrides |= {"runtime.device": gpu}
+    held, opened, open_stream = [], [], streams.open_stream
+
+    def noting(*arguments):
+        opened.append(open_stream(*arguments))
+        return opened[-1]
+
+    monkeypatch.setattr(streams, "open_stream", noting)
+    note = lambda line: held.append(len(opened[-1]._graphs))  # noqa: E731
+    tiny.run("lanes", overrides | {"runtime.lanes": 1}, on_round=note)
     forms = 1 if strategy == "fedavg" else lane_steps.MOST_FORMS + 1
     # Loading, reading and scoring; a start and a full step for each form; the short steps.
     assert 6 <= max(held) <= 3 + 2 * forms + 2
-    assert not any(stream.tapes for stream in opened) and "give way" not in caplog.text
+    assert not any(stream._graphs for stream in opened) and "give way" not in caplog.text
     tiny.run("plain", overrides)
     assert found_by("lanes") == found_by("plain")
 
@@ -288,8 +294,8 @@ def test_a_step_cuts_the_batches_of_the_plain_path(shape, augment, count, batch_
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(examples, "_BULK_VALUES", 400)
         expected = list(data.shuffled(settings, np.random.default_rng(0)))
-        cutter = Cutter(data, settings)
-        found = [cutter.cut(size) for size in cutter.sizes(data, np.random.default_rng(0))]
+        cutter, draws = Cutter(data, settings), np.random.default_rng(0).spawn(2)
+        found = [cutter.cut(size) for size in cutter.sizes(data.indices, *draws)]
     for ours, theirs in zip(found, expected, strict=True):
         assert torch.equal(ours.inputs, theirs.inputs) and torch.equal(ours.labels, theirs.labels)
         assert ours.inputs.stride() == theirs.inputs.stride()

@@ -7,15 +7,8 @@ from torch import nn
 
 from flwr_baselines import Client, ComposedStrategy, Method, registry
 
-OPTIONS = {
-    "batch_clients": 2,
-    "conv_kernel": True,
-    "precision": "bf16",
-    "cuda_graphs": True,
-    "gpu_kernels": True,
-    "lanes": 2,
-    "fast": True,
-}
+ON_A_CPU = {"batch_clients": 2, "conv_kernel": True, "precision": "bf16", "lanes": 2}
+ON_A_GPU = {"batch_clients": 2, "gpu_kernels": True, "fast": True}
 METHODS = [*registry.METHODS, "test_speed_options:OWN"]
 # Tracing takes as long as all other options together. These have the least alike losses.
 TRACED = {"fedavg", "moon", "ditto", "fedsam", "fedproto", "test_speed_options:OWN"}
@@ -74,8 +67,6 @@ def assert_each_is_used(options, method, device, caplog):
     overrides = SMALL | {"strategy": method, "runtime.device": device}
     tiny.run("plain", overrides)
     for option, value in options.items():
-        if option == "conv_kernel" and device != "cpu":
-            continue
         caplog.clear()
         tuning = tiny.run(option, overrides | {f"runtime.{option}": value})["tuning"]
         if option == "batch_clients" and method in UNSTACKABLE:
@@ -83,22 +74,28 @@ def assert_each_is_used(options, method, device, caplog):
         else:
             assert "stays off" not in caplog.text, option
             assert tuning["lanes"] if option == "fast" else tuning[option] == value
-        if option in ("lanes", "cuda_graphs"):
+        if option in ("lanes", "fast"):
             assert tiny.outcome(option) == tiny.outcome("plain")
         assert tiny.outcome(option)[2] == pytest.approx(tiny.outcome("plain")[2], rel=0.05), option
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_a_method_runs_under_every_option(method, gpu, caplog):
-    assert_each_is_used(OPTIONS, method, gpu, caplog)
+def test_a_method_runs_under_every_option_for_a_cpu(method, caplog):
+    assert_each_is_used(ON_A_CPU, method, "cpu", caplog)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_method_runs_under_every_option_for_a_gpu(method, gpu, caplog):
+    assert_each_is_used(ON_A_GPU, method, gpu, caplog)
 
 
 @pytest.mark.parametrize(
     "method",
     [pytest.param(name, marks=() if name in TRACED else pytest.mark.slow) for name in METHODS],
 )
-def test_a_method_runs_compiled(method, gpu, quick_compiler, caplog):
-    assert_each_is_used({"compile": True}, method, gpu, caplog)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.real_gpu)])
+def test_a_method_runs_compiled(method, device, quick_compiler, caplog):
+    assert_each_is_used({"compile": True}, method, device, caplog)
 
 
 @pytest.mark.parametrize("method", ["ditto", "feddyn", "moon", "centralised"])

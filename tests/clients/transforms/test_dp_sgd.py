@@ -71,6 +71,30 @@ def test_without_noise_the_steps_are_those_of_opacus(together):
     assert made.factory.engine.stepper._vectorises is together
 
 
+class Shared(torch.nn.Module):
+    """One layer under two names, and one weight in two layers."""
+
+    def __init__(self, classes):
+        super().__init__()
+        self.first = torch.nn.Linear(1024, classes)
+        self.a = self.b = torch.nn.Linear(classes, classes)
+        self.tied = torch.nn.Linear(classes, classes)
+        self.tied.weight = self.a.weight
+
+    def forward(self, images):
+        return self.tied(self.b(self.a(self.first(images.flatten(1))).tanh()))
+
+
+def test_without_noise_or_clipping_a_layer_with_two_names_trains_as_it_does_without_privacy():
+    keys = WHOLE | {"model": Shared, "data.augment": False, "client.epochs": 2}
+    private = {"privacy": {"level": "example", "noise_multiplier": 0, "clip": 1e6}}
+    made, plain = updates.experiment(keys | private), updates.experiment(keys)
+    for client_id in (0, 1):  # The first client's steps must leave the layer as it was built.
+        assert torch.allclose(moved(made, client_id), moved(plain, client_id), atol=1e-6)
+    assert made.factory.engine.stepper._vectorises
+    assert isinstance(made.factory.model.a.weight, torch.nn.Parameter)
+
+
 def test_the_noise_has_the_stated_deviation_and_is_new_each_round():
     keys = {"privacy.clip": 0.5, "client.max_steps": 1, "client.batch_size": 1}
     noisy, quiet = (

@@ -14,7 +14,6 @@ from torch import nn
 
 import flwr_baselines
 from flwr_baselines import InputError
-from flwr_baselines.assembly import numerics
 from flwr_baselines.runtimes import hardware
 from flwr_baselines.runtimes.backends import Simulated
 
@@ -93,15 +92,14 @@ class Scattering(nn.Linear):
 
 
 @pytest.fixture
-def governed(gpu, monkeypatch):
-    monkeypatch.setattr(numerics, "governs", lambda device: True)
+def governed(gpu):
     return {"runtime.device": gpu, "rounds": 1}
 
 
 def test_a_layer_without_a_deterministic_form_trains_with_a_warning(governed, caplog):
     overrides = governed | {"model": "test_gpu_settings:Scattering", "runtime.lanes": 2}
     tuning = tiny.run("auto", overrides)["tuning"]
-    assert "will not repeat bit for bit: the model uses put_, which" in caplog.text
+    assert "will not repeat bit for bit: the model uses put_" in caplog.text
     assert not tuning["deterministic"] and tuning["lanes"] and "failed" not in tiny.lines("auto")[0]
     caplog.clear()
     tiny.run("false", overrides | {"runtime.deterministic": False})
