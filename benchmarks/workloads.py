@@ -46,7 +46,7 @@ class Workload:
         return 1 if self.table else WORKERS
 
 
-_D = Workload("linear", 5000, cohort=1000, examples=20, batch=10, rounds=22, warm_up=2, table=True)
+_D = Workload("linear", 5000, cohort=1000, examples=20, batch=10, rounds=12, warm_up=2, table=True)
 
 WORKLOADS = {
     "A": Workload("lenet", clients=450, cohort=10, examples=100, batch=20, rounds=60, warm_up=10),
@@ -55,7 +55,7 @@ WORKLOADS = {
     "D": _D,
     "D-unequal": replace(_D, unequal=True),
     "D-private": replace(_D, private=True),
-    "E": replace(_D, model="mlp", rounds=8),
+    "E": replace(_D, model="mlp", rounds=7),
 }
 # What the GPU check times; and its small form, for a machine without a GPU.
 CHECKS = {

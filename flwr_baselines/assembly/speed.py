@@ -149,7 +149,7 @@ def _largest_stack(factory: ClientFactory) -> int:
 def _stacks_beat_lanes(runtime: RuntimeConfig, cohort: int, factory: ClientFactory) -> bool:
     """On a GPU, lanes cost Python for each client, and a stack that is one matrix does not."""
     asked_for_lanes = bool(runtime.lanes) or True in (runtime.cuda_graphs, runtime.gpu_kernels)
-    if asked_for_lanes or cohort <= MOST_LANES:
+    if asked_for_lanes or runtime.precision == "bf16" or cohort <= MOST_LANES:
         return False
     if _obstacle("batch_clients", factory, runtime, SpeedOptions()):
         return False

@@ -373,7 +373,8 @@ class RuntimeConfig(Section):
     cuda_graphs: bool | Auto = "auto"
     """Whether a lane replays its steps as CUDA graphs. true alone gives one lane."""
     batch_clients: Annotated[int, Field(ge=1, le=1000)] | Auto = 1
-    """Clients trained in one pass; auto batches where that pays. It changes the last bits."""
+    """Clients trained in one pass, as a stack. auto takes as many as pay, up to 1,000 for a small
+    model. It changes the last bits."""
     conv_kernel: bool | Auto = "auto"
     """Faster CPU kernels for convolutions; auto takes them with batch_clients, if they pay."""
     gpu_kernels: bool | Auto = "auto"
@@ -385,7 +386,7 @@ class RuntimeConfig(Section):
     tf32: bool = True
     """Whether float32 convolutions round their inputs to TF32, on GPUs that can."""
     deterministic: bool | Auto = "auto"
-    """On a GPU, use only kernels that repeat. If a layer has none, auto warns and goes on, and
+    """On a GPU, use only kernels that repeat. If an operation has none, auto warns and goes on, and
     true refuses."""
     compile: bool = False
     """Pass the local loss through torch.compile."""

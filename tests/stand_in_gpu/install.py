@@ -32,9 +32,12 @@ def installed(memory=80 * 2**30, first_draw_waits=True):
     `memory` is what the GPU claims to have. A capture's first draw waits from torch 2.14 on.
     """
     vars(device).update(vars(Device(Stream(), first_draw_waits=first_draw_waits)))
+    # On import, these keep some of torch.cuda's functions, which must be the real ones.
+    importlib.import_module("torch._dynamo")
+    wrapped = list(_wrapped_functions())
     with ExitStack() as stack:
         stack.enter_context(patch.multiple(torch.cuda, **_facts(memory), **_behaviour()))
-        for owner, name, wrap in _wrapped_functions():
+        for owner, name, wrap in wrapped:
             stack.enter_context(patch.object(owner, name, wrap(getattr(owner, name))))
         stack.enter_context(patch.object(torch, "Generator", _Generator))
         stack.enter_context(patch.object(torch, "_cudnn_rnn_flatten_weight", _flatten_weights))

@@ -71,6 +71,27 @@ def test_every_local_setting_gives_the_plain_result(gpu, overrides, caplog):
     assert_plain(gpu, overrides, caplog)
 
 
+class TwoInputs(nn.Linear):
+    def __init__(self, classes):
+        super().__init__(5, classes)
+
+    def forward(self, left, right):
+        return super().forward(torch.cat([left, right], dim=1))
+
+
+def test_a_dictionary_of_inputs_is_replayed_too(gpu, caplog):
+    torch.manual_seed(0)
+    rows = [({"left": torch.randn(2), "right": torch.randn(3)}, k % 3) for k in range(120)]
+    config = {"data": {"train": rows[:100], "test": rows[100:]}, "model": TwoInputs, "rounds": 2}
+    config |= {"partition": {"kind": "iid", "clients": 3}, "clients_per_round": 3}
+    config |= {"client.batch_size": 8, "evaluation.batch_size": 4}
+    for out, count in (("lanes", 2), ("plain", 0)):
+        runtime = {"runtime": {"device": gpu, "lanes": count}}
+        tuning = flwr_baselines.run(config | runtime, out, progress=False)["tuning"]
+        assert tuning["cuda_graphs"] == bool(count)
+    assert found_by("lanes") == found_by("plain") and "lanes" not in caplog.text.lower()
+
+
 def jitter(images, rng):
     return images // (random.randint(1, 3) + np.random.randint(3))
 

@@ -10,8 +10,9 @@ from flwr_baselines import Client, ComposedStrategy, Method, registry
 ON_A_CPU = {"batch_clients": 2, "conv_kernel": True, "precision": "bf16", "lanes": 2}
 ON_A_GPU = {"batch_clients": 2, "gpu_kernels": True, "fast": True}
 METHODS = [*registry.METHODS, "test_speed_options:OWN"]
-# Tracing takes as long as all other options together. These have the least alike losses.
-TRACED = {"fedavg", "moon", "ditto", "fedsam", "fedproto", "test_speed_options:OWN"}
+# Tracing and the stand-in GPU are slow, so `make test` takes only the least alike methods.
+UNLIKE = {"fedavg", "moon", "ditto", "fedsam", "fedproto", "test_speed_options:OWN"}
+MOSTLY_SLOW = [pytest.param(m, marks=() if m in UNLIKE else pytest.mark.slow) for m in METHODS]
 UNSTACKABLE = {
     *("ditto", "moon", "centralised", "fedntd", "feddecorr", "fedrep", "apfl", "pfedme"),
     *("per_fedavg", "fedrod", "fedproto", "test_speed_options:OWN"),
@@ -84,15 +85,12 @@ def test_a_method_runs_under_every_option_for_a_cpu(method, caplog):
     assert_each_is_used(ON_A_CPU, method, "cpu", caplog)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", MOSTLY_SLOW)
 def test_a_method_runs_under_every_option_for_a_gpu(method, gpu, caplog):
     assert_each_is_used(ON_A_GPU, method, gpu, caplog)
 
 
-@pytest.mark.parametrize(
-    "method",
-    [pytest.param(name, marks=() if name in TRACED else pytest.mark.slow) for name in METHODS],
-)
+@pytest.mark.parametrize("method", MOSTLY_SLOW)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.real_gpu)])
 def test_a_method_runs_compiled(method, device, quick_compiler, caplog):
     assert_each_is_used({"compile": True}, method, device, caplog)
