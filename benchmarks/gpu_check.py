@@ -19,7 +19,7 @@ import flwr_baselines
 from benchmarks import speed
 from benchmarks.watch import ROOT, scratch
 from benchmarks.workloads import Result, Task, write_generated_images
-from flwr_baselines.system.resources import usable_cores
+from flwr_baselines.host.resources import usable_cores
 
 _RECIPE_ROUNDS, _EVALUATE_EVERY = 4000, 20
 # No peer is begun after this, which keeps the whole check under eight minutes.

@@ -27,7 +27,6 @@ from benchmarks.watch import ROOT, scratch
 from benchmarks.workloads import write_generated_images
 from clients import vector
 from clients.engine import streams
-from flwr_baselines.assembly.self_check import SelfCheck
 from flwr_baselines.models import resnet
 
 TARGET_MILLISECONDS = 10
@@ -52,13 +51,16 @@ def without_replays() -> Iterator[None]:
         patch.object(streams, "open_stream", lambda device, on_trial: _Idle()),
         patch.object(streams, "has_graphs", lambda device: True),
         patch.object(vector, "_CPU_BLOCK", sys.maxsize),  # Only a CPU cuts vectors into blocks.
-        patch.object(SelfCheck, "disagreement", lambda *arguments: None),
+        # By this path, since `--beside` also runs this file on earlier commits.
+        patch("flwr_baselines.assembly.experiment.SelfCheck.disagreement", return_value=None),
     ):
         yield
 
 
 def narrow_resnet18(classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
-    return resnet._network(classes, channels, size, "group", 2, (2, 2, 2, 2), bottleneck=False)
+    """No config asks for one this narrow, so it takes a private function."""
+    blocks = (2, 2, 2, 2)
+    return resnet._network(classes, channels, size, "group", 2, blocks, bottleneck=False)
 
 
 def narrow_fedadam(images: Path) -> flwr_baselines.Config:

@@ -17,9 +17,9 @@ import torch
 from benchmarks.turns import take_turns
 from benchmarks.watch import ROOT, Watched, scratch, watch
 from benchmarks.workloads import READY, WORKLOADS, Result, Task, Workload, write_generated_table
-from flwr_baselines.datasets.cifar import cifar10
-from flwr_baselines.datasets.folder import folder as image_folder
-from flwr_baselines.datasets.npz import npz
+from flwr_baselines.datasets.arrays.npz import npz
+from flwr_baselines.datasets.images.cifar import cifar10
+from flwr_baselines.datasets.images.folder import folder as image_folder
 from flwr_baselines.runtimes.hardware import describe
 from partitions import Partition, Share, dirichlet
 

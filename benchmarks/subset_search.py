@@ -9,7 +9,7 @@ from statistics import median
 import torch
 
 from clients import Examples
-from clients.engine.step import Stepper
+from clients.steps.step import Stepper
 from flwr_baselines.models.plain import lenet
 from flwr_baselines.runtimes.hardware import compute_alike
 from strategies import AccuracyFilter, LossFilter

@@ -16,7 +16,7 @@ from sklearn.metrics import root_mean_squared_error
 
 import flwr_baselines
 from benchmarks.watch import scratch
-from flwr_baselines.assembly.data import DataSource, load_dataset
+from flwr_baselines.assembly.building.data import DataSource, load_dataset
 
 
 def beside_pooled(recipe: str, folder: Path, overrides: dict[str, Any]) -> None:

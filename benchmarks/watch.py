@@ -13,8 +13,6 @@ from unittest.mock import patch
 
 import psutil
 
-from flwr_baselines.datasets.cache import cache_folder
-
 ROOT = Path(__file__).parents[1]
 
 
@@ -38,7 +36,8 @@ def quiet_environment() -> Iterator[dict[str, str]]:
         yield {
             **os.environ,
             "HOME": home,
-            "FLWR_BASELINES_CACHE": str(cache_folder()),
+            # The cache of decoded data stays where it is, although HOME does not.
+            "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
             "FLWR_TELEMETRY_ENABLED": "0",
             "FLWR_DISABLE_UPDATE_CHECK": "1",
             "RAY_USAGE_STATS_ENABLED": "0",

@@ -43,10 +43,13 @@ from clients.tasks.next_token import NextToken
 from clients.tasks.regression import Regression
 from clients.terms import Term
 from clients.transforms.attacks import Alie, Backdoor, Ipm, LabelFlip, Noise, SignFlip
-from clients.transforms.base import Attack, Compressor, Passage, Transform
+from clients.transforms.base import Attack, Compressor, Transform, TransformContext
 from clients.transforms.compressors import Float16, Quantise, RandK, Sign, TopK
 from clients.update_stack import UpdateStack
 from clients.weights import Layout, Role
+
+Passage = TransformContext
+"""The name that `TransformContext` was released under."""
 
 __all__ = [
     "Alie",
@@ -114,6 +117,7 @@ __all__ = [
     "Term",
     "TopK",
     "Transform",
+    "TransformContext",
     "Update",
     "UpdateStack",
     "cross_entropy",

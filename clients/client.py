@@ -14,8 +14,6 @@ from torch import Tensor, nn
 
 from clients import protocol
 from clients.context import Backward, Context
-from clients.engine.step import Stepper
-from clients.engine.turn import Turn, score
 from clients.examples import Batch, Examples, with_labels_on
 from clients.features import evaluating, features_and_logits
 from clients.losses import weighted_by_class
@@ -24,6 +22,8 @@ from clients.protocol import Instruction, Tensors, Update
 from clients.scoring import Scoring, Tally
 from clients.settings import LocalTraining
 from clients.state import StateStore
+from clients.steps.local_round import LocalRound, score
+from clients.steps.step import Stepper
 from clients.transforms.uplink import Uplink
 from clients.vector import Vector
 from clients.weights import Layout, Role, read_tensors
@@ -183,10 +183,10 @@ class Client(NumPyClient):
 
     def run_round(self, instruction: Instruction, state: Tensors) -> tuple[Update, Tensors]:
         """Train from `state`; returns the update and the state to store."""
-        turn = Turn(self, instruction, state)
-        self.before_training(turn.ctx)
-        self.train(turn.ctx)
-        return turn.finish()
+        local_round = LocalRound(self, instruction, state)
+        self.before_training(local_round.ctx)
+        self.train(local_round.ctx)
+        return local_round.finish()
 
     def assess(self, instruction: Instruction, state: Tensors) -> dict[str, Tally]:
         """Score the global model on the hold-out.
@@ -205,22 +205,22 @@ class Client(NumPyClient):
             for key, value in instruction.config.items()
             if key.startswith(protocol.FOR_SCORES)
         }
-        turn, outputs = Turn(self, replace(instruction, config=config), state), None
+        local_round, outputs = LocalRound(self, replace(instruction, config=config), state), None
         if own:
-            self.load_own_model(turn.ctx)
+            self.load_own_model(local_round.ctx)
         if own and type(self).own_outputs is not Client.own_outputs:
-            outputs = partial(self.own_outputs, turn.ctx)
+            outputs = partial(self.own_outputs, local_round.ctx)
         tallies = {name: score(self, each, outputs) for name, each in splits.items() if each}
         if self.holdout and instruction.config.get("personalise"):
-            turn.holder.enter_training_mode()
-            self.personalise(turn.ctx)
+            local_round.loader.enter_training_mode()
+            self.personalise(local_round.ctx)
             tallies["personalised"] = score(self, self.holdout, outputs)
         return tallies
 
     def _answer_to(self, instruction: Instruction, state: Tensors) -> Update:
-        turn = Turn(self, instruction, state)
-        self.answer_question(turn.ctx)
-        return Update(self.client_id, {}, len(self.data), Vector.copy_of(turn.ctx.reply))
+        local_round = LocalRound(self, instruction, state)
+        self.answer_question(local_round.ctx)
+        return Update(self.client_id, {}, len(self.data), Vector.copy_of(local_round.ctx.reply))
 
     # The same, at Flower's boundary
 

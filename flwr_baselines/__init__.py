@@ -10,6 +10,8 @@ from importlib.util import find_spec as _find_spec
 from typing import TYPE_CHECKING
 from typing import Any as _Any
 
+from flwr_baselines.version import VERSION as _VERSION
+
 # Flower reads these when it is imported.
 _os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
 _os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
     from partitions import *  # noqa: F403
     from strategies import *  # noqa: F403
 
-__version__ = "0.1.0"
+__version__ = _VERSION
 
 _HOMES = {
     **dict.fromkeys(("evaluate", "report", "resume", "run", "sweep"), "api"),
@@ -37,7 +39,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> _Any:
-    from flwr_baselines.system.shadowing import OWN_PACKAGES, require_own_packages
+    from flwr_baselines.host.shadowing import OWN_PACKAGES, require_own_packages
 
     # Python asks for a submodule here too, before it imports one.
     if name == "__all__" or (name.isidentifier() and not (name[0] == "_" or _is_module(name))):

@@ -8,9 +8,9 @@ from typing import Any
 from flwr_baselines.config.loader import Source, flatten, load_config
 from flwr_baselines.config.objects import require_at_hand
 from flwr_baselines.errors import InputError, RunError
+from flwr_baselines.host.shadowing import require_own_packages
 from flwr_baselines.storage.folder import RunFolder
 from flwr_baselines.sweeps.plan import read_plan
-from flwr_baselines.system.shadowing import require_own_packages
 from flwr_baselines.training.request import Location, Request, require_continuable
 
 

@@ -11,19 +11,20 @@ from typing import Annotated, Any
 import click
 import typer
 
-from flwr_baselines import __version__, api, registry
+from flwr_baselines import api, registry
 from flwr_baselines.config import catalogue, flags
 from flwr_baselines.config.loader import load_config, parse_overrides
 from flwr_baselines.config.recipes import recipes
 from flwr_baselines.deployment import security
 from flwr_baselines.deployment.id_ranges import parse_ids
 from flwr_baselines.errors import InputError, RunError
+from flwr_baselines.host.shadowing import require_own_packages
+from flwr_baselines.host.signals import interruptible
+from flwr_baselines.host.terminal import show_own_log
 from flwr_baselines.storage.folder import RunFolder, require_absent
 from flwr_baselines.sweeps.plan import read_plan
-from flwr_baselines.system.shadowing import require_own_packages
-from flwr_baselines.system.signals import interruptible
-from flwr_baselines.system.terminal import show_own_log
 from flwr_baselines.training.request import Request
+from flwr_baselines.version import VERSION
 
 app = typer.Typer(
     help="Federated learning experiments, fast and repeatable bit for bit.\n\n"
@@ -263,7 +264,7 @@ def main() -> None:
 
 def _exit_status(arguments: list[str]) -> int:
     if arguments == ["--version"]:
-        print(f"flwr-baselines {__version__}")
+        print(f"flwr-baselines {VERSION}")
         return 0
     command = typer.main.get_command(app)
     assert isinstance(command, click.Group)

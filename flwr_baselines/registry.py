@@ -58,21 +58,21 @@ TASKS = {
 }
 
 DATASETS = {
-    "cifar10": "flwr_baselines.datasets.cifar:cifar10",
-    "cifar100": "flwr_baselines.datasets.cifar:cifar100",
-    "mnist": "flwr_baselines.datasets.mnist:mnist",
-    "fmnist": "flwr_baselines.datasets.mnist:fmnist",
-    "digits": "flwr_baselines.datasets.digits:digits",
-    "folder": "flwr_baselines.datasets.folder:folder",
-    "npz": "flwr_baselines.datasets.npz:npz",
-    "tiny_imagenet": "flwr_baselines.datasets.folder:tiny_imagenet",
-    "table": "flwr_baselines.datasets.table:table",
-    "leaf": "flwr_baselines.datasets.leaf:leaf",
+    "cifar10": "flwr_baselines.datasets.images.cifar:cifar10",
+    "cifar100": "flwr_baselines.datasets.images.cifar:cifar100",
+    "mnist": "flwr_baselines.datasets.images.mnist:mnist",
+    "fmnist": "flwr_baselines.datasets.images.mnist:fmnist",
+    "digits": "flwr_baselines.datasets.images.digits:digits",
+    "folder": "flwr_baselines.datasets.images.folder:folder",
+    "npz": "flwr_baselines.datasets.arrays.npz:npz",
+    "tiny_imagenet": "flwr_baselines.datasets.images.folder:tiny_imagenet",
+    "table": "flwr_baselines.datasets.tables.reader:table",
+    "leaf": "flwr_baselines.datasets.arrays.leaf:leaf",
     "none": None,
 }
 
 LIBRARY_MODELS = ("timm:", "torchvision:")
-HUB, HUB_READER = "hf:", "flwr_baselines.datasets.hub:hub"
+HUB, HUB_READER = "hf:", "flwr_baselines.datasets.tables.hub:hub"
 NOT_IMPORT_PATHS = (*LIBRARY_MODELS, HUB)
 
 BY_SITE = "natural"

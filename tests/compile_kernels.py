@@ -8,7 +8,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from clients.engine.kernels import group_norm, sgd
+from clients.steps.kernels import group_norm, sgd
 
 SINGLE = {"weight", "bias", "moments", "by_example", "velocity", "rate"}
 NUMBERS = {"eps": "fp32", "decay": "fp32", "momentum": "fp32", "count": "i32"}

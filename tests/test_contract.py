@@ -16,10 +16,10 @@ from safetensors.torch import load_file
 import flwr_baselines
 from clients import Client, Examples, Layout, StateStore
 from flwr_baselines import registry
+from flwr_baselines.assembly.building.method import find_method
+from flwr_baselines.assembly.building.strategy import build_strategy
+from flwr_baselines.assembly.building.virtual_proxy import VirtualProxy
 from flwr_baselines.assembly.experiment import assemble
-from flwr_baselines.assembly.method import find_method
-from flwr_baselines.assembly.strategy import build_strategy
-from flwr_baselines.assembly.virtual_proxy import VirtualProxy
 from flwr_baselines.config import catalogue
 from flwr_baselines.config.plugins import resolve
 from strategies import FedAvg, ServerSet

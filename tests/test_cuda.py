@@ -14,7 +14,7 @@ from by_hand import instruction_for
 from safetensors.torch import load_file
 
 from clients import Client, Examples, LocalTraining
-from clients.transforms.chance import Chance
+from clients.transforms.noise import NoiseSource
 from flwr_baselines import ComposedStrategy, RunError, Weighting, registry
 
 ON_GPU = {"runtime.device": "cuda:0"}
@@ -249,7 +249,7 @@ def test_noise_on_the_gpu_is_standard_normal_and_a_secrets_noise_stays_numpys(gp
     like = torch.zeros(100_000, device=gpu)
     numpys = np.random.default_rng(0).standard_normal(len(like), np.float32)
     own, secret = (
-        Chance(0, key, on_device=True).gaussian(np.random.default_rng(0), like).cpu().numpy()
+        NoiseSource(0, key, on_device=True).gaussian(np.random.default_rng(0), like).cpu().numpy()
         for key in (None, b"secret")
     )
     assert (secret == numpys).all() and abs(np.corrcoef(own, numpys)[0, 1]) < 0.02

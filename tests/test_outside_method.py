@@ -15,7 +15,7 @@ from torch.nn import functional
 
 import flwr_baselines
 from flwr_baselines import Client, Diverged, FedAvg, InputError, LocalTraining, RunError, Sampler
-from flwr_baselines.assembly.virtual_proxy import VirtualProxy
+from flwr_baselines.assembly.building.virtual_proxy import VirtualProxy
 
 SAM = {"strategy": {"name": "outside_method:SAM", "rho": "1e-1"}, "client.log": "second"}
 
@@ -141,7 +141,9 @@ def test_a_client_that_would_drop_the_method_is_refused(method):
 
 def test_a_stored_run_with_such_a_client_still_resumes(monkeypatch, caplog):
     with monkeypatch.context() as patch:
-        patch.setattr("flwr_baselines.assembly.checks.require_methods_client", lambda *_: None)
+        patch.setattr(
+            "flwr_baselines.assembly.refusals.checks.require_methods_client", lambda *_: None
+        )
         tiny.run("out", {"strategy": "moon", "client": "test_outside_method:Plain", "rounds": 2})
     assert tiny.resume("out", rounds=3)["rounds"] == 3 and "must extend MoonClient" in caplog.text
 

@@ -8,7 +8,7 @@ import yaml
 from torch import nn
 
 import flwr_baselines
-from flwr_baselines.assembly.model import ModelSpec
+from flwr_baselines.assembly.building.model import ModelSpec
 from flwr_baselines.config.schema import ModelConfig
 
 CONFIG = {

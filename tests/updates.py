@@ -9,8 +9,8 @@ from torch import nn
 
 import flwr_baselines
 from clients import Attack, Client, Transform, Update
-from flwr_baselines.assembly.checks import needs_server_set
 from flwr_baselines.assembly.experiment import assemble
+from flwr_baselines.assembly.refusals.checks import needs_server_set
 from strategies import ServerSet
 
 GROUPED = {"model.name": "updates:GroupNet"}

@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 from benchmarks.workloads import LR, MEAN, STD, WORKERS, Result, Task
-from flwr_baselines.system.resources import usable_cores
+from flwr_baselines.host.resources import usable_cores
 
 _TRANSFORM = transforms.Compose(
     [

@@ -1,3 +1,3 @@
-"""How local steps run: one client at a time, stacked or in lanes; their precision and kernels."""
+"""How a cohort is trained: one client at a time, in stacks, or side by side in lanes."""
 
 __all__: list[str] = []

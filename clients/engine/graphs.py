@@ -1,7 +1,7 @@
 """Work that comes again and again, as graphs: one launch in place of hundreds.
 
 A graph replays kernels on fixed addresses, and runs no Python. So whatever differs between calls
-must first be copied into seats that never move.
+must first be copied into static tensors, whose addresses never change.
 """
 
 import random
@@ -59,9 +59,9 @@ class Graphs:
                 return self._warm_up(caller, partial(work, *inputs))
             self._graphs[key] = self._record(work, [each.clone() for each in inputs])
             self._optional += optional
-        replay, seats, result = self._graphs[key]
-        for seat, given in zip(seats, inputs, strict=True):
-            seat.copy_(given)
+        replay, static, result = self._graphs[key]
+        for target, given in zip(static, inputs, strict=True):
+            target.copy_(given)
         replay()
         found: T = result
         return found
@@ -82,13 +82,13 @@ class Graphs:
         (self._have_waited if has_waited else self._warm).add(caller)
         return outcome
 
-    def _record(self, work: Callable[..., Any], seats: list[Tensor]) -> tuple[Work, Any, Any]:
+    def _record(self, work: Callable[..., Any], static: list[Tensor]) -> tuple[Work, Any, Any]:
         results: list[Any] = []
         before = self._host_state()
-        replay = self.stream.record(lambda: results.append(work(*seats)))
+        replay = self.stream.record(lambda: results.append(work(*static)))
         if changed := [what for what, now in self._host_state().items() if now != before.get(what)]:
             raise Unreplayable(f"a step changes {changed[0]}, which a graph cannot")
-        return replay, seats, results[0]
+        return replay, static, results[0]
 
     def _host_state(self) -> dict[str, Any]:
         _, words, *position = np.random.get_state()
@@ -105,30 +105,30 @@ class Graphs:
         }
 
 
-class Seats:
-    """Fixed places for named tensors: one set for each kind and form that comes."""
+class StaticTensors:
+    """Tensors at fixed addresses, for graphs to read: one set for each kind and form that comes."""
 
     def __init__(self) -> None:
-        self._seats: dict[Hashable, Tensors] = {}
+        self._static: dict[Hashable, Tensors] = {}
 
     def take(self, kind: str, tensors: Mapping[str, Tensor]) -> tuple[Hashable, Tensors]:
-        """What tells those seats from others, and the seats, filled with the tensors' values."""
+        """A key that identifies the static set, and that set, filled with the tensors' values."""
         if packed := as_vector(tensors):
             key: Hashable = kind, packed_form(packed)
         else:
             key = kind, *((name, form_of(tensor)) for name, tensor in tensors.items())
-        if (seats := self._seats.get(key)) is None:
-            seats = self._seats[key] = (
+        if (static := self._static.get(key)) is None:
+            static = self._static[key] = (
                 make_views(packed.map(Tensor.clone))
                 if packed
                 else {name: tensor.detach().clone() for name, tensor in tensors.items()}
             )
-        elif isinstance(seats, Vector) and packed and seats is not tensors:
-            for (_, seat), (_, flat) in zip(seats.parts, packed.parts, strict=True):
-                seat.copy_(flat)
-        elif seats is not tensors:
-            copy_into(seats, dict(tensors))
-        return key, seats
+        elif isinstance(static, Vector) and packed and static is not tensors:
+            for (_, target), (_, flat) in zip(static.parts, packed.parts, strict=True):
+                target.copy_(flat)
+        elif static is not tensors:
+            copy_into(static, dict(tensors))
+        return key, static
 
 
 def packed_form(vector: Vector) -> Hashable:

@@ -12,14 +12,14 @@ from clients.client import Client
 from clients.context import mean_of
 from clients.engine.generators import SharedGenerators
 from clients.engine.graphs import Graphs, Unreplayable, packed_form
-from clients.engine.holder import Holder
 from clients.engine.lane_steps import Form, LaneStepper, Logs
-from clients.engine.options import SpeedOptions
-from clients.engine.plain import Cast, Start, only_takes_steps
+from clients.engine.plain import ClientFactory, Start, only_takes_steps
 from clients.engine.streams import Stream
-from clients.engine.turn import Turn
 from clients.protocol import Instruction, Tensors, Update, draw_seed, generator, seed_gpu_generator
 from clients.state import StateStore
+from clients.steps.local_round import LocalRound
+from clients.steps.options import SpeedOptions
+from clients.steps.weight_loader import WeightLoader
 from clients.vector import Vector, as_vector, changing, copy_into, frozen_in
 from clients.weights import Layout, hold_frozen, pack, tensors_of
 
@@ -27,7 +27,7 @@ Pending = tuple[Update, Tensors, Tensors]
 """An update, a state and the means of the logged values, all still being computed."""
 
 
-class _LaneHolder(Holder):
+class _LaneLoader(WeightLoader):
     """Messages are contiguous and the model is channels-last, so they are copied tensor by
     tensor; but in a graph, between the model and a vector that is filled in one go."""
 
@@ -48,12 +48,12 @@ class _LaneHolder(Holder):
         self._training_modes: list[bool] = []
 
     def load(self, received: Tensors, local: Tensors) -> Tensors:
-        form, seats = self._stepper.seats.take("received", received)
+        form, static = self._stepper.static.take("received", received)
         self.frozen = frozen_in(received)
         hold_frozen(self.model, self._tensors, self.frozen)
-        self._copy(("load", form), self._tensors, seats, names_of=seats)
+        self._copy(("load", form), self._tensors, static, names_of=static)
         copy_into(self._tensors, local)
-        return seats
+        return static
 
     def seed_globals(self, rng: np.random.Generator) -> None:
         """For a client with hooks, which may draw at once."""
@@ -108,20 +108,26 @@ class _Routine:
 
 class Lane:
     def __init__(
-        self, cast: Cast, options: SpeedOptions, stream: Stream, generators: SharedGenerators
+        self,
+        factory: ClientFactory,
+        options: SpeedOptions,
+        stream: Stream,
+        generators: SharedGenerators,
     ) -> None:
-        self._cast, self.model, self.stream = cast, cast.new_model(), stream
+        self._factory, self.model, self.stream = factory, factory.new_model(), stream
         self._generators, self._claim_generators = generators, partial(generators.claim, stream)
         self._graphs = Graphs(stream, self.model, options.cuda_graphs, self._claim_generators)
-        self.stepper = LaneStepper(options, cast.own_hooks, self.model, self._graphs)
-        self.holder = _LaneHolder(self.model, cast.layout, self.stepper, self._graphs, generators)
+        self.stepper = LaneStepper(options, factory.own_hooks, self.model, self._graphs)
+        self.loader = _LaneLoader(
+            self.model, factory.layout, self.stepper, self._graphs, generators
+        )
         self._routine: _Routine | None = None
 
     def client(self, client_id: int, store: StateStore | None = None) -> Client:
         self._routine = None
         self._claim_generators()
         self.stepper.make_room()
-        client = self._cast.client(client_id, self.model, store)
+        client = self._factory.client(client_id, self.model, store)
         client.stepper = self.stepper
         return client
 
@@ -134,29 +140,29 @@ class Lane:
         """A client's whole round. It pauses after each step, and never waits for the device."""
         (client_id, state), routine = start, self._routine
         if routine and not state and routine.key == _routine_key(instruction):
-            shares = self._cast.shares([client_id])
+            shares = self._factory.shares([client_id])
             if shares is not None:
                 return self._by_routine(routine, instruction, client_id, shares.rows[0])
         return self._with_hooks(instruction, start)
 
     def _with_hooks(self, instruction: Instruction, start: Start) -> Generator[None, None, Pending]:
         client = self.client(start[0])
-        turn = Turn(client, instruction, start[1], self.holder)
-        client.before_training(turn.ctx)
+        local_round = LocalRound(client, instruction, start[1], self.loader)
+        client.before_training(local_round.ctx)
         if type(client).train is Client.train:
-            yield from self.stepper.steps(client, turn.ctx)
+            yield from self.stepper.steps(client, local_round.ctx)
         else:
-            client.train(turn.ctx)
+            client.train(local_round.ctx)
         self._claim_generators()
-        update, state = turn.finish_without_waiting()
+        update, state = local_round.finish_without_waiting()
         self._generators.give_up(self.stream)
-        form, logs = self.stepper.last_form, turn.log_means()
+        form, logs = self.stepper.last_form, local_round.log_means()
         if (
             self._graphs.enabled
-            and only_takes_steps(client, turn.ctx._terms)
-            and self._cast.shares([client.client_id]) is not None
+            and only_takes_steps(client, local_round.ctx._terms)
+            and self._factory.shares([client.client_id]) is not None
             and form is not None
-            and form.cutter is not None
+            and form.batcher is not None
             and (key := _routine_key(instruction)) is not None
         ):
             self._routine = _Routine(key, client.seed, form)
@@ -167,17 +173,17 @@ class Lane:
         self, routine: _Routine, instruction: Instruction, client_id: int, rows: NDArray[np.int64]
     ) -> Generator[None, None, Pending]:
         """The same round, without a client or a context. Those are most of the host's work."""
-        form, holder, server_round = routine.form, self.holder, instruction.round
-        holder.load(instruction.tensors, {})
-        holder.enter_training_mode()
-        holder.seed_for_steps(generator(routine.seed, "globals", server_round, client_id))
+        form, loader, server_round = routine.form, self.loader, instruction.round
+        loader.load(instruction.tensors, {})
+        loader.enter_training_mode()
+        loader.seed_for_steps(generator(routine.seed, "globals", server_round, client_id))
         draws = (generator(routine.seed, "batches", server_round, client_id, n) for n in (0, 1))
         batches = form.own_cuts(rows, *draws)
         logs: Logs = {}
         yield from self.stepper.replay(
             form, form.objective.settings.rate(server_round), batches, logs
         )
-        update = Update(client_id, holder.read_unchecked(), len(rows))
+        update = Update(client_id, loader.read_unchecked(), len(rows))
         self._generators.give_up(self.stream)
         return update, {}, {name: mean_of(values) for name, values in logs.items()}
 

@@ -13,11 +13,11 @@ from torch.nn import functional
 
 from clients.batch import Inputs, tensors_in
 from clients.context import Context
-from clients.engine.cutting import Cutter, can_cut
-from clients.engine.graphs import Graphs, Seats, Unreplayable, versions
-from clients.engine.options import SpeedOptions
-from clients.engine.step import Objective, Stepper
+from clients.engine.device_batcher import DeviceBatcher, can_batch_on_device
+from clients.engine.graphs import Graphs, StaticTensors, Unreplayable, versions
 from clients.examples import Batch, Examples, class_count, own_rows, predict_by_batch
+from clients.steps.options import SpeedOptions
+from clients.steps.step import Objective, Stepper
 from clients.vector import Tensors, copy_into
 
 Logs = dict[str, list[Tensor]]
@@ -26,7 +26,7 @@ Names = tuple[str, ...] | None
 
 # Ditto has two. A method whose config changes every round has a new one each time.
 MOST_FORMS = 4
-_SEATED = ("received", "extras", "constants")
+_STATIC_KINDS = ("received", "extras", "constants")
 
 
 def _frozen(name: str) -> Any:
@@ -36,7 +36,7 @@ def _frozen(name: str) -> Any:
     return property(refuse, lambda ctx, value: None)
 
 
-class _SeatedContext(Context):
+class _StaticContext(Context):
     """What the hooks of a recorded step may see."""
 
     round, client_id, lr, steps = map(_frozen, ("round", "client_id", "lr", "steps"))
@@ -54,18 +54,20 @@ class _Step(NamedTuple):
 class Form:
     """The fixed tensors of all rounds whose steps differ only in those tensors' values."""
 
-    def __init__(self, stepper: Stepper, objective: Objective, ctx: Context, **seated: Any) -> None:
+    def __init__(
+        self, stepper: Stepper, objective: Objective, ctx: Context, **static_tensors: Any
+    ) -> None:
         settings, labels = objective.settings, ctx.data.labels
         self.stepper, self.objective = stepper, objective
         self.logs: Logs = {}
         self.ctx = ctx
-        if seated:
+        if static_tensors:
             given: Any = {field.name: getattr(ctx, field.name) for field in fields(ctx)}
-            self.ctx = _SeatedContext(**given | seated | {"_logs": self.logs})
-        self.cutter = Cutter(ctx.data, settings) if can_cut(ctx.data) else None
+            self.ctx = _StaticContext(**given | static_tensors | {"_logs": self.logs})
+        self.batcher = DeviceBatcher(ctx.data, settings) if can_batch_on_device(ctx.data) else None
         self.totals = labels.new_zeros(2, dtype=torch.float64)
         """The loss summed over examples, and their number."""
-        changes = bool(seated) and settings.lr_schedule != "constant"
+        changes = bool(static_tensors) and settings.lr_schedule != "constant"
         self.rate = labels.new_zeros((), dtype=torch.float64) if changes else None
         lr = ctx.lr if self.rate is None else self.rate
         self.optimiser = stepper.optimiser(settings, ctx, lr)
@@ -81,24 +83,26 @@ class Form:
         augment_rng: np.random.Generator,
     ) -> Iterator[_Step]:
         """The steps of a client with those rows of the dataset. Each cuts its own batch."""
-        assert self.cutter is not None
+        assert self.batcher is not None
         full = self.objective.settings.batch_size
-        for size in self.cutter.sizes(rows, order_rng, augment_rng):
-            yield _Step(size, size < full, partial(self._cut_and_step, self.cutter, size), ())
+        for size in self.batcher.sizes(rows, order_rng, augment_rng):
+            yield _Step(size, size < full, partial(self._cut_and_step, self.batcher, size), ())
 
-    def _cut_and_step(self, cutter: Cutter, size: int) -> Logs:
-        return self._step(cutter.cut(size))
+    def _cut_and_step(self, batcher: DeviceBatcher, size: int) -> Logs:
+        return self._step(batcher.cut(size))
 
     def step_on(self, names: Names, labels: Tensor, *inputs: Tensor) -> Logs:
         return self._step(Batch(_named(names, inputs), labels))
 
     def _step(self, batch: Batch) -> Logs:
-        """Returns what the hooks have logged in a seated context."""
-        seats = [getattr(self.ctx, kind) for kind in _SEATED if type(self.ctx) is _SeatedContext]
-        before = versions(seats)
+        """Returns what the hooks have logged in a static context."""
+        static = [
+            getattr(self.ctx, kind) for kind in _STATIC_KINDS if type(self.ctx) is _StaticContext
+        ]
+        before = versions(static)
         self.logs.clear()
         loss = self.stepper.step(self.objective, self.optimiser, self.ctx, batch)
-        if versions(seats) != before:
+        if versions(static) != before:
             raise Unreplayable("a step writes to the context's constants, extras or received")
         self.totals[0].add_(loss, alpha=len(batch.labels))
         self.totals[1].add_(len(batch.labels))
@@ -111,21 +115,25 @@ class LaneStepper(Stepper):
     ) -> None:
         super().__init__(options, own_hooks)
         self._model, self._layers, self._graphs = model, list(model.modules()), graphs
-        self.seats = Seats()
+        self.static = StaticTensors()
         self._forms: dict[Hashable, Form] = {}
         self.last_form: Form | None = None
 
     def make_room(self) -> None:
-        """Between clients, when nothing in the seats is needed."""
+        """Between clients, when no static tensor is needed."""
         if len(self._forms) > MOST_FORMS:
             self.release()
 
     def release(self) -> None:
         self._graphs.release()
-        self.seats, self._forms, self.last_form = Seats(), {}, None
+        self.static, self._forms, self.last_form = StaticTensors(), {}, None
 
     def steps(self, objective: Objective, ctx: Context) -> Iterator[None]:
-        form = self._seat(objective, ctx) if self._graphs.enabled else Form(self, objective, ctx)
+        form = (
+            self._make_static(objective, ctx)
+            if self._graphs.enabled
+            else Form(self, objective, ctx)
+        )
         self.last_form = form
         for _ in self.replay(form, ctx.lr, self._steps_of(form, ctx), ctx._logs):
             ctx.steps += 1
@@ -134,7 +142,7 @@ class LaneStepper(Stepper):
             copy_into(ctx.variables, form.ctx.variables)
 
     def replay(self, form: Form, lr: float, steps: Iterator[_Step], logs: Logs) -> Iterator[None]:
-        """A round's steps, once the client's tensors are in their seats. It pauses after each."""
+        """A round's steps, once the client's tensors are loaded. It pauses after each step."""
         if form.rate is not None:
             form.rate.fill_(lr)
         self._graphs.run((form, "start", form.optimiser.moments_held), form.start)
@@ -166,7 +174,7 @@ class LaneStepper(Stepper):
 
     def _steps_of(self, form: Form, ctx: Context) -> Iterator[_Step]:
         rng, settings = ctx.stream("batches"), form.objective.settings
-        if form.cutter is not None:
+        if form.batcher is not None:
             yield from form.own_cuts(own_rows(ctx.data), *rng.spawn(2))
             return
         self._graphs.before_python()
@@ -176,29 +184,31 @@ class LaneStepper(Stepper):
             yield _Step(names, not full, partial(form.step_on, names), tensors)
             self._graphs.before_python()
 
-    def _seat(self, objective: Objective, ctx: Context) -> Form:
-        """Copy this client's tensors into the seats of the form that fits it."""
+    def _make_static(self, objective: Objective, ctx: Context) -> Form:
+        """Copy this client's tensors into the static tensors of the form that fits it."""
         settings, data = objective.settings, ctx.data
         if ctx.model is not self._model:
             raise Unreplayable("a hook has replaced ctx.model")
         if any(tensor.device != data.labels.device for tensor in ctx.constants.values()):
             raise Unreplayable("ctx.constants has a tensor on the host, which a graph would freeze")
-        given = {kind: getattr(ctx, kind) for kind in _SEATED} | {"constants": _one_length(ctx)}
+        given = {kind: getattr(ctx, kind) for kind in _STATIC_KINDS} | {
+            "constants": _one_length(ctx)
+        }
         given["variables"] = ctx.variables
-        taken = {kind: self.seats.take(kind, tensors) for kind, tensors in given.items()}
-        for name, seat in taken["variables"][1].items():
-            seat.requires_grad_(ctx.variables[name].requires_grad)
+        taken = {kind: self.static.take(kind, tensors) for kind, tensors in given.items()}
+        for name, target in taken["variables"][1].items():
+            target.requires_grad_(ctx.variables[name].requires_grad)
         key = (
             (type(objective), settings, settings.lr_schedule == "constant" and ctx.lr),
             (*ctx.config.items(), *(form for form, _ in taken.values())),
             tuple([(name, id(p), p.requires_grad) for name, p in ctx.parameters.items()]),
             self._modes(),
-            can_cut(data)
+            can_batch_on_device(data)
             and tuple(map(id, (data.inputs, data.labels, data.prepare, data.augment))),
         )
         if (form := self._forms.get(key)) is None:
-            seated = {kind: seats for kind, (_, seats) in taken.items()}
-            form = self._forms[key] = Form(self, objective, ctx, **seated)
+            static_tensors = {kind: static for kind, (_, static) in taken.items()}
+            form = self._forms[key] = Form(self, objective, ctx, **static_tensors)
         form.objective = objective
         return form
 

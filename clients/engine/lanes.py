@@ -16,11 +16,11 @@ from clients.client import Client
 from clients.engine import streams
 from clients.engine.generators import SharedGenerators
 from clients.engine.lane import Lane, Pending
-from clients.engine.options import SpeedOptions
-from clients.engine.plain import Cast, Engine, Order, Trained, describe_error
+from clients.engine.plain import ClientFactory, Engine, Order, Trained, describe_error
 from clients.examples import Examples
 from clients.protocol import Tensors, Update
 from clients.state import StateStore
+from clients.steps.options import SpeedOptions
 from clients.vector import Vector, float_sums, to_device
 
 # PyTorch has this many streams for a device, and then hands out the same ones again.
@@ -30,10 +30,12 @@ _GROUP_BYTES = 2**31
 
 
 class LaneEngine(Engine):
-    def __init__(self, cast: Cast, options: SpeedOptions, on_trial: bool = False) -> None:
-        super().__init__(cast, options)
-        self._device, self._on_trial = next(cast.model.parameters()).device, on_trial
-        self._model_bytes = cast.changing_bytes
+    def __init__(
+        self, factory: ClientFactory, options: SpeedOptions, on_trial: bool = False
+    ) -> None:
+        super().__init__(factory, options)
+        self._device, self._on_trial = next(factory.model.parameters()).device, on_trial
+        self._model_bytes = factory.changing_bytes
         self._count = options.lanes
         self._lanes: list[Lane] = []
         self._generators = SharedGenerators()
@@ -68,7 +70,7 @@ class LaneEngine(Engine):
             return super().predict(weights, examples, batch_size)
         weights = to_device(weights, self._device)
         with self._forked(1) as (lane,), lane.stream:
-            lane.holder.load(weights, {})
+            lane.loader.load(weights, {})
             return lane.stepper.predict(lane.model, examples, batch_size)
 
     @contextmanager
@@ -88,7 +90,7 @@ class LaneEngine(Engine):
         """
         while len(self._lanes) < count:
             stream = streams.open_stream(self._device, self._on_trial)
-            self._lanes.append(Lane(self.cast, self.options, stream, self._generators))
+            self._lanes.append(Lane(self.factory, self.options, stream, self._generators))
         lanes = self._lanes[:count]
         for lane in lanes:
             lane.stream.fork()

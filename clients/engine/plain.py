@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from clients.client import Client
-from clients.engine.kernels.library import NoKernel
-from clients.engine.options import SpeedOptions
 from clients.engine.stack_batches import Shares
-from clients.engine.step import GRADIENT_HOOKS, Stepper
 from clients.examples import Examples, has_known_pipeline
 from clients.protocol import Failure, Instruction, Tensors, Update
 from clients.state import StateStore
+from clients.steps.kernels.library import NoKernel
+from clients.steps.options import SpeedOptions
+from clients.steps.step import GRADIENT_HOOKS, Stepper
 from clients.terms import Term
 from clients.weights import Layout, Role, write_tensors
 
@@ -34,7 +34,7 @@ _PLUMBING = tuple(f"{folder}{os.sep}" for folder in _FOLDERS)
 
 
 @dataclass(frozen=True)
-class Cast:
+class ClientFactory:
     """The clients of a run, any of which can be made around any copy of the model."""
 
     kind: type[Client]
@@ -57,9 +57,9 @@ class Cast:
 
 
 class Engine:
-    def __init__(self, cast: Cast, options: SpeedOptions) -> None:
-        self.cast, self.options = cast, options
-        self.stepper = Stepper(options, cast.own_hooks)
+    def __init__(self, factory: ClientFactory, options: SpeedOptions) -> None:
+        self.factory, self.options = factory, options
+        self.stepper = Stepper(options, factory.own_hooks)
         self.setbacks: list[str] = []
         """Why a faster way has given way to this one. Whoever tells the user empties it."""
 
@@ -94,11 +94,11 @@ class Engine:
             return Failure(client_id, describe_error(error))
 
     def predict(self, weights: Tensors, examples: Examples, batch_size: int) -> Tensor:
-        write_tensors(self.cast.model, weights)
-        return self.stepper.predict(self.cast.model, examples, batch_size)
+        write_tensors(self.factory.model, weights)
+        return self.stepper.predict(self.factory.model, examples, batch_size)
 
     def client(self, client_id: int, store: StateStore | None = None) -> Client:
-        client = self.cast.client(client_id, self.cast.model, store)
+        client = self.factory.client(client_id, self.factory.model, store)
         client.stepper = self.stepper
         return client
 

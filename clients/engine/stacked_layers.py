@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from clients.engine.kernels.routing import routes
-from clients.engine.swap import Forwards, swapped
 from clients.methods.fedetf import EtfHead
 from clients.protocol import Tensors
+from clients.steps.kernels.routing import routes
+from clients.steps.swap import Forwards, swapped
 
 
 class Unstackable(ValueError):

@@ -17,10 +17,8 @@ from torch.nn import functional
 
 from clients.client import Client
 from clients.context import Context
-from clients.engine.holder import Holder
-from clients.engine.options import SpeedOptions
 from clients.engine.plain import (
-    Cast,
+    ClientFactory,
     Engine,
     Start,
     Trained,
@@ -30,8 +28,10 @@ from clients.engine.plain import (
 )
 from clients.engine.stack_batches import Shares, Step, gathered_steps, joined_steps, like_sized
 from clients.engine.stacked_layers import StackedModel
-from clients.engine.turn import Turn, is_ours
 from clients.protocol import Instruction, Tensors, Update
+from clients.steps.local_round import LocalRound, is_ours
+from clients.steps.options import SpeedOptions
+from clients.steps.weight_loader import WeightLoader
 from clients.terms import terms_in
 from clients.update_stack import StackReply, UpdateStack, single_updates
 from clients.vector import Frozen, Vector, frozen_in, to_device
@@ -43,8 +43,8 @@ Logged = dict[str, list[float]]
 
 
 class StackEngine(Engine):
-    def __init__(self, cast: Cast, options: SpeedOptions) -> None:
-        super().__init__(cast, options)
+    def __init__(self, factory: ClientFactory, options: SpeedOptions) -> None:
+        super().__init__(factory, options)
         self._stack: Stack | None = None
 
     def group_size(self, cohort: int, workers: int) -> int:
@@ -71,7 +71,7 @@ class StackEngine(Engine):
     def _attempt(self, train: Callable[..., T], *arguments: object) -> T | None:
         try:
             size, kernel = self.options.batch_clients, self.options.conv_kernel
-            self._stack = self._stack or Stack(self.cast.model, size, kernel)
+            self._stack = self._stack or Stack(self.factory.model, size, kernel)
             return train(self._stack, *arguments)
         except Exception as error:
             if is_machine_fault(error):
@@ -83,12 +83,12 @@ class StackEngine(Engine):
         self, stack: "Stack", instruction: Instruction, starts: Sequence[Start]
     ) -> list[Trained]:
         client_ids, states = [client_id for client_id, _ in starts], [state for _, state in starts]
-        one_pool = self.cast.shares(client_ids) is not None
+        one_pool = self.factory.shares(client_ids) is not None
         if any(states) or not (one_pool and self.trains_as_matrix(instruction)):
             return [*stack.run_round(list(map(self.client, client_ids)), instruction, states)]
         frozen = frozen_in(to_device(instruction.tensors, stack.device))
         rows = single_updates(
-            self._matrix(stack, instruction, client_ids), self.cast.layout, frozen
+            self._matrix(stack, instruction, client_ids), self.factory.layout, frozen
         )
         updates = {update.client_id: update for update in rows}
         return [(updates[client_id], {}) for client_id in client_ids]
@@ -96,7 +96,7 @@ class StackEngine(Engine):
     def _matrix(
         self, stack: "Stack", instruction: Instruction, client_ids: Sequence[int]
     ) -> UpdateStack:
-        shares = self.cast.shares(client_ids)
+        shares = self.factory.shares(client_ids)
         assert shares is not None
         return stack.run_round_as_matrix(self.client, client_ids, shares, instruction)
 
@@ -117,21 +117,23 @@ class Stack:
     ) -> list[tuple[Update, Tensors]]:
         """What each client's own `run_round` returns, up to rounding."""
         order = sorted(range(len(clients)), key=lambda k: -len(clients[k].data))
-        holder, turns = Holder(self._model, clients[0].layout), []
+        loader, local_rounds = WeightLoader(self._model, clients[0].layout), []
         frozen = frozen_in(instruction.tensors) if is_ours(clients[0]) else None
         for slot, k in enumerate(order):
-            turns.append(turn := Turn(clients[k], instruction, states[k], holder))
-            clients[k].before_training(turn.ctx)
+            local_rounds.append(
+                local_round := LocalRound(clients[k], instruction, states[k], loader)
+            )
+            clients[k].before_training(local_round.ctx)
             self._load(slice(slot, slot + 1), frozen)
-        objective, contexts = clients[order[0]], [turn.ctx for turn in turns]
+        objective, contexts = clients[order[0]], [local_round.ctx for local_round in local_rounds]
         for run in like_sized([len(ctx.data) for ctx in contexts], objective.settings.batch_size):
             self._train_contexts(objective, contexts[run], run.start)
         results, moving = {}, [name for name in self._storage if name not in (frozen or ())]
-        for slot, (k, turn) in enumerate(zip(order, turns, strict=True)):
+        for slot, (k, local_round) in enumerate(zip(order, local_rounds, strict=True)):
             write_tensors(
-                self._model, {name: self._storage[name][slot] for name in moving}, holder.entries
+                self._model, {name: self._storage[name][slot] for name in moving}, loader.entries
             )
-            results[k] = turn.finish()
+            results[k] = local_round.finish()
         return [results[k] for k in range(len(clients))]
 
     def run_round_as_matrix(
@@ -148,14 +150,14 @@ class Stack:
         sizes = examples[order].tolist()
         # As in `run_round`, the last client seeds the dropout masks of the whole stack.
         client = make_client(ids[-1])
-        turn = Turn(client, instruction, {})
-        frozen, settings = turn.holder.frozen, client.settings
+        local_round = LocalRound(client, instruction, {})
+        frozen, settings = local_round.loader.frozen, client.settings
         self._load(slice(0, len(ids)), frozen if is_ours(client) else None)
         logs = []
         for run in like_sized(sizes, settings.batch_size):
             own = Shares(shares.pool, rows[run])
             steps = gathered_steps(own, ids[run], settings, client.seed, instruction.round)
-            for _, loss, logged in self._train(client, turn.ctx, steps, run.start):
+            for _, loss, logged in self._train(client, local_round.ctx, steps, run.start):
                 logs.append({"train_loss": loss})
                 for name, values in logged.items():
                     logs[-1][name] = fmean(values)

@@ -16,9 +16,9 @@ from torch.nn import functional
 
 from clients.client import Client
 from clients.context import Context
-from clients.engine.optimiser import LocalOptimiser
 from clients.examples import Examples
 from clients.settings import LocalTraining
+from clients.steps.optimiser import LocalOptimiser
 
 _ALTERNATIONS = 20
 

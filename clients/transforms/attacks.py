@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor
 
 from clients.batch import Batch
-from clients.transforms.base import Attack, Passage
+from clients.transforms.base import Attack, TransformContext
 
 Scale = Annotated[float, Field(ge=0, le=1e30)]
 _PATTERN = 4
@@ -32,14 +32,14 @@ class _Scaled(Attack):
 class SignFlip(_Scaled):
     """It sends w − scale·Δ."""
 
-    def apply(self, change: Tensor, passage: Passage) -> Tensor:
+    def apply(self, change: Tensor, passage: TransformContext) -> Tensor:
         return -self.scale * change
 
 
 class Noise(_Scaled):
     """It sends w + N(0, scale²), whatever it has learnt."""
 
-    def apply(self, change: Tensor, passage: Passage) -> Tensor:
+    def apply(self, change: Tensor, passage: TransformContext) -> Tensor:
         drawing = passage.torch_generator(change.device)
         return torch.empty_like(change).normal_(0, self.scale, generator=drawing)
 
@@ -49,7 +49,7 @@ class Ipm(_Scaled):
 
     colludes = True
 
-    def apply(self, change: Tensor, passage: Passage) -> Tensor:
+    def apply(self, change: Tensor, passage: TransformContext) -> Tensor:
         assert passage.honest is not None
         return -self.scale * passage.honest.mean(0)
 
@@ -66,7 +66,7 @@ class Alie(Attack):
     def __init__(self, scale: Scale | None = None) -> None:
         self.scale = scale
 
-    def apply(self, change: Tensor, passage: Passage) -> Tensor:
+    def apply(self, change: Tensor, passage: TransformContext) -> Tensor:
         assert passage.honest is not None
         honest, attackers = len(passage.honest), passage.attackers
         supporters = max((honest + attackers) // 2 + 1 - attackers, 1)
@@ -87,7 +87,7 @@ class Backdoor(Attack):
     ) -> None:
         self.scale, self.target, self.poisoned = scale, target, poisoned
 
-    def apply(self, change: Tensor, passage: Passage) -> Tensor:
+    def apply(self, change: Tensor, passage: TransformContext) -> Tensor:
         return self.scale * change
 
     def poison(self, examples: Batch, classes: int, rng: np.random.Generator) -> Batch:

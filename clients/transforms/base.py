@@ -17,7 +17,7 @@ from clients.protocol import Tensors, generator
 
 
 @dataclass(kw_only=True)
-class Passage:
+class TransformContext:
     """What a transform knows of the change that passes it."""
 
     round: int = 0
@@ -43,7 +43,7 @@ class Passage:
 
 class Transform(ABC):
     @abstractmethod
-    def apply(self, change: Tensor, passage: Passage) -> Tensor:
+    def apply(self, change: Tensor, passage: TransformContext) -> Tensor:
         """The change to send in its place."""
 
 
@@ -53,7 +53,7 @@ class Attack(Transform):
     colludes: ClassVar[bool] = False
     """That `apply` reads `passage.honest`, so that the whole cohort must train first."""
 
-    def apply(self, change: Tensor, passage: Passage) -> Tensor:
+    def apply(self, change: Tensor, passage: TransformContext) -> Tensor:
         return change
 
     def poison(self, examples: Batch, classes: int, rng: np.random.Generator) -> Batch:
@@ -72,7 +72,7 @@ class Compressor(ABC):
     """That `error_feedback: auto` is on."""
 
     @abstractmethod
-    def encode(self, change: Tensor, passage: Passage) -> Tensors: ...
+    def encode(self, change: Tensor, passage: TransformContext) -> Tensors: ...
 
     @abstractmethod
     def decode(self, code: Tensors, size: int) -> Tensor:

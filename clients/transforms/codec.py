@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from clients.engine import streams
-from clients.transforms.base import Compressor, Passage
-from clients.transforms.span import Span
+from clients.transforms.base import Compressor, TransformContext
+from clients.transforms.flattener import Flattener
 from clients.vector import Tensors, send
 
 # An encoded message has no tensors. These begin the names of what it has among its extras.
@@ -21,18 +21,22 @@ _MOST_MODELS = 3
 
 
 class Codec:
-    def __init__(self, compressor: Compressor, span: Span, feedback: bool | None = None) -> None:
+    def __init__(
+        self, compressor: Compressor, flattener: Flattener, feedback: bool | None = None
+    ) -> None:
         self.feedback = compressor.biased if feedback is None else feedback
         self._compressor = compressor.with_feedback() if self.feedback else compressor
-        self.span = span
-        sample = self._compressor.encode(torch.linspace(-1, 1, span.size).to(span.dtype), Passage())
+        self.flattener = flattener
+        sample = self._compressor.encode(
+            torch.linspace(-1, 1, flattener.size).to(flattener.dtype), TransformContext()
+        )
         self._form = {name: (tensor.dtype, tensor.shape) for name, tensor in sample.items()}
         self._is_ours = type(compressor).__module__.startswith("clients.")
         self.nbytes = nbytes(sample)
-        self._most_bytes = max(_MOST_MODELS * span.nbytes, self.nbytes)
+        self._most_bytes = max(_MOST_MODELS * flattener.nbytes, self.nbytes)
         self.read(sample, torch.device("cpu"))
 
-    def encode(self, change: Tensor, passage: Passage) -> Tensors:
+    def encode(self, change: Tensor, passage: TransformContext) -> Tensors:
         if not self.feedback:
             return self._compressor.encode(change, passage)
         if _OWED in passage.state:
@@ -42,10 +46,11 @@ class Codec:
         return code
 
     def decode(self, code: Tensors) -> Tensor:
-        change = self._compressor.decode(code, self.span.size)
-        if change.shape != (self.span.size,):
-            raise ValueError(f"it decodes to the shape {list(change.shape)}, not {self.span.size}")
-        return change.to(self.span.dtype)
+        change = self._compressor.decode(code, self.flattener.size)
+        if change.shape != (self.flattener.size,):
+            wanted = self.flattener.size
+            raise ValueError(f"it decodes to the shape {list(change.shape)}, not {wanted}")
+        return change.to(self.flattener.dtype)
 
     def read(self, code: Tensors, device: torch.device) -> Tensor:
         """Decode what someone else has sent. The size comes from the model, never from the code."""
@@ -64,12 +69,12 @@ class Codec:
             )
         # What lies on a GPU was made in this process, and a look at it would be a wait.
         if not streams.has_graphs(device) or any(t.device != device for t in code.values()):
-            self._compressor.check(code, self.span.size)
+            self._compressor.check(code, self.flattener.size)
         return self.decode({name: send(tensor, device) for name, tensor in code.items()})
 
     def read_rest(self, extras: Tensors, like: Tensors) -> Tensors:
         rest = under(REST, extras)
-        if _forms(rest) != _forms(self.span.rest_of(like)):
+        if _forms(rest) != _forms(self.flattener.rest_of(like)):
             raise ValueError("its buffers are not the model's")
         return rest
 

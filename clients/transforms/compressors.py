@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
-from clients.transforms.base import Compressor, Passage
+from clients.transforms.base import Compressor, TransformContext
 from clients.vector import Tensors, send
 
 Share = Annotated[float, Field(gt=0, le=1, description="The share of the values that is sent.")]
@@ -42,7 +42,7 @@ class TopK(_Sparse):
 
     biased = True
 
-    def encode(self, change: Tensor, passage: Passage) -> Tensors:
+    def encode(self, change: Tensor, passage: TransformContext) -> Tensors:
         indices = change.abs().topk(self._count(len(change)), sorted=False).indices.sort().values
         return self._code(change[indices], indices, len(change))
 
@@ -52,7 +52,7 @@ class RandK(_Sparse):
 
     _unbiased = True
 
-    def encode(self, change: Tensor, passage: Passage) -> Tensors:
+    def encode(self, change: Tensor, passage: TransformContext) -> Tensors:
         size, count = len(change), self._count(len(change))
         drawn = passage.generator.choice(size, count, replace=False, shuffle=False)
         indices = send(torch.from_numpy(drawn), change.device).sort().values
@@ -72,7 +72,7 @@ class Quantise(Compressor):
     ) -> None:
         self.bits, self._top = bits, 2**bits - 1
 
-    def encode(self, change: Tensor, passage: Passage) -> Tensors:
+    def encode(self, change: Tensor, passage: TransformContext) -> Tensors:
         size, device = len(change), change.device
         buckets = torch.cat([change, change[-1:].expand(-size % _BUCKET)]).view(-1, _BUCKET)
         low, high = buckets.aminmax(dim=1, keepdim=True)
@@ -106,7 +106,7 @@ class Sign(Compressor):
 
     biased = True
 
-    def encode(self, change: Tensor, passage: Passage) -> Tensors:
+    def encode(self, change: Tensor, passage: TransformContext) -> Tensors:
         return {"signs": _packed(change >= 0), "scale": change.abs().mean()}
 
     def decode(self, code: Tensors, size: int) -> Tensor:
@@ -116,7 +116,7 @@ class Sign(Compressor):
 class Float16(Compressor):
     """Rounded to half precision."""
 
-    def encode(self, change: Tensor, passage: Passage) -> Tensors:
+    def encode(self, change: Tensor, passage: TransformContext) -> Tensors:
         return {"values": change.half()}
 
     def decode(self, code: Tensors, size: int) -> Tensor:

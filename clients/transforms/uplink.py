@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from clients.protocol import TRANSFORM_STATE, Failure, Instruction, Tensors, Update
-from clients.transforms.base import Attack, Passage, Transform
+from clients.transforms.base import Attack, Transform, TransformContext
 from clients.transforms.codec import CODE, REST, Codec, own_extras, prefixed, under
-from clients.transforms.span import Span
+from clients.transforms.flattener import Flattener
 from clients.vector import to_device
 
 
 @dataclass(frozen=True)
 class Uplink:
-    span: Span
+    flattener: Flattener
     device: torch.device
     seed: int
     transforms: Sequence[Transform] = ()
@@ -52,9 +52,9 @@ class Uplink:
         change, state = self._change(instruction, update), dict[str, Tensor]()
 
         @contextmanager
-        def passing(name: str) -> Iterator[Passage]:
+        def passing(name: str) -> Iterator[TransformContext]:
             prefix = f"{TRANSFORM_STATE}{name}/"
-            passage = Passage(
+            passage = TransformContext(
                 round=instruction.round,
                 client_id=client_id,
                 seed=self.seed,
@@ -69,10 +69,10 @@ class Uplink:
         for name, step in self._steps(client_id).items():
             with passing(name) as passage:
                 change = step.apply(change, passage)
-        rest = self.span.rest_of(update.tensors)
+        rest = self.flattener.rest_of(update.tensors)
         if self.codec is None:
             start = to_device(instruction.tensors, self.device)
-            update = replace(update, tensors=self.span.moved(start, change, rest))
+            update = replace(update, tensors=self.flattener.moved(start, change, rest))
         else:
             with passing("compression") as passage:
                 code = prefixed(CODE, self.codec.encode(change, passage))
@@ -90,7 +90,7 @@ class Uplink:
             raise
         except Exception as error:  # A user's decoder may fail in any way.
             return Failure(update.client_id, f"its compressed update is malformed: {error}")
-        tensors = self.span.moved(start, change, rest)
+        tensors = self.flattener.moved(start, change, rest)
         return replace(update, tensors=tensors, extras=own_extras(update.extras))
 
     def _steps(self, client_id: int) -> dict[str, Transform]:
@@ -100,5 +100,7 @@ class Uplink:
         return steps
 
     def _change(self, instruction: Instruction, update: Update) -> Tensor:
-        new, old = (self.span.read(each.tensors).to(self.device) for each in (update, instruction))
+        new, old = (
+            self.flattener.read(each.tensors).to(self.device) for each in (update, instruction)
+        )
         return new.sub_(old)

@@ -10,37 +10,43 @@ from typing import Any
 import numpy as np
 import torch
 
-from clients.engine.options import SpeedOptions
 from clients.protocol import to_device
+from clients.steps.options import SpeedOptions
 from clients.weights import Role, read_tensors
 from flwr_baselines import registry
-from flwr_baselines.assembly import checks
-from flwr_baselines.assembly import partition as partitioning
-from flwr_baselines.assembly.chain import build_chain
-from flwr_baselines.assembly.clients import ClientFactory, ClientSpec, find_client
-from flwr_baselines.assembly.data import DataSource, load_dataset, stand_in
-from flwr_baselines.assembly.method import complete, find_method, import_paths, is_declared, settle
-from flwr_baselines.assembly.model import ModelSpec
-from flwr_baselines.assembly.privacy import dp_sgd_of
-from flwr_baselines.assembly.rehearsal import Rehearsal
-from flwr_baselines.assembly.scores import ScorePlan, choose_selection
-from flwr_baselines.assembly.self_check import SelfCheck
-from flwr_baselines.assembly.speed import choose_speed_options, with_device_noise
-from flwr_baselines.assembly.start_weights import load_start
-from flwr_baselines.assembly.stock_client import StockClient, is_stock
-from flwr_baselines.assembly.strategy import build_strategy
-from flwr_baselines.assembly.task import build_task, name_of, require_suited
+from flwr_baselines.assembly.building import partition as partitioning
+from flwr_baselines.assembly.building.clients import ClientFactory, ClientSpec, find_client
+from flwr_baselines.assembly.building.data import DataSource, load_dataset, stand_in
+from flwr_baselines.assembly.building.flower_client import FlowerClientAdapter, is_flower_client
+from flwr_baselines.assembly.building.method import (
+    complete,
+    find_method,
+    import_paths,
+    is_declared,
+    settle,
+)
+from flwr_baselines.assembly.building.model import ModelSpec
+from flwr_baselines.assembly.building.privacy import dp_sgd_of
+from flwr_baselines.assembly.building.scores import ScorePlan, choose_selection
+from flwr_baselines.assembly.building.server import build_chain
+from flwr_baselines.assembly.building.start_weights import load_start
+from flwr_baselines.assembly.building.strategy import build_strategy
+from flwr_baselines.assembly.building.task import build_task, name_of, require_suited
+from flwr_baselines.assembly.refusals import checks
+from flwr_baselines.assembly.trials.model_probe import ModelProbe
+from flwr_baselines.assembly.trials.self_check import SelfCheck
+from flwr_baselines.assembly.trials.speed import choose_speed_options, with_device_noise
 from flwr_baselines.config import plugins
 from flwr_baselines.config.loader import building, load_config
 from flwr_baselines.config.schema import Config
 from flwr_baselines.config.updates import Updates
-from flwr_baselines.datasets import rules
-from flwr_baselines.datasets.dataset import Dataset
+from flwr_baselines.datasets.common import rules
+from flwr_baselines.datasets.common.dataset import Dataset
 from flwr_baselines.datasets.strata import strata, strata_names
 from flwr_baselines.errors import KeyProblem
 from partitions import Partition, Share
 from strategies import ComposedStrategy, TensorStrategy
-from strategies.chain import Chain
+from strategies.round import Chain
 
 
 @dataclass(frozen=True)
@@ -79,7 +85,7 @@ class Experiment:
         counts = np.array([np.bincount(labels[share.train], minlength=classes) for share in shares])
         counts[list(self.with_own_data)] = 0
         own = {name: split.own_labels for name, split in factory.splits().items()}
-        noisy, stock = self.noisy_clients, factory.client_class is StockClient
+        noisy, stock = self.noisy_clients, factory.client_class is FlowerClientAdapter
         return ScorePlan(
             config, task, metrics, whole, personal, selection, own, counts, noisy, stock
         )
@@ -167,8 +173,8 @@ def _assemble(
     require_suited(settled, task := build_task(settled.task, dataset))
     spec = ModelSpec.of(settled.model, dataset, task, seed)
     kind = find_client(settled.strategy.name, settled.client)
-    rehearsal = Rehearsal(spec, dataset, task, device, not kind.__module__.startswith("clients."))
-    traits = rehearsal.traits(settled.runtime.channels_last and not is_stock(kind))
+    rehearsal = ModelProbe(spec, dataset, task, device, not kind.__module__.startswith("clients."))
+    traits = rehearsal.traits(settled.runtime.channels_last and not is_flower_client(kind))
     model = (spec := replace(spec, traits=traits)).build(device)
     layout = spec.layout(model)
     # Local tensors never come from the server, so everyone needs their start.
@@ -236,7 +242,7 @@ def _assemble(
     )
     if simulated and settled.runtime.fast and settled.privacy.is_on:
         options = with_device_noise(options, device)
-        chain.chance.on_device = options.device_noise
+        chain.noise_source.on_device = options.device_noise
     factory = factory.like(replace(client_spec, options=options))
     code = plugins.source_files(import_paths(settled))
     experiment = Experiment(config, settled, dataset, partition, noisy, chain, factory, code)

@@ -19,8 +19,8 @@ from flwr_baselines import registry
 from flwr_baselines.config import objects
 from flwr_baselines.config.values import read_as
 from flwr_baselines.errors import InputError, KeyProblem, suggest
-from flwr_baselines.system import extras
-from flwr_baselines.system.shadowing import OWN_PACKAGES
+from flwr_baselines.host import extras
+from flwr_baselines.host.shadowing import OWN_PACKAGES
 
 _OURS = [*OWN_PACKAGES, "flwr_baselines"]
 _NOTHING_TO_MAKE = None | int | float | str | ModuleType

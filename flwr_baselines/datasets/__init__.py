@@ -1,3 +1,3 @@
-"""Readers that turn files into a `Dataset` of images, decoded once and cached."""
+"""Readers that turn files into a `Dataset`, decoded once and cached."""
 
 __all__: list[str] = []

@@ -8,18 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clients.protocol import generator
-from flwr_baselines.datasets.columns import Column, Summary, names_of, spreads_of
-from flwr_baselines.datasets.dataset import TEST, TRAIN, Dataset, Format, vocabulary_of
-from flwr_baselines.datasets.encoding import (
+from flwr_baselines.datasets.common.columns import Column, Summary, names_of, spreads_of
+from flwr_baselines.datasets.common.dataset import TEST, TRAIN, Dataset, Format, vocabulary_of
+from flwr_baselines.datasets.common.encoding import (
     MOST_CATEGORIES,
     Encoding,
     Profile,
     too_many_categories,
 )
-from flwr_baselines.datasets.names import unify
-from flwr_baselines.datasets.targets import encode_targets, summarise_targets
-from flwr_baselines.datasets.text import Texts
-from flwr_baselines.system.resources import free_memory
+from flwr_baselines.datasets.common.names import unify
+from flwr_baselines.datasets.common.targets import encode_targets, summarise_targets
+from flwr_baselines.datasets.text.tokens import Texts
+from flwr_baselines.host.resources import free_memory
 from partitions.sizes import exact
 
 NOBODY = -1

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from flwr_baselines.datasets.dataset import Dataset, Labels
+from flwr_baselines.datasets.common.dataset import Dataset, Labels
 
 _BANDS = 10
 

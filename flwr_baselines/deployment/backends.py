@@ -13,8 +13,7 @@ import torch
 
 from clients import StateStore
 from flwr_baselines import registry
-from flwr_baselines.assembly.checks import needs_server_set
-from flwr_baselines.assembly.data import (
+from flwr_baselines.assembly.building.data import (
     DataSource,
     normalised,
     read_dataset,
@@ -22,10 +21,11 @@ from flwr_baselines.assembly.data import (
     require_as_stated,
 )
 from flwr_baselines.assembly.experiment import Experiment, OwnData, assemble
+from flwr_baselines.assembly.refusals.checks import needs_server_set
 from flwr_baselines.config.loader import building
 from flwr_baselines.config.schema import Config
-from flwr_baselines.datasets import rules
-from flwr_baselines.datasets.dataset import Dataset, Format
+from flwr_baselines.datasets.common import rules
+from flwr_baselines.datasets.common.dataset import Dataset, Format
 from flwr_baselines.deployment import handshake
 from flwr_baselines.deployment.arrivals import RealFlights
 from flwr_baselines.deployment.handshake import (
@@ -155,7 +155,9 @@ class Deployed(ServerAlone):
             terms.noise_sizes = sizes
         self._strategy = experiment.strategy
         if self._config.privacy.is_on and self._config.privacy.level == "client":
-            experiment.chain.chance.secret = secret_in(folder.checkpoints, folder.has_rounds())
+            experiment.chain.noise_source.secret = secret_in(
+                folder.checkpoints, folder.has_rounds()
+            )
         self._roster.question = Question(data_rules=terms.data_rules, run=terms.run)
         holdings = [holding.model_dump() for holding in self._holdings]
         sites = {"format": FORMAT, "terms": terms.model_dump(), "clients": holdings}

@@ -17,8 +17,8 @@ from flwr_baselines.deployment.remote import in_thread
 from flwr_baselines.deployment.roster import Roster
 from flwr_baselines.deployment.security import Endpoint
 from flwr_baselines.deployment.site import Site, SiteClient
+from flwr_baselines.host.resources import allow_connections
 from flwr_baselines.runtimes import hardware
-from flwr_baselines.system.resources import allow_connections
 from flwr_baselines.training.request import Request
 from flwr_baselines.training.run import train_run
 

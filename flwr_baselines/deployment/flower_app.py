@@ -17,9 +17,9 @@ from flwr_baselines.deployment.backends import Deployed
 from flwr_baselines.deployment.roster import Roster
 from flwr_baselines.deployment.site import Site, SiteClient
 from flwr_baselines.errors import InputError
+from flwr_baselines.host.terminal import show_own_log
 from flwr_baselines.runtimes import hardware
 from flwr_baselines.storage.folder import RunFolder
-from flwr_baselines.system.terminal import show_own_log
 from flwr_baselines.training.request import Request
 from flwr_baselines.training.run import train_run
 

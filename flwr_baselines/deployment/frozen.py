@@ -16,7 +16,7 @@ from flwr.common import Parameters, Scalar
 from clients import Role, StateStore, protocol
 from clients.vector import Frozen
 from clients.weights import read_tensors
-from flwr_baselines.assembly.clients import ClientFactory
+from flwr_baselines.assembly.building.clients import ClientFactory
 
 WANTED, DELIVERY = "it lacks the frozen tensors", "frozen_delivery"
 _DELIVERY_SECONDS = 60

@@ -10,21 +10,28 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BaseModel, Field
 
-from flwr_baselines import __version__
+from flwr_baselines.assembly.building.method import find_method, import_paths, settle
 from flwr_baselines.assembly.experiment import Experiment
-from flwr_baselines.assembly.method import find_method, import_paths, settle
 from flwr_baselines.config import plugins
 from flwr_baselines.config.fields import Rule
 from flwr_baselines.config.loader import building, flatten
 from flwr_baselines.config.schema import Config, rule_of
-from flwr_baselines.datasets import rules
-from flwr_baselines.datasets.conform import relabel
-from flwr_baselines.datasets.dataset import TRAIN, Dataset, Depth, Format, Moments, statistics
-from flwr_baselines.datasets.encoding import Encoding, Profile
-from flwr_baselines.datasets.images import MAX_SIDE
-from flwr_baselines.datasets.names import in_class_order, unify
+from flwr_baselines.datasets.common import rules
+from flwr_baselines.datasets.common.dataset import (
+    TRAIN,
+    Dataset,
+    Depth,
+    Format,
+    Moments,
+    statistics,
+)
+from flwr_baselines.datasets.common.encoding import Encoding, Profile
+from flwr_baselines.datasets.common.names import in_class_order, unify
+from flwr_baselines.datasets.images.conform import relabel
+from flwr_baselines.datasets.images.decoding import MAX_SIDE
 from flwr_baselines.errors import InputError, KeyProblem, RunError, suggest
-from flwr_baselines.system import terminal
+from flwr_baselines.host import terminal
+from flwr_baselines.version import VERSION
 
 _log = logging.getLogger(__name__)
 
@@ -220,8 +227,8 @@ def share_sha256(shared: Experiment) -> str:
 
 def mismatch(hello: Hello, settings: Mapping[str, Any], code: Mapping[str, str]) -> str | None:
     """Why that client cannot work with a server of these settings and this code."""
-    if hello.version != __version__:
-        return f"it runs flwr-baselines {hello.version}, and the server {__version__}"
+    if hello.version != VERSION:
+        return f"it runs flwr-baselines {hello.version}, and the server {VERSION}"
     if keys := _differing(theirs := hello.settings, settings):
         each = (f"{k} is {theirs.get(k)}, but {settings.get(k)} on the server" for k in keys)
         return f"its config differs: {'; '.join(each)}"

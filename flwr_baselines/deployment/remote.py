@@ -18,8 +18,8 @@ from clients import Layout, protocol
 from clients.protocol import Assignment, Failure, Instruction, Tensors, Update
 from clients.scoring import Tally
 from clients.vector import Frozen, frozen_in
-from flwr_baselines.assembly.clients import ClientFactory
-from flwr_baselines.assembly.virtual_proxy import VirtualProxy
+from flwr_baselines.assembly.building.clients import ClientFactory
+from flwr_baselines.assembly.building.virtual_proxy import VirtualProxy
 from flwr_baselines.config.schema import DeploymentConfig
 from flwr_baselines.deployment.catching_up import BEHIND, short_message
 from flwr_baselines.deployment.frozen import DELIVERY, WANTED, as_parameters

@@ -19,25 +19,26 @@ from clients import Client, StateStore, protocol
 from clients.engine.plain import describe_error
 from clients.protocol import FROZEN, STATE_VERSION
 from clients.transforms.codec import Codec
-from clients.transforms.span import Span
-from flwr_baselines import __version__, registry
-from flwr_baselines.assembly.clients import ClientFactory
-from flwr_baselines.assembly.data import DataSource, read_dataset
+from clients.transforms.flattener import Flattener
+from flwr_baselines import registry
+from flwr_baselines.assembly.building.clients import ClientFactory
+from flwr_baselines.assembly.building.data import DataSource, read_dataset
+from flwr_baselines.assembly.building.numerics import Determinism
+from flwr_baselines.assembly.building.partition import site_share
+from flwr_baselines.assembly.building.transforms import build_codec
 from flwr_baselines.assembly.experiment import OwnData, assemble
-from flwr_baselines.assembly.numerics import Determinism
-from flwr_baselines.assembly.partition import site_share
-from flwr_baselines.assembly.transforms import build_codec
 from flwr_baselines.config.loader import building, load_config
 from flwr_baselines.config.schema import Config, DataConfig
-from flwr_baselines.datasets import rules
-from flwr_baselines.datasets.conform import uses_with_test_share, with_test_share
-from flwr_baselines.datasets.dataset import TRAIN, Dataset, Format
+from flwr_baselines.datasets.common import rules
+from flwr_baselines.datasets.common.dataset import TRAIN, Dataset, Format
+from flwr_baselines.datasets.images.conform import uses_with_test_share, with_test_share
 from flwr_baselines.deployment import handshake
 from flwr_baselines.deployment.catching_up import BEHIND, Behind, caught_up
 from flwr_baselines.deployment.frozen import DELIVERY, WANTED, FrozenShelf, FrozenWanted
 from flwr_baselines.deployment.handshake import Description, Hello, Holding, Question, Terms
 from flwr_baselines.deployment.secret import secret_in
 from flwr_baselines.errors import InputError
+from flwr_baselines.version import VERSION
 from partitions import Share
 
 _log = logging.getLogger(__name__)
@@ -94,7 +95,7 @@ class Site:
         return Hello(
             client_id=client_id,
             instance=instance,
-            version=__version__,
+            version=VERSION,
             settings=self._settings,
             code=self._code,
             holding=Holding(examples=examples, sha256=self._sha256, own=own, tested=tested),
@@ -119,7 +120,7 @@ class Site:
             _, keep, _ = (config.pop(key, "") for key in (handshake.TERMS, handshake.KEEP, FROZEN))
             store = StateStore(folder, durable=True)
             if factory.spec.dp_sgd is not None:
-                factory.chance.secret = secret_in(folder / f"privacy-{client_id}")
+                factory.noise_source.secret = secret_in(folder / f"privacy-{client_id}")
             if keep:
                 store.prune(client_id, [*json.loads(str(keep)), int(config[STATE_VERSION])])
             with factory.engine.hosting(client_id, store) as client:
@@ -129,7 +130,9 @@ class Site:
 
     def fit(self, client: Client, ins: common.FitIns) -> common.FitRes:
         if self._down is None and (config := self._config.compression).down != "none":
-            self._down = build_codec(config, "down", Span.trainable(client.model, client.layout))
+            self._down = build_codec(
+                config, "down", Flattener.trainable(client.model, client.layout)
+            )
         if self._down and protocol.QUESTION not in ins.config:
             ins = caught_up(client, self._down, ins)
         return client.to_client().fit(ins)

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from clients.batch import Inputs
 from flwr_baselines.errors import KeyProblem
+from flwr_baselines.host import extras
 from flwr_baselines.models.classifier import Classifier
-from flwr_baselines.system import extras
 
 
 class _MeanState(nn.Module):

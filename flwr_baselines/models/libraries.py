@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from flwr_baselines.errors import KeyProblem, suggest
+from flwr_baselines.host import extras
 from flwr_baselines.models.classifier import Classifier
-from flwr_baselines.system import extras
 
 _IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 

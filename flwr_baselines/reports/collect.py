@@ -14,9 +14,9 @@ from flwr_baselines.config.fields import Rule
 from flwr_baselines.config.loader import flatten
 from flwr_baselines.config.schema import Config, rule_of
 from flwr_baselines.errors import InputError
+from flwr_baselines.host.terminal import readable
 from flwr_baselines.storage.files import read_lines
 from flwr_baselines.storage.folder import SCORES, RunFolder, read_versioned
-from flwr_baselines.system.terminal import readable
 
 SWEEP_FILE = "sweep.json"
 _ASIDE = Rule.SPEED_ONLY | Rule.INCIDENTAL

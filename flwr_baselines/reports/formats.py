@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from flwr_baselines.config.values import describe
+from flwr_baselines.host.terminal import clock, printable, readable
 from flwr_baselines.reports.table import PREFIXES, Record, Table
 from flwr_baselines.reports.units import labelled, shown, unit_of
-from flwr_baselines.system.terminal import clock, printable, readable
 
 Cells = list[list[str]]
 

@@ -10,6 +10,8 @@ from rich import table as rich
 from rich.console import Console
 from rich.text import Text
 
+from flwr_baselines.host import notebook
+from flwr_baselines.host.terminal import readable
 from flwr_baselines.reports import formats, latex, page
 from flwr_baselines.reports.collect import collect
 from flwr_baselines.reports.figures.comparison import draw_all
@@ -18,8 +20,6 @@ from flwr_baselines.reports.paper import for_a_paper
 from flwr_baselines.reports.table import Record, build_table
 from flwr_baselines.storage.files import write_whole
 from flwr_baselines.storage.folder import require_absent, writable
-from flwr_baselines.system import notebook
-from flwr_baselines.system.terminal import readable
 
 _log = logging.getLogger(__name__)
 

@@ -8,16 +8,16 @@ from contextlib import AbstractContextManager, contextmanager
 import torch
 
 from clients import StateStore
+from flwr_baselines.assembly.building.method import import_paths
 from flwr_baselines.assembly.experiment import Experiment, assemble
-from flwr_baselines.assembly.method import import_paths
 from flwr_baselines.config.schema import Config
 from flwr_baselines.errors import KeyProblem
+from flwr_baselines.host.resources import usable_cores
 from flwr_baselines.runtimes import hardware
 from flwr_baselines.runtimes.base import Runtime
 from flwr_baselines.runtimes.ray_teams import Placement, cluster_resources, team_for
 from flwr_baselines.runtimes.simulation import LocalPool, Simulation
 from flwr_baselines.storage.folder import RunFolder
-from flwr_baselines.system.resources import usable_cores
 from partitions import Partition
 
 _log = logging.getLogger(__name__)

@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from flwr_baselines.assembly import numerics
+from flwr_baselines.assembly.building import numerics
 from flwr_baselines.config.schema import RuntimeConfig
 from flwr_baselines.errors import KeyProblem
-from flwr_baselines.system.resources import usable_cores
+from flwr_baselines.host.resources import usable_cores
 
 WORKERS_PER_GPU = 4
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3

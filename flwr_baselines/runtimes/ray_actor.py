@@ -66,7 +66,7 @@ class Actor:
 
         import torch
 
-        from flwr_baselines.assembly.clients import ClientFactory
+        from flwr_baselines.assembly.building.clients import ClientFactory
         from flwr_baselines.config import objects
         from flwr_baselines.runtimes import hardware, wire
         from flwr_baselines.runtimes.worker import Worker

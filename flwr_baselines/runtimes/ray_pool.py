@@ -16,7 +16,7 @@ import torch
 from ray import exceptions
 
 from clients.vector import Frozen
-from flwr_baselines.assembly.clients import ClientFactory
+from flwr_baselines.assembly.building.clients import ClientFactory
 from flwr_baselines.config import objects, plugins
 from flwr_baselines.errors import Diverged, RunError
 from flwr_baselines.runtimes import wire
@@ -43,7 +43,7 @@ class RayPool:
         self.size, self._team, self._actors = len(team.devices), team, team.actors
         light, arrays = wire.detach_data(factory.spec, same_machine=home.same_machine)
         self._setup = home, ray.put(ray.cloudpickle.dumps(light)), ray.put(arrays)
-        self._small_model = factory.engine.cast.changing_bytes < 10**6
+        self._small_model = factory.engine.factory.changing_bytes < 10**6
         self._frozen: tuple[Frozen | None, list[Any]] = None, []
         self._tokens = itertools.count()
         self._starting: dict[Any, int] = {}

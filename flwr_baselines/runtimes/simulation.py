@@ -21,8 +21,8 @@ from clients.scoring import Tally
 from clients.transforms.uplink import Uplink
 from clients.update_stack import StackReply
 from clients.vector import Vector, frozen_in
-from flwr_baselines.assembly.clients import ClientFactory
-from flwr_baselines.assembly.virtual_proxy import VirtualProxy
+from flwr_baselines.assembly.building.clients import ClientFactory
+from flwr_baselines.assembly.building.virtual_proxy import VirtualProxy
 from flwr_baselines.runtimes.base import Runtime
 from flwr_baselines.runtimes.bundling import bundle, turns_per_job
 from flwr_baselines.runtimes.worker import Done, Job, Worker
@@ -66,7 +66,7 @@ class Simulation(Runtime):
         self._shares = factory.spec.partition.clients
         self._splits = factory.splits()
         self._told: set[str] = set()
-        self._model_bytes = factory.engine.cast.changing_bytes
+        self._model_bytes = factory.engine.factory.changing_bytes
 
     def meet(self) -> tuple[list[ClientProxy], list[int] | None]:
         make_client = partial(self._factory.client, store=self._store)

@@ -13,9 +13,9 @@ from clients.packing import Packing
 from clients.protocol import Instruction, Update
 from clients.update_stack import UpdateStack
 from clients.vector import Frozen, Tensors, Vector, as_vector, changing, frozen_in, send
-from flwr_baselines.assembly.clients import ClientSpec
-from flwr_baselines.assembly.examples import read_only_allowed
-from flwr_baselines.datasets.cache import open_entry
+from flwr_baselines.assembly.building.clients import ClientSpec
+from flwr_baselines.assembly.building.examples import read_only_allowed
+from flwr_baselines.datasets.common.cache import open_entry
 
 _HOST = torch.device("cpu")
 

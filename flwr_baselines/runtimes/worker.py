@@ -12,7 +12,7 @@ from clients.engine.stacks import StackEngine
 from clients.protocol import Failure, Instruction, Tensors, Update
 from clients.scoring import Tally
 from clients.update_stack import StackReply
-from flwr_baselines.assembly.clients import ClientFactory
+from flwr_baselines.assembly.building.clients import ClientFactory
 
 Done = tuple[Any, float, list[str]]
 """A job's result, the seconds that it took, and the engine's setbacks meanwhile."""

@@ -6,11 +6,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from clients.engine.options import CHANGE_NO_BIT
-from flwr_baselines import __version__
+from clients.steps.options import CHANGE_NO_BIT
 from flwr_baselines.config import plugins
 from flwr_baselines.errors import InputError
 from flwr_baselines.storage.folder import FORMAT
+from flwr_baselines.version import VERSION
 
 _log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ def require_same(saved: dict[str, Any], now: dict[str, Any], run: Path, any_code
 
 
 def _versions() -> dict[str, str]:
-    found = {"flwr-baselines": __version__, "python": platform.python_version()}
+    found = {"flwr-baselines": VERSION, "python": platform.python_version()}
     for library in ("flwr", "numpy", "ray", "torch", "torchvision"):
         # Ray may be absent where only the local engine is used.
         if installed := next(iter(metadata.distributions(name=library)), None):

@@ -12,15 +12,15 @@ from pathlib import Path
 
 import torch
 
-from flwr_baselines.assembly.checks import needs_server_set
-from flwr_baselines.assembly.data import remembering_datasets
+from flwr_baselines.assembly.building.data import remembering_datasets
+from flwr_baselines.assembly.building.partition import server_per_class
 from flwr_baselines.assembly.experiment import Experiment, OwnData, assemble
-from flwr_baselines.assembly.partition import server_per_class
+from flwr_baselines.assembly.refusals.checks import needs_server_set
 from flwr_baselines.config import objects, plugins
 from flwr_baselines.config.fields import Rule
 from flwr_baselines.config.loader import building, flatten, load_config
 from flwr_baselines.config.schema import Config, rule_of
-from flwr_baselines.datasets.download import NotDownloaded
+from flwr_baselines.datasets.common.download import NotDownloaded
 from flwr_baselines.errors import InputError
 from flwr_baselines.reports.options import require_fraction
 from flwr_baselines.runtimes import hardware

@@ -9,8 +9,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from flwr_baselines.config.loader import load_config
-from flwr_baselines.datasets.download import without_downloads
+from flwr_baselines.datasets.common.download import without_downloads
 from flwr_baselines.errors import InputError
+from flwr_baselines.host.resources import usable_cores
 from flwr_baselines.reports.collect import SWEEP_FILE, winner
 from flwr_baselines.runtimes.ray_teams import keeping_workers
 from flwr_baselines.storage.files import to_json, write_whole
@@ -18,7 +19,6 @@ from flwr_baselines.storage.folder import FORMAT, RunFolder, writable
 from flwr_baselines.sweeps.cells import Setting, prepare
 from flwr_baselines.sweeps.jobs import Run, run_one, side_by_side
 from flwr_baselines.sweeps.plan import Plan
-from flwr_baselines.system.resources import usable_cores
 
 _log = logging.getLogger(__name__)
 

@@ -6,13 +6,13 @@ from functools import partial
 from clients.protocol import POLL, Assignment, Failure, Update, bytes_in
 from clients.vector import frozen_in
 from clients.weights import pack_apart
-from flwr_baselines.assembly.checks import needs_server_set
-from flwr_baselines.assembly.scores import ScorePlan
+from flwr_baselines.assembly.building.scores import ScorePlan
+from flwr_baselines.assembly.refusals.checks import needs_server_set
 from flwr_baselines.runtimes.base import Runtime
 from flwr_baselines.storage.checkpoints import Progress
 from flwr_baselines.storage.trees import copy_tree
 from strategies import ComposedStrategy, ServerSet
-from strategies.chain import Chain
+from strategies.round import Chain
 from strategies.timing.schedule import bytes_down
 
 

@@ -7,8 +7,8 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from flwr_baselines.system import notebook
-from flwr_baselines.system.terminal import clock, readable
+from flwr_baselines.host import notebook
+from flwr_baselines.host.terminal import clock, readable
 
 _PLAIN_LINE_SECONDS = 10
 _REFRESHES = 4

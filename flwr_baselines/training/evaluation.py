@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from clients.protocol import FOR_SCORES, Tensors
 from clients.scoring import Tally
-from flwr_baselines.assembly.scores import ScorePlan
+from flwr_baselines.assembly.building.scores import ScorePlan
 from flwr_baselines.runtimes.base import Runtime
 from flwr_baselines.storage.folder import ATTACK_SUCCESS
-from strategies.chain import Chain
+from strategies.round import Chain
 
 
 class Evaluator:

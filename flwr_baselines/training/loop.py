@@ -13,7 +13,7 @@ from flwr.server import History, Server, SimpleClientManager
 from clients.protocol import AFTER_TRAINING, Tensors, Update, bytes_in
 from clients.update_stack import StackReply, UpdateStack
 from clients.vector import changing_bytes
-from flwr_baselines.assembly.numerics import Determinism
+from flwr_baselines.assembly.building.numerics import Determinism
 from flwr_baselines.errors import Diverged, RunError
 from flwr_baselines.runtimes.base import Absence, Runtime
 from flwr_baselines.storage.checkpoints import Checkpoints, Progress
@@ -32,7 +32,7 @@ from flwr_baselines.training.evaluation import Evaluator
 from flwr_baselines.training.profile import Profile
 from flwr_baselines.training.request import Listener
 from strategies import RoundReport, TensorStrategy
-from strategies.chain import Chain
+from strategies.round import Chain
 from strategies.screening import NotFinite, first_not_finite
 from strategies.timing.schedule import Plan
 

@@ -10,11 +10,11 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load
 
-from flwr_baselines.assembly.data import DataSource, read_dataset, remembering_datasets
+from flwr_baselines.assembly.building.data import DataSource, read_dataset, remembering_datasets
 from flwr_baselines.assembly.experiment import Experiment
 from flwr_baselines.config import plugins
 from flwr_baselines.config.schema import Config
-from flwr_baselines.datasets import rules
+from flwr_baselines.datasets.common import rules
 from flwr_baselines.errors import InputError
 from flwr_baselines.runtimes import hardware
 from flwr_baselines.runtimes.backends import Backend

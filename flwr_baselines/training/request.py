@@ -11,8 +11,8 @@ from flwr_baselines.config.fields import Rule
 from flwr_baselines.config.loader import flatten
 from flwr_baselines.config.schema import Config, rule_of
 from flwr_baselines.errors import InputError
+from flwr_baselines.host.shadowing import require_own_packages
 from flwr_baselines.storage.folder import RunFolder
-from flwr_baselines.system.shadowing import require_own_packages
 
 _log = logging.getLogger(__name__)
 

@@ -6,14 +6,15 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any
 
-from clients.engine.kernels.library import NoKernel
 from clients.engine.plain import is_out_of_memory
+from clients.steps.kernels.library import NoKernel
+from flwr_baselines.assembly.building.numerics import Determinism
+from flwr_baselines.assembly.building.task import name_of as name_of_task
 from flwr_baselines.assembly.experiment import Experiment
-from flwr_baselines.assembly.numerics import Determinism
-from flwr_baselines.assembly.task import name_of as name_of_task
 from flwr_baselines.config.loader import building, name_of, to_yaml
 from flwr_baselines.datasets.strata import strata_names
 from flwr_baselines.errors import Diverged, InputError, RunError
+from flwr_baselines.host.signals import interruptible
 from flwr_baselines.reports.figures.run import draw_curves, draw_partition
 from flwr_baselines.runtimes import hardware
 from flwr_baselines.runtimes.backends import Backend, Simulated
@@ -21,7 +22,6 @@ from flwr_baselines.storage.checkpoints import Checkpoints, Progress, serialise
 from flwr_baselines.storage.files import to_json, write_whole
 from flwr_baselines.storage.folder import FORMAT, RunFolder, require_absent
 from flwr_baselines.storage.trees import weights_sha256
-from flwr_baselines.system.signals import interruptible
 from flwr_baselines.training.display import Display
 from flwr_baselines.training.evaluation import Evaluator
 from flwr_baselines.training.loop import RoundLoop, last_logged

@@ -17,12 +17,12 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from clients.engine.optimiser import LocalOptimiser
 from clients.examples import Examples
 from clients.features import linear_head_of
 from clients.methods.ccvr import CcvrClient
 from clients.protocol import Tensors, Update, generator
 from clients.settings import LocalTraining
+from clients.steps.optimiser import LocalOptimiser
 from clients.vector import Vector, copy_into
 from clients.weights import Role, aliases, tensors_of
 from strategies.method import Method, Positive

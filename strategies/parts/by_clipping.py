@@ -12,7 +12,7 @@ from pydantic import Field
 from torch import Tensor
 
 from clients.protocol import Tensors, Update
-from clients.transforms.span import Span
+from clients.transforms.flattener import Flattener
 from clients.vector import norm
 from clients.weights import Role
 from strategies.parts import Weighting
@@ -32,12 +32,12 @@ class NormBound(Weighting, name="norm_bound"):
     def average(self, updates: Iterable[Update], current: Tensors) -> Tensors:
         held, roles = list(updates), self.federation.layout.roles
         buffers = {name: t for name, t in current.items() if roles[name] is not Role.TRAINABLE}
-        span = Span({name: t for name, t in current.items() if name not in buffers})
-        if not span.size:
+        flattener = Flattener({name: t for name, t in current.items() if name not in buffers})
+        if not flattener.size:
             return Median().average(held, current)
-        start = span.read(current)
-        changes = [span.read(update.tensors).sub_(start) for update in held]
-        return span.moved(current, self._step(changes), Median().average(held, buffers))
+        start = flattener.read(current)
+        changes = [flattener.read(update.tensors).sub_(start) for update in held]
+        return flattener.moved(current, self._step(changes), Median().average(held, buffers))
 
     def _step(self, changes: Sequence[Tensor]) -> Tensor:
         return self._clipped_mean(changes, torch.zeros_like(changes[0]))

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from clients.protocol import Tensors, Update
-from clients.transforms.span import Span
+from clients.transforms.flattener import Flattener
 from clients.vector import real
 from strategies.parts.weightings import Equal
 
@@ -120,8 +120,8 @@ def _distances(updates: Sequence[Update], current: Tensors) -> NDArray[np.float6
 
 def _products(updates: Sequence[Update], current: Tensors) -> NDArray[np.float64]:
     """Of the changes, which are small, so that little cancels. A mask's −inf has no change."""
-    start = (span := Span(current)).read(current)
-    changes = [span.read(update.tensors).sub_(start).nan_to_num_() for update in updates]
+    start = (flattener := Flattener(current)).read(current)
+    changes = [flattener.read(update.tensors).sub_(start).nan_to_num_() for update in updates]
     products = start.new_zeros((len(updates), len(updates)), dtype=torch.float64)
     for pieces in zip(*(change.split(_COLUMNS) for change in changes), strict=True):
         products.addmm_(block := torch.stack(pieces).double(), block.T)

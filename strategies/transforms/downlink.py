@@ -13,7 +13,7 @@ from functools import cache
 import numpy as np
 
 from clients.protocol import Assignment, Instruction, Tensors
-from clients.transforms.base import Passage
+from clients.transforms.base import TransformContext
 from clients.transforms.codec import CODE, REST, Codec, nbytes, own_extras, prefixed, under
 from clients.vector import Vector, copy_into
 from strategies.parts import Federation, Part
@@ -43,7 +43,7 @@ class Downlink(Part):
             whole, behind = instructions[key], self.steps - held
             if held < 0 or behind > len(self.codes) or whole.tensors is not weights:
                 return None
-            extras = prefixed(REST, self._codec.span.rest_of(weights)) | whole.extras
+            extras = prefixed(REST, self._codec.flattener.rest_of(weights)) | whole.extras
             for place, code in enumerate(self.codes[len(self.codes) - behind :]):
                 extras |= prefixed(f"{CODE}{place}/", code)
             return Instruction(whole.round, {}, extras, {**whole.config, _STEPS: behind})
@@ -58,19 +58,23 @@ class Downlink(Part):
         self.held[list(had)] = self.steps
         if new is old:
             return old
-        span, seed = self._codec.span, self.federation.seed
-        passage = Passage(round=server_round, seed=seed, state=self.state, _purpose="downlink")
-        code = self._codec.encode(span.read(new).sub_(span.read(old)), passage)
+        flattener, seed = self._codec.flattener, self.federation.seed
+        passage = TransformContext(
+            round=server_round, seed=seed, state=self.state, _purpose="downlink"
+        )
+        code = self._codec.encode(flattener.read(new).sub_(flattener.read(old)), passage)
         self.codes, self.steps, self.state = [*self.codes, code], self.steps + 1, passage.state
-        while sum(map(nbytes, self.codes)) >= span.nbytes:
+        while sum(map(nbytes, self.codes)) >= flattener.nbytes:
             del self.codes[0]
-        return span.moved(old, self._codec.decode(code), span.rest_of(new))
+        return flattener.moved(old, self._codec.decode(code), flattener.rest_of(new))
 
 
 def follow(codec: Codec, held: Tensors, shortcut: Instruction) -> Instruction:
     """A client's side: the whole instruction, from the model that it last had."""
     config, tensors = dict(shortcut.config), Vector.copy_of(held)
     for place in range(int(config.pop(_STEPS))):
-        tensors = codec.span.moved(tensors, codec.decode(under(f"{CODE}{place}/", shortcut.extras)))
+        tensors = codec.flattener.moved(
+            tensors, codec.decode(under(f"{CODE}{place}/", shortcut.extras))
+        )
     copy_into(tensors, under(REST, shortcut.extras))
     return Instruction(shortcut.round, tensors, own_extras(shortcut.extras), config)

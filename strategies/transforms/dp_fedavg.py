@@ -20,20 +20,23 @@ import torch
 from torch import Tensor
 
 from clients.protocol import Tensors, Update
-from clients.transforms.chance import Chance
-from clients.transforms.span import Span
+from clients.transforms.flattener import Flattener
+from clients.transforms.noise import NoiseSource
 from clients.update_stack import UpdateStack
 from clients.vector import blocks, norm
 from strategies.parts import Sampler, Weighting
 
 
 class Poisson(Sampler):
-    def __init__(self, chance: Chance) -> None:
-        self._chance = chance
+    def __init__(self, noise_source: NoiseSource) -> None:
+        self._noise_source = noise_source
 
     def sample(self, server_round: int, count: int, rng: np.random.Generator) -> Iterable[int]:
         # The same as a coin for each client, at the cost of the cohort and not of the population.
-        own, clients = self._chance.generator("cohort", server_round), len(self.federation.sizes)
+        own, clients = (
+            self._noise_source.generator("cohort", server_round),
+            len(self.federation.sizes),
+        )
         return own.choice(clients, own.binomial(clients, count / clients), replace=False)
 
 
@@ -50,8 +53,8 @@ class PrivateMean(Weighting):
 
     def __init__(
         self,
-        span: Span,
-        chance: Chance,
+        flattener: Flattener,
+        noise_source: NoiseSource,
         *,
         clip: float,
         multiplier: float,
@@ -59,7 +62,7 @@ class PrivateMean(Weighting):
         noise_cohort: int | None = None,
         adaptation: Adaptation | None = None,
     ) -> None:
-        self._span, self._chance, self._cohort = span, chance, cohort
+        self._flattener, self._noise_source, self._cohort = flattener, noise_source, cohort
         self.clip, self.rounds, self._adaptation = clip, 0, adaptation
         self._scale = cohort / (noise_cohort or cohort)
         if adaptation and multiplier:
@@ -69,11 +72,11 @@ class PrivateMean(Weighting):
         self._multiplier = multiplier
 
     def average(self, updates: Iterable[Update], current: Tensors) -> Tensors:
-        start = self._span.read(current)
+        start = self._flattener.read(current)
         total, count = torch.zeros_like(start, dtype=torch.float64), start.new_zeros(())
         for update in updates:
             # The difference of two finite values can overflow.
-            change = self._span.read(update.tensors).sub_(start).nan_to_num_()
+            change = self._flattener.read(update.tensors).sub_(start).nan_to_num_()
             factor = (self.clip / norm(change)).clamp(max=1)
             for summed, values in zip(blocks(total), blocks(change), strict=True):
                 summed.addcmul_(values, factor)
@@ -81,10 +84,10 @@ class PrivateMean(Weighting):
         return self._with_noise(total, count, start, current)
 
     def average_stacks(self, stacks: Iterable[UpdateStack], current: Tensors) -> Tensors:
-        start = self._span.read(current)
+        start = self._flattener.read(current)
         total, count = torch.zeros_like(start, dtype=torch.float64), start.new_zeros(())
         for stack in stacks:
-            changes = self._span.read_rows(stack.tensors).sub_(start).nan_to_num_().double()
+            changes = self._flattener.read_rows(stack.tensors).sub_(start).nan_to_num_().double()
             factors = (self.clip / torch.linalg.vector_norm(changes, dim=1)).clamp(max=1)
             total.addmv_(changes.T, factors)
             count += torch.where(factors == 1, 0.5, -0.5).sum()
@@ -93,11 +96,11 @@ class PrivateMean(Weighting):
     def _with_noise(self, total: Tensor, count: Tensor, start: Tensor, current: Tensors) -> Tensors:
         """The average, from the sum of the clipped changes and the count for adaptive clipping."""
         self.rounds += 1
-        rng = self._chance.generator("noise", self.rounds, hides=(total, count))
-        noise = self._chance.gaussian(rng, start)
+        rng = self._noise_source.generator("noise", self.rounds, hides=(total, count))
+        noise = self._noise_source.gaussian(rng, start)
         total.add_(noise, alpha=self._scale * self._multiplier * self.clip)
         if adaptation := self._adaptation:
             noisy = float(count) + self._scale * rng.normal(0, adaptation.count_noise)
             error = 0.5 + noisy / self._cohort - adaptation.quantile
             self.clip *= float(np.exp(-adaptation.rate * error))
-        return self._span.moved(current, total.div_(self._cohort).to(start.dtype))
+        return self._flattener.moved(current, total.div_(self._cohort).to(start.dtype))

@@ -9,8 +9,8 @@ import numpy as np
 
 from clients.protocol import Assignment
 from clients.settings import LocalTraining
+from clients.steps.dp_sgd import MULTIPLIER, DpSgd
 from clients.transforms.budget import Budget, Exposure
-from clients.transforms.dp_sgd import MULTIPLIER, DpSgd
 from strategies.parts import Federation, Part
 from strategies.transforms.dp_fedavg import PrivateMean
 

@@ -24,7 +24,7 @@ from clients import (
     MoonClient,
 )
 from flwr_baselines import InputError
-from flwr_baselines.datasets.digits import digits
+from flwr_baselines.datasets.images.digits import digits
 from flwr_baselines.models.classifier import Classifier
 from strategies import FedDyn
 

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from flwr_baselines.datasets.tables.cells import Cells, Sheet, column_key
 from flwr_baselines.datasets.tables.delimited import read_delimited
 from flwr_baselines.errors import InputError
-from flwr_baselines.system.resources import free_memory
+from flwr_baselines.host.resources import free_memory
 
 MOST_BYTES = 2 * 10**9
 _ROOM_NEEDED = 5

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from flwr_baselines.datasets.columns import Column
+from flwr_baselines.datasets.common.columns import Column
 from flwr_baselines.datasets.tables.cells import Sheet
 from flwr_baselines.errors import InputError
 

@@ -9,15 +9,15 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from flwr_baselines.datasets.columns import Column
-from flwr_baselines.datasets.dataset import TEST, TRAIN, Format
-from flwr_baselines.datasets.manifest import Packed, decode_listed
-from flwr_baselines.datasets.names import in_class_order, lookalikes
+from flwr_baselines.datasets.common.columns import Column
+from flwr_baselines.datasets.common.dataset import TEST, TRAIN, Format
+from flwr_baselines.datasets.common.names import in_class_order, lookalikes
+from flwr_baselines.datasets.images.manifest import Packed, decode_listed
 from flwr_baselines.datasets.records import NOBODY, Ready, Records
 from flwr_baselines.datasets.tables import parsing
 from flwr_baselines.datasets.tables.cells import Sheet, column_key
 from flwr_baselines.datasets.tables.spare_rows import drop_spare_rows
-from flwr_baselines.datasets.text import CHARACTERS, Texts
+from flwr_baselines.datasets.text.tokens import CHARACTERS, Texts
 from flwr_baselines.errors import InputError, KeyProblem, suggest
 
 _IMAGE = r"(?i)\.(png|jpe?g|bmp|gif|tiff?|webp|p[bgp]m)$|^$"

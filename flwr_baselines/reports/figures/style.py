@@ -20,8 +20,8 @@ from matplotlib.font_manager import fontManager
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
+from flwr_baselines.host.terminal import printable
 from flwr_baselines.storage.files import write_whole
-from flwr_baselines.system.terminal import printable
 
 _log = logging.getLogger(__name__)
 

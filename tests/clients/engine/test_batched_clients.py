@@ -24,15 +24,15 @@ from clients import (
     LocalTraining,
     ScaffoldClient,
 )
-from clients.engine.kernels import conv_pool, library, routing
-from clients.engine.options import SpeedOptions
 from clients.engine.stacks import Stack
-from clients.engine.step import Stepper
-from clients.engine.turn import Turn
-from flwr_baselines.assembly.model import ModelSpec, Traits
-from flwr_baselines.assembly.speed import _wanted
+from clients.steps.kernels import conv_pool, library, routing
+from clients.steps.local_round import LocalRound
+from clients.steps.options import SpeedOptions
+from clients.steps.step import Stepper
+from flwr_baselines.assembly.building.model import ModelFacts, ModelSpec
+from flwr_baselines.assembly.trials.speed import _wanted
 from flwr_baselines.config.schema import ModelConfig
-from flwr_baselines.datasets.digits import digits
+from flwr_baselines.datasets.images.digits import digits
 
 # With batches of 4: a lone example, a short last batch, and clients that finish at other steps.
 SIZES = [5, 11, 1, 8]
@@ -168,7 +168,7 @@ def test_no_step_reads_a_value_back_from_the_device(optimizer):
         model, ScaffoldClient if optimizer == "sgd" else Client, settings, sizes=[9]
     )[0]
     extras = {name: torch.zeros_like(p) for name, p in model.named_parameters()}
-    ctx = Turn(client, instruction_for(model, extras=extras, mu=0.5), {}).ctx
+    ctx = LocalRound(client, instruction_for(model, extras=extras, mu=0.5), {}).ctx
     ctx.constants["class_counts"] = torch.ones(5, device="meta")
     client.before_training(ctx)
     with pytest.raises(NotImplementedError, match="meta"):
@@ -212,8 +212,8 @@ def test_what_cannot_be_sped_up_falls_back_with_a_log_line(overrides, reason, ca
 
 @pytest.mark.parametrize(("model", "batched"), [("lenet", True), ("resnet20", False)])
 def test_fast_batches_small_models_only(model, batched, monkeypatch):
-    monkeypatch.setattr("flwr_baselines.assembly.speed.usable_cores", lambda: 2)
-    monkeypatch.setattr("flwr_baselines.assembly.speed._has_bf16", lambda device: False)
+    monkeypatch.setattr("flwr_baselines.assembly.trials.speed.usable_cores", lambda: 2)
+    monkeypatch.setattr("flwr_baselines.assembly.trials.speed._has_bf16", lambda device: False)
     overrides = {"model": model, "runtime.fast": True, "rounds": 1, "partition.keep": 0.05}
     tiny.run("out", overrides)
     assert tuning("out")["batch_clients"] == (2 if batched else 1)
@@ -239,9 +239,9 @@ def test_bf16_comes_before_the_wide_kernel_but_after_the_pooled_one(
     factory = SimpleNamespace(
         model=network(model), device=torch.device("cpu"), client_class=Client, settings=SETTINGS
     )
-    factory.spec = SimpleNamespace(dataset=digits(), model=SimpleNamespace(traits=Traits()))
+    factory.spec = SimpleNamespace(dataset=digits(), model=SimpleNamespace(traits=ModelFacts()))
     factory.spec.dp_sgd = None
-    with patch("flwr_baselines.assembly.speed._has_bf16", return_value=has_bf16):
+    with patch("flwr_baselines.assembly.trials.speed._has_bf16", return_value=has_bf16):
         chosen = _wanted(config.runtime, config.clients_per_round, factory)
     assert (chosen.precision, chosen.conv_kernel) == expected
 

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from clients.engine.kernels.conv_pool import conv_pool
-from clients.engine.kernels.routing import pooled_convolutions, routes
-from clients.engine.swap import swapped
+from clients.steps.kernels.conv_pool import conv_pool
+from clients.steps.kernels.routing import pooled_convolutions, routes
+from clients.steps.swap import swapped
 
 
 def plain(maps, weight, bias, padding):

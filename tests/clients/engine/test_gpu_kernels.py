@@ -15,16 +15,16 @@ from torch import nn
 from torch.nn import functional
 
 from clients import Client, Examples, LocalTraining, MoonClient, ScaffoldClient
-from clients.engine.kernels.fusion import fused_norms
-from clients.engine.options import SpeedOptions
-from clients.engine.step import Stepper
-from clients.engine.swap import swapped
+from clients.steps.kernels.fusion import fused_norms
+from clients.steps.options import SpeedOptions
+from clients.steps.step import Stepper
+from clients.steps.swap import swapped
 from flwr_baselines.models.classifier import Classifier, GlobalMean
 from flwr_baselines.models.resnet import Block
 
 pytest.importorskip("triton")
-from clients.engine.kernels.group_norm import group_norm
-from clients.engine.kernels.sgd import sgd_step
+from clients.steps.kernels.group_norm import group_norm
+from clients.steps.kernels.sgd import sgd_step
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.real_gpu)])

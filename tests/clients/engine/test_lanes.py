@@ -16,7 +16,7 @@ import flwr_baselines
 from benchmarks import operations
 from clients import Client, Crop, CropFlip, Examples, LocalTraining, Normalise, examples
 from clients.engine import graphs, lane_steps, lanes, streams
-from clients.engine.cutting import Cutter
+from clients.engine.device_batcher import DeviceBatcher
 from flwr_baselines import ComposedStrategy, InputError, Method, registry
 
 LANES = {"runtime.lanes": 3}
@@ -155,7 +155,9 @@ class Cut(Examples):
 def test_clients_that_fail_cost_no_other_its_bits(gpu, monkeypatch):
     overrides = {"runtime.device": gpu, "client": "test_lanes:Unlucky", "clients_per_round": 6}
     # The check at the start trains these ids too.
-    monkeypatch.setattr("flwr_baselines.assembly.lanes.SelfCheck.disagreement", lambda *_: None)
+    monkeypatch.setattr(
+        "flwr_baselines.assembly.trials.lanes.SelfCheck.disagreement", lambda *_: None
+    )
     assert tiny.run("lanes", overrides | LANES)["tuning"]["lanes"] == 3
     tiny.run("plain", overrides)
     assert found_by("lanes") == found_by("plain")
@@ -227,7 +229,7 @@ class Summing(Client):
 def test_what_a_graph_would_get_wrong_takes_the_plain_path(
     gpu, overrides, reason, caplog, monkeypatch
 ):
-    monkeypatch.setattr("flwr_baselines.assembly.speed.usable_cores", lambda: 2)
+    monkeypatch.setattr("flwr_baselines.assembly.trials.speed.usable_cores", lambda: 2)
     overrides = {"runtime.device": gpu, "rounds": 2, **overrides}
     assert not tiny.run("lanes", overrides | LANES)["tuning"]["lanes"]
     assert "runtime.lanes stays off" in caplog.text and reason in caplog.text
@@ -315,7 +317,7 @@ def test_a_step_cuts_the_batches_of_the_plain_path(shape, augment, count, batch_
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(examples, "_BULK_VALUES", 400)
         expected = list(data.shuffled(settings, np.random.default_rng(0)))
-        cutter, draws = Cutter(data, settings), np.random.default_rng(0).spawn(2)
+        cutter, draws = DeviceBatcher(data, settings), np.random.default_rng(0).spawn(2)
         found = [cutter.cut(size) for size in cutter.sizes(data.indices, *draws)]
     for ours, theirs in zip(found, expected, strict=True):
         assert torch.equal(ours.inputs, theirs.inputs) and torch.equal(ours.labels, theirs.labels)

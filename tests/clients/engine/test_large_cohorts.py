@@ -27,7 +27,7 @@ NOISE = {"clip": 0.05, "noise_multiplier": 0.5}
 
 @pytest.fixture(autouse=True)
 def two_cores(monkeypatch):
-    monkeypatch.setattr("flwr_baselines.assembly.speed.usable_cores", lambda: 2)
+    monkeypatch.setattr("flwr_baselines.assembly.trials.speed.usable_cores", lambda: 2)
 
 
 def config(overrides=None, sizes=None):

@@ -98,7 +98,7 @@ def test_a_method_runs_compiled(method, device, quick_compiler, caplog):
 
 @pytest.mark.parametrize("method", ["ditto", "feddyn", "moon", "centralised"])
 def test_fast_on_a_cpu_takes_what_the_method_allows(method, monkeypatch):
-    monkeypatch.setattr("flwr_baselines.assembly.speed.usable_cores", lambda: 2)
+    monkeypatch.setattr("flwr_baselines.assembly.trials.speed.usable_cores", lambda: 2)
     tuning = tiny.run("out", SMALL | {"strategy": method, "runtime.fast": True})["tuning"]
     assert tuning["conv_kernel"] and not tuning["lanes"]
     assert tuning["batch_clients"] == (1 if method in UNSTACKABLE else 2)

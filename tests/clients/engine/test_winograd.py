@@ -5,9 +5,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from clients.engine.kernels.routing import routes
-from clients.engine.kernels.winograd import winograd
-from clients.engine.swap import swapped
+from clients.steps.kernels.routing import routes
+from clients.steps.kernels.winograd import winograd
+from clients.steps.swap import swapped
 
 
 def plain(maps, weight, bias):

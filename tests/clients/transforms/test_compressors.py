@@ -15,7 +15,7 @@ from flwr import common
 
 from clients import Failure, Float16, Layout, Passage, Quantise, RandK, Sign, TopK, protocol
 from clients.transforms.codec import CODE, REST, Codec, nbytes
-from clients.transforms.span import Span
+from clients.transforms.flattener import Flattener
 from flwr_baselines import InputError
 
 SIZE = 1300
@@ -61,7 +61,7 @@ def test_the_random_ones_are_unbiased(compressor):
 
 @pytest.mark.parametrize("compressor", [TopK(0.05), Sign(), RandK(0.2), Quantise(2)])
 def test_under_error_feedback_nothing_is_lost_and_the_debt_stays_bounded(compressor):
-    codec, state, sent = Codec(compressor, Span({"w": X}), True), {}, 0
+    codec, state, sent = Codec(compressor, Flattener({"w": X}), True), {}, 0
     for number in range(1, 41):
         sent = sent + codec.decode(codec.encode(X.roll(number), Passage(round=number, state=state)))
     (owed,) = state.values()
@@ -71,7 +71,9 @@ def test_under_error_feedback_nothing_is_lost_and_the_debt_stays_bounded(compres
 
 def test_feedback_is_on_for_the_biased_and_refused_where_it_would_diverge():
     kinds = TopK, Sign, RandK, Quantise, Float16
-    assert [Codec(kind(), Span({"w": X})).feedback for kind in kinds] == [True] * 2 + [False] * 3
+    assert [Codec(kind(), Flattener({"w": X})).feedback for kind in kinds] == [True] * 2 + [
+        False
+    ] * 3
     with pytest.raises(InputError, match=r"compression\.up: one bit errs"):
         tiny.run(
             "out", {"compression": {"up": {"name": "quantise", "bits": 1}, "error_feedback": 1}}

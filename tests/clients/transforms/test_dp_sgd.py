@@ -13,8 +13,8 @@ from oracles import opacus, opacus_epsilon
 from torch.nn import functional
 
 from clients import Client, Examples, Instruction
+from clients.steps.dp_sgd import MULTIPLIER
 from clients.transforms.budget import Budget, Exposure
-from clients.transforms.dp_sgd import MULTIPLIER
 from flwr_baselines import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
@@ -132,13 +132,13 @@ def test_the_largest_epsilon_is_reported_and_a_target_is_just_met():
 def test_a_site_takes_no_less_noise_than_it_needs():
     made = updates.experiment(STEADY | {"privacy.epsilon": 3})
     assert moved(made, **{MULTIPLIER: 1e-3}).std() < 0.005
-    made.factory.chance.secret = b"s" * 32
+    made.factory.noise_source.secret = b"s" * 32
     assert moved(made, **{MULTIPLIER: 1e-3}).std() > 0.005
 
 
 def test_secret_noise_repeats_only_for_the_same_model():
     made = updates.experiment(STEADY | {"privacy.noise_multiplier": 100})
-    public, made.factory.chance.secret = moved(made), b"s" * 32
+    public, made.factory.noise_source.secret = moved(made), b"s" * 32
     secret, again = moved(made), moved(made)
     made.strategy.weights = {name: w + 1e-6 for name, w in made.strategy.weights.items()}
     alike = torch.corrcoef(torch.stack([secret, public, moved(made)]))[0, 1:]

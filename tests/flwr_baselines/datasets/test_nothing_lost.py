@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 
 import flwr_baselines
 from flwr_baselines import InputError
-from flwr_baselines.assembly.data import DataSource, read_dataset
+from flwr_baselines.assembly.building.data import DataSource, read_dataset
 from flwr_baselines.config.schema import DataConfig
 
 RNG = np.random.default_rng

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 from flwr_baselines import InputError
-from flwr_baselines.datasets import cifar, mnist
-from flwr_baselines.datasets.digits import digits
+from flwr_baselines.datasets.images import cifar, mnist
+from flwr_baselines.datasets.images.digits import digits
 
 RNG = np.random.default_rng(0)
 PLANES = RNG.integers(256, size=(12, 3, 32, 32), dtype=np.uint8)

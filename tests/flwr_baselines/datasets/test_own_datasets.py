@@ -7,9 +7,9 @@ from pictures import picture
 from PIL import Image
 
 from flwr_baselines import InputError
-from flwr_baselines.datasets import folder as folder_module
-from flwr_baselines.datasets.folder import folder
-from flwr_baselines.datasets.npz import npz
+from flwr_baselines.datasets.arrays.npz import npz
+from flwr_baselines.datasets.images import folder as folder_module
+from flwr_baselines.datasets.images.folder import folder
 
 RNG = np.random.default_rng(0)
 CLEAN = {

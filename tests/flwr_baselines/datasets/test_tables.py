@@ -14,7 +14,7 @@ from sklearn.preprocessing import StandardScaler
 
 import flwr_baselines
 from flwr_baselines import InputError
-from flwr_baselines.assembly.data import DataSource, read_dataset
+from flwr_baselines.assembly.building.data import DataSource, read_dataset
 
 ROWS = made_up.patients(40)
 COLUMNS = [*made_up.FEATURES, "level"]

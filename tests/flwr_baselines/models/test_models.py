@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from clients.engine.kernels.wide_linear import route_wide_layers
+from clients.steps.kernels.wide_linear import route_wide_layers
 from flwr_baselines import registry
-from flwr_baselines.assembly.model import ModelSpec
+from flwr_baselines.assembly.building.model import ModelSpec
 from flwr_baselines.config.schema import ModelConfig
 from flwr_baselines.models import plain as plain_models
 

@@ -10,10 +10,10 @@ import torch
 
 import flwr_baselines
 from flwr_baselines import InputError, RunError
-from flwr_baselines.datasets.npz import npz
+from flwr_baselines.datasets.arrays.npz import npz
+from flwr_baselines.host import resources
 from flwr_baselines.runtimes import hardware
 from flwr_baselines.runtimes.backends import Simulated
-from flwr_baselines.system import resources
 
 
 def workers():

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import flwr_baselines
 from flwr_baselines import InputError
-from flwr_baselines.datasets.digits import digits
+from flwr_baselines.datasets.images.digits import digits
 from flwr_baselines.storage.folder import RunFolder
 
 

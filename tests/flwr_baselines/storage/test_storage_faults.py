@@ -11,7 +11,7 @@ import torch
 
 import flwr_baselines
 from flwr_baselines import InputError, RunError, StateStore
-from flwr_baselines.datasets.digits import digits
+from flwr_baselines.datasets.images.digits import digits
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from oracles import opacus_epsilon
 import flwr_baselines
 from clients import Instruction
 from flwr_baselines import InputError, registry
-from flwr_baselines.assembly.transforms import build_uplink
+from flwr_baselines.assembly.building.transforms import build_uplink
 from flwr_baselines.config.updates import Updates
 from strategies import FedAvg, ServerOptimizer
 

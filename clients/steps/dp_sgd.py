@@ -1,0 +1,168 @@
+"""DP-SGD (Abadi et al. 2016) in place of a client's ordinary steps.
+
+    each of its n examples joins a step's batch with the probability q = min(batch_size / n, 1)
+    g = (Σ g_i · min(1, clip / ‖g_i‖) + N(0, (noise_multiplier · clip)²)) / (q·n)
+
+The proximal term, the method's correction and the optimiser then take g as any gradient.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from clients.batch import Batch, for_each
+from clients.context import Context
+from clients.engine.plain import is_out_of_memory
+from clients.steps.step import Objective, Stepper, log_mean_loss
+from clients.transforms.budget import Budget, Exposure
+from clients.transforms.noise import NoiseSource
+from clients.vector import Tensors, changing, copy_into, real
+
+MULTIPLIER = "noise_multiplier_for_epsilon"
+# The examples' gradients are held this many values at a time.
+_MOST_VALUES = 2**26
+
+Gradients = tuple[Tensors, Tensor]
+"""Some examples' gradients and losses, along a leading axis."""
+
+
+@dataclass(frozen=True)
+class DpSgd:
+    budget: Budget
+    clip: float
+    most_rounds: int
+    """That any one client takes part in."""
+
+
+class PrivateStepper(Stepper):
+    def __init__(self, privacy: DpSgd, noise_source: NoiseSource) -> None:
+        super().__init__()
+        self._privacy, self.noise_source = privacy, noise_source
+        self._vectorises: bool | None = None
+
+    def steps(self, objective: Objective, ctx: Context) -> Iterator[None]:
+        settings, data, clip = objective.settings, ctx.data, self._privacy.clip
+        rate, steps = Exposure.of_example(len(data), settings)
+        deviation = clip * self._multiplier(objective, ctx)
+        start = [*changing(ctx.received).values(), *ctx.extras.values(), *ctx.state.values()]
+        rng = self.noise_source.generator("dp-sgd", ctx.round, ctx.client_id, hides=start)
+        rows = np.arange(len(data)) if data.indices is None else data.indices
+        buffers = {name: buffer.clone() for name, buffer in ctx.model.named_buffers()}
+        optimiser, losses = self.optimiser(settings, ctx, ctx.lr), []
+        optimiser.start()
+        for _ in range(steps):
+            sums = {name: torch.zeros_like(p) for name, p in ctx.parameters.items()}
+            drawn = rows[rng.random(len(rows)) < rate]
+            for gradients, loss in self._by_example(objective, ctx, drawn, rng):
+                _add_clipped(sums, gradients, clip)
+                losses.append(loss.detach())
+            for name, summed in sums.items():
+                real(summed).add_(self.noise_source.gaussian(rng, real(summed)), alpha=deviation)
+                ctx.parameters[name].grad = summed.div_(rate * len(data))
+            self.update(objective, optimiser, ctx)
+            ctx.steps += 1
+            yield
+        # Whatever a layer has noted in them had no noise.
+        copy_into(dict(ctx.model.named_buffers()), buffers)
+        if each := torch.cat(losses).tolist() if losses else []:
+            log_mean_loss(ctx, each, [1] * len(each))
+
+    def _multiplier(self, objective: Objective, ctx: Context) -> float:
+        """For a target ε the server sends one that fits all. A site takes no less than it needs."""
+        sent = float(ctx.config.get(MULTIPLIER, 0))
+        if sent and self.noise_source.secret is None:
+            return sent
+        own = Exposure.of_example(len(ctx.data), objective.settings, self._privacy.most_rounds)
+        return max(self._privacy.budget.multiplier([own]), sent)
+
+    def _by_example(
+        self, objective: Objective, ctx: Context, rows: NDArray[np.int64], rng: np.random.Generator
+    ) -> Iterator[Gradients]:
+        if self._vectorises is None:
+            self._vectorises = _can_vectorise(objective, ctx)
+        size, compute = 1, _of_one
+        if self._vectorises:
+            values = sum(parameter.numel() for parameter in ctx.parameters.values())
+            part = -(-len(rows) // objective.settings.micro_batches)
+            size, compute = max(min(part, _MOST_VALUES // values), 1), _of_many
+        for start in range(0, len(rows), size):
+            yield compute(objective, ctx, ctx.data._take(rows[start : start + size], rng))
+
+
+class _Loss(nn.Module):
+    """`functional_call` swaps a module's parameters for the time of its forward pass."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, compute: Callable[[], Tensor]) -> Tensor:
+        return compute()
+
+
+def _of_many(objective: Objective, ctx: Context, batch: Batch) -> Gradients:
+    wrapper = _Loss(ctx.model)
+    names = {id(parameter): name for name, parameter in ctx.parameters.items()}
+    # Each place that holds a parameter, once. torch's own search for ties visits a layer with two
+    # names twice, and then puts the stand-in back where the parameter belongs.
+    places = {
+        path: names[id(parameter)]
+        for prefix, layer in wrapper.named_modules()
+        for path, parameter in layer.named_parameters(prefix, False, remove_duplicate=False)
+        if id(parameter) in names
+    }
+
+    def loss(parameters: Tensors, inputs: Any, label: Tensor) -> Tensor:
+        alone = Batch(for_each(inputs, Tensor.unsqueeze, 0), label.unsqueeze(0))
+        own = replace(ctx, parameters=parameters, _logs={})
+        swapped = {path: parameters[name] for path, name in places.items()}
+        found: Tensor = torch.func.functional_call(
+            wrapper, swapped, (lambda: objective.loss(own, alone),), tie_weights=False
+        )
+        return found
+
+    each = torch.func.vmap(torch.func.grad_and_value(loss), (None, 0, 0), randomness="different")
+    parameters = {name: parameter.detach() for name, parameter in ctx.parameters.items()}
+    found: Gradients = each(parameters, batch.inputs, batch.labels)
+    return found
+
+
+def _of_one(objective: Objective, ctx: Context, batch: Batch) -> Gradients:
+    loss = objective.loss(replace(ctx, _logs={}), batch)
+    found = torch.autograd.grad(loss, list(ctx.parameters.values()), materialize_grads=True)
+    return {n: g.to_dense()[None] for n, g in zip(ctx.parameters, found, strict=True)}, loss[None]
+
+
+def _can_vectorise(objective: Objective, ctx: Context) -> bool:
+    """A recurrent layer cannot, for one. A user's augmentation might mix a batch's examples."""
+    data, device = ctx.data, ctx.data.labels.device
+    is_ours = data.augment is None or type(data.augment).__module__.startswith("clients.")
+    # Texts differ in length, and with that in what a model does with them.
+    if not is_ours or data.lengths is not None:
+        return False
+    with torch.random.fork_rng([device] * (device.type == "cuda")), warnings.catch_warnings():
+        warnings.filterwarnings("error", "There is a performance drop")
+        try:
+            _of_many(objective, ctx, data._take(np.zeros(2, np.int64), None))
+        except Exception as error:  # The other way reports a fault of the model's own.
+            if is_out_of_memory(error):
+                raise
+            return False
+    return True
+
+
+@torch.no_grad()
+def _add_clipped(sums: Tensors, gradients: Tensors, clip: float) -> None:
+    """An example whose gradient is not finite adds nothing: a failure would give it away."""
+    rows = {name: real(each).reshape(len(each), -1).float() for name, each in gradients.items()}
+    norms = torch.stack([each.norm(dim=1) for each in rows.values()]).norm(dim=0)
+    factors = (clip / norms).clamp(max=1).nan_to_num(0)
+    for name, each in rows.items():
+        summed = real(sums[name])
+        summed.add_((factors @ each.nan_to_num(0, 0, 0)).view(summed.shape))

@@ -1,0 +1,116 @@
+"""One client's round on a model: what comes before its hooks, and what after."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from clients import protocol
+from clients.context import Context, mean_of
+from clients.examples import Batch, class_counts, predict_by_batch
+from clients.protocol import Instruction, Tensors, Update
+from clients.scoring import Tally
+from clients.steps.weight_loader import WeightLoader
+from clients.terms import terms_in
+from clients.vector import Vector, make_views, send, to_device
+from clients.weights import doubt_frozen
+
+if TYPE_CHECKING:
+    from clients.client import Client
+    from clients.examples import Examples
+
+_LOCAL = "local/"
+
+
+def is_ours(client: "Client") -> bool:
+    return type(client).__module__.startswith("clients.")
+
+
+class LocalRound:
+    """Once made, the model holds the client's weights and the global generators its seed."""
+
+    def __init__(
+        self,
+        client: "Client",
+        instruction: Instruction,
+        state: Tensors,
+        loader: WeightLoader | None = None,
+    ) -> None:
+        self.client = client
+        self.loader = loader = loader or WeightLoader(client.model, client.layout)
+        self.logs: dict[str, list[Tensor]] = {}
+        device = loader.device
+        own = {name: tensor.clone() for name, tensor in to_device(state, device).items()}
+        stored = {n: own.pop(_LOCAL + n) for n in client.initial_local if _LOCAL + n in own}
+        # The stored ones last: a run may have stored a tensor under only one of its names.
+        local = {n: first for n, first in client.initial_local.items() if n not in stored} | stored
+        self.ctx = Context(
+            round=instruction.round,
+            client_id=client.client_id,
+            seed=client.seed,
+            lr=client.settings.rate(instruction.round),
+            model=client.model,
+            parameters={name: p for name, p in loader.parameters.items() if p.requires_grad},
+            data=client.data,
+            received=loader.load(to_device(instruction.tensors, device), local),
+            extras=make_views(to_device(instruction.extras, device)),
+            config=instruction.config,
+            state=own,
+            buffers=loader.buffers,
+            _logs=self.logs,
+            _terms=terms_in(instruction.config),
+        )
+        if not is_ours(client):
+            doubt_frozen(client.model)
+        loader.enter_training_mode()
+        # The client before this one may have failed in the middle of a step.
+        for parameter in loader.parameters.values():
+            parameter.grad = None
+        loader.seed_globals(self.ctx.stream("globals"))
+        if client.settings.wsm:
+            self.ctx.constants["class_counts"] = send(class_counts(client.data), device)
+        for term in self.ctx._terms:
+            term.before_training(self.ctx)
+
+    def finish(self) -> tuple[Update, Tensors]:
+        """The update and the state to store."""
+        update, state = self.finish_without_waiting()
+        update.logs.update(self.ctx.logged())
+        return update, state
+
+    def finish_without_waiting(self) -> tuple[Update, Tensors]:
+        """The update's logs are left empty, since `log_means` may still be on their way."""
+        client, ctx = self.client, self.ctx
+        with torch.no_grad():
+            client.after_training(ctx)
+        shared = self.loader.read_shared()
+        own = client.model.state_dict() if client.initial_local else {}
+        # Copies, since a hook may have stored a parameter that the next client will overwrite.
+        state = Vector.copy_of({**ctx.state, **{_LOCAL + n: own[n] for n in client.initial_local}})
+        if client.scoring.after_training and client.holdout:
+            tally = score(client, client.holdout)
+            ctx.reply[protocol.AFTER_TRAINING] = torch.tensor(
+                np.stack([tally.examples, tally.correct])
+            )
+            ctx.log("after_training_accuracy", tally.accuracy)
+        extras = Vector.copy_of(ctx.reply)
+        return Update(client.client_id, shared, len(client.data), extras, {}, bool(state)), state
+
+    def log_means(self) -> Tensors:
+        return {name: mean_of(values) for name, values in self.logs.items()}
+
+
+@torch.no_grad()
+def score(
+    client: "Client", examples: "Examples", outputs: Callable[[Batch], Tensor] | None = None
+) -> Tally:
+    """Of the model as it stands, or of what `outputs` makes of it."""
+    scoring = client.scoring
+    if outputs is None:
+        logits = client.stepper.predict(client.model, examples, scoring.batch_size)
+    else:
+        client.model.eval()
+        logits = predict_by_batch(examples, scoring.batch_size, outputs)
+    return examples.task._tallies(logits, examples.own_labels, [len(examples)], scoring.metrics)[0]

@@ -1,0 +1,58 @@
+"""Some of a model's tensors as one real vector without gaps, and back."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from clients.vector import Tensors, Vector, copy_into, is_inexact, real
+from clients.weights import Layout, Role, aliases, tensors_of
+
+
+class Flattener:
+    """`twins` maps each further name of a tensor to its first. `rest` are the other tensors that
+    change, such as batch-norm statistics."""
+
+    def __init__(
+        self, like: Tensors, twins: Mapping[str, str] | None = None, rest: Iterable[str] = ()
+    ) -> None:
+        self._twins, self.rest = dict(twins or {}), list(rest)
+        self._shapes = {n: real(t).shape for n, t in like.items() if n not in self._twins}
+        self._sizes = [shape.numel() for shape in self._shapes.values()]
+        self.size = sum(self._sizes)
+        self.nbytes = sum(tensor.nbytes for tensor in like.values())
+        wide = any(real(tensor).dtype is torch.float64 for tensor in like.values())
+        self.dtype = torch.float64 if wide else torch.float32
+
+    @classmethod
+    def trainable(cls, model: nn.Module, layout: Layout) -> "Flattener":
+        entries = tensors_of(model)
+        own = {n: entries[n] for n in layout.names(Role.TRAINABLE) if is_inexact(entries[n])}
+        twins = {
+            name: first
+            for first, *others in aliases(own)
+            for name in others
+            if (own[name].shape, own[name].stride()) == (own[first].shape, own[first].stride())
+        }
+        rest = (name for name in layout.names(Role.TRAINABLE, Role.BUFFER) if name not in own)
+        return cls(own, twins, rest)
+
+    def read(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        """A copy."""
+        return torch.cat([real(tensors[name]).flatten() for name in self._shapes]).to(self.dtype)
+
+    def read_rows(self, stacked: Mapping[str, Tensor]) -> Tensor:
+        """The same for tensors with a leading axis of clients: a matrix with a row for each."""
+        rows = [real(stacked[name]).reshape(len(stacked[name]), -1) for name in self._shapes]
+        return torch.cat(rows, dim=1).to(self.dtype)
+
+    def moved(self, start: Tensors, change: Tensor, rest: Tensors | None = None) -> Vector:
+        """A copy of `start` with the change added, and with `rest` in place of its own."""
+        new = Vector.clone_of(start)
+        pieces = map(Tensor.view, change.split(self._sizes), self._shapes.values())
+        torch._foreach_add_([real(new[name]) for name in self._shapes], list(pieces))
+        copy_into(new, {name: new[first] for name, first in self._twins.items()} | (rest or {}))
+        return new
+
+    def rest_of(self, tensors: Mapping[str, Tensor]) -> Tensors:
+        return {name: tensors[name] for name in self.rest}

@@ -1,0 +1,168 @@
+"""The dataset and the augmentation of a config."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from clients.examples import Augmentation
+from flwr_baselines import registry
+from flwr_baselines.assembly.building.method import name_and_keys
+from flwr_baselines.assembly.building.task import wanted_targets
+from flwr_baselines.config import plugins
+from flwr_baselines.config.fields import Named
+from flwr_baselines.config.schema import Config, DataConfig
+from flwr_baselines.datasets.arrays.from_torch import from_torch
+from flwr_baselines.datasets.arrays.named import from_arrays
+from flwr_baselines.datasets.common import rules
+from flwr_baselines.datasets.common.dataset import Dataset, Format
+from flwr_baselines.datasets.common.encoding import Encoding
+from flwr_baselines.datasets.images.conform import conform
+from flwr_baselines.errors import KeyProblem
+from flwr_baselines.models import libraries
+
+_log = logging.getLogger(__name__)
+
+_memories: list[dict[str, Dataset]] = []
+
+
+@dataclass(frozen=True)
+class DataSource:
+    data: DataConfig
+    model: str
+    """A library's model asks for colour images, and for its own normalisation or tokenizer."""
+    by_site: bool = False
+    one_site: bool = False
+    task: Named = "auto"
+
+    @classmethod
+    def of(cls, config: Config) -> "DataSource":
+        by_site = config.partition.kind == registry.BY_SITE
+        return cls(config.data, config.model.name, by_site, task=config.task)
+
+
+@contextmanager
+def remembering_datasets() -> Iterator[None]:
+    """Meanwhile each dataset is read once, and its files are not checked again."""
+    _memories.append({})
+    try:
+        yield
+    finally:
+        _memories.pop()
+
+
+def load_dataset(config: DataSource) -> Dataset:
+    """A dataset that a model can be trained on."""
+    dataset = read_dataset(config)
+    if dataset is None or not len(dataset.labels):
+        raise KeyProblem(
+            "data",
+            "there are no training examples; only a server whose sites bring theirs needs none",
+        )
+    require_as_stated(dataset, config.data)
+    return dataset
+
+
+def stand_in(config: DataSource) -> Dataset:
+    """To try a config out before its data is at hand."""
+    targets = wanted_targets(config.task) or "class"
+    targets = (
+        "token"
+        if config.data.text and not config.data.target and config.task == "auto"
+        else targets
+    )
+    of_text = targets == "token" or config.model == "lstm" or config.model.startswith(registry.HUB)
+    encoding = Encoding(
+        "tokens" if of_text else "pixels",
+        targets,
+        ["0", "1"],
+        [(0, 1)] * 2,
+        vocabulary=2 * of_text,
+        dtype="int32",
+    )
+    return Dataset.empty(["0", "1"], (32, 32), 3, encoding)
+
+
+def read_dataset(
+    config: DataSource, form: Format | None = None, warns: bool = True
+) -> Dataset | None:
+    """Whatever is there, in the format that the config asks for unless `form` is given."""
+    data = config.data
+    if (reader := registry.DATASETS.get(data.name, data.name)) is None:
+        return None
+    offered: dict[str, Any] = {"one_site": True} if config.one_site else {}
+    if data.name.startswith(registry.HUB):
+        reader, offered["repository"] = registry.HUB_READER, data.name.removeprefix(registry.HUB)
+    if config.model.startswith(registry.HUB):
+        offered["tokenizer"] = config.model.removeprefix(registry.HUB)
+    size = None if data.size is None else (data.size, data.size)
+    form = form or Format(size, 3 if config.model.startswith(registry.LIBRARY_MODELS) else None)
+    form = replace(form, targets=wanted_targets(config.task))
+    offered |= {"root": data.root, "form": form, "by_site": config.by_site}
+    memory = _memories[-1] if _memories else {}
+    if (key := repr((reader, data.further, offered, rules.in_force()))) not in memory:
+        found = _read(plugins.resolve(reader, "data.name"), data, offered)
+        for note in found.notes if warns else ():
+            _log.warning("%s", note)
+        memory[key] = conform(found, form)
+    return normalised(memory[key], config)
+
+
+def _read(target: Any, config: DataConfig, offered: dict[str, Any]) -> Dataset:
+    form = offered["form"]
+    if callable(target):
+        found = plugins.construct(target, "data", config.further, offered)
+    else:
+        found = plugins.arguments(from_torch, "data", config.further) | {"train": target}
+    with plugins.blamed_on("data.name"):
+        if isinstance(found, Mapping):
+            read = from_torch(**found, form=form) if "train" in found else None
+            found = read or from_arrays(found, form=form)
+        elif isinstance(found, torch.utils.data.Dataset | list):
+            found = from_torch(found, form=form)
+    if not isinstance(found, Dataset):
+        problem = "must return a torch Dataset, or a dict of x_train, y_train, x_test and y_test"
+        raise KeyProblem("data.name", f"{config.name} {problem}")
+    return found
+
+
+def normalised(dataset: Dataset, config: DataSource) -> Dataset:
+    """The config's normalisation, or else the library model's, or else the data's own."""
+    if config.model.startswith(registry.LIBRARY_MODELS) and not dataset.as_given:
+        mean, std = libraries.normalisation(config.model)
+        dataset = replace(dataset, mean=mean, std=std)
+    for key in ("mean", "std"):
+        if (stated := getattr(config.data, key)) is not None:
+            if len(stated) not in (1, dataset.channels):
+                problem = f"has {len(stated)} numbers for images of {dataset.channels} channels"
+                raise KeyProblem(f"data.{key}", problem)
+            if not dataset.has_images:
+                raise KeyProblem(f"data.{key}", "is for images, and these inputs are none")
+            scaled: Any = [value / 255 for value in stated] if dataset.as_given else stated
+            dataset = replace(dataset, **{key: scaled * (dataset.channels // len(stated))})
+    return dataset
+
+
+def require_as_stated(dataset: Dataset, config: DataConfig) -> None:
+    if dataset.targets == "class" and len(dataset.classes) < 2:
+        raise KeyProblem("data", f"there is only one class, {dataset.classes[0]}, to tell apart")
+    for key, found in (("classes", len(dataset.classes)), ("channels", dataset.channels)):
+        if (stated := getattr(config, key)) not in (None, found):
+            raise KeyProblem(f"data.{key}", f"is {stated}, but {config.name} has {found}")
+
+
+def build_augmentation(config: DataConfig, dataset: Dataset) -> Augmentation | None:
+    spec = config.augment
+    if isinstance(spec, bool):
+        # Grey images stay grey when a library model is given three copies of them.
+        grey = all(channel == dataset.moments[0] for channel in dataset.moments)
+        if not spec or (dataset.channels == 1 if dataset.as_given else grey):
+            return None
+        spec = "crop_flip"
+    name, keys = name_and_keys(spec)
+    target = plugins.resolve(registry.AUGMENTATIONS.get(name, name), "data.augment")
+    with plugins.blamed_on("data.augment"):
+        return plugins.with_keys(target, plugins.arguments(target, "data.augment", keys))

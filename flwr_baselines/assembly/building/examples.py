@@ -1,0 +1,81 @@
+"""A dataset's arrays as the tensors that clients cut their batches from."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from clients import Batch, Examples, Normalise, Task
+from clients.batch import Inputs
+from flwr_baselines.assembly.building.model import ModelFacts
+from flwr_baselines.datasets.common.dataset import Dataset, tokens_in
+
+# A dataset goes onto a GPU if it takes at most this share of the memory; several workers may.
+_DEVICE_SHARE = 0.05
+# Mapped files and Ray's objects are read-only, and nothing writes to tensors over them.
+read_only_allowed = partial(warnings.catch_warnings, action="ignore", category=UserWarning)
+
+
+@dataclass(frozen=True)
+class _Padded:
+    """Characters are one tensor, and a tokenizer's tokens come with their mask."""
+
+    token: int
+    masked: bool
+
+    def __call__(self, stored: Tensor) -> Inputs:
+        real = stored >= 0
+        tokens = torch.where(real, stored, self.token).long()
+        return {"input_ids": tokens, "attention_mask": real.long()} if self.masked else tokens
+
+
+def preparation(dataset: Dataset, traits: ModelFacts) -> Callable[[Inputs], Inputs]:
+    if (encoding := dataset.encoding) and encoding.is_text:
+        return _Padded(encoding.pad_token, encoding.inputs == "tokens")
+    return Normalise(dataset.mean, dataset.std, traits.dtype, traits.channels_last)
+
+
+def examples_of(
+    inputs: NDArray[Any], labels: NDArray[Any], dataset: Dataset, task: Task, device: torch.device
+) -> Examples:
+    is_text = dataset.encoding is not None and dataset.encoding.is_text
+    lengths = (inputs >= 0).sum(axis=1) if is_text else None
+    tensors = _on(device, inputs)
+    return Examples(tensors, torch.tensor(labels, device=device), task=task, lengths=lengths)
+
+
+def sample_batch(dataset: Dataset, traits: ModelFacts, side: int | None = None) -> Batch:
+    """Noise, so that a site finds what the server does; but a user's token must be a real one."""
+    encoding, rng = dataset.encoding, np.random.default_rng(0)
+    raw: NDArray[Any]
+    if dataset.as_given and len(dataset.labels) and not (encoding and encoding.inputs != "given"):
+        raw = np.array(dataset.arrays["x_train"][[0, -1]])
+    elif encoding and encoding.inputs != "pixels":
+        raw = encoding.sample(2)
+    else:
+        size = dataset.size if side is None else (side, side)
+        raw = rng.integers(256, size=(2, *size, dataset.channels), dtype=np.uint8)
+        if dataset.depth and not dataset.depth.whole:  # Bytes may be far off their scale.
+            raw = (raw - 128.0) * 2 * dataset.std + 255 * np.array(dataset.mean)
+    labels = np.zeros(2, np.int64)
+    if encoding and dataset.targets != "class":
+        labels = encoding.blank_labels(raw if (tokens := tokens_in(raw)) is None else tokens)
+    inputs = preparation(dataset, traits)(_on(torch.device("cpu"), raw))
+    return Batch(inputs, torch.from_numpy(labels))
+
+
+def _on(device: torch.device, array: NDArray[Any]) -> Inputs:
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+        device = device if array.nbytes <= _DEVICE_SHARE * total else torch.device("cpu")
+    if names := array.dtype.names:
+        return {name: torch.from_numpy(array[name].copy()).to(device) for name in names}
+    with read_only_allowed():
+        inputs = torch.from_numpy(array).to(device)
+    return inputs.permute(0, 3, 1, 2) if inputs.ndim == 4 else inputs

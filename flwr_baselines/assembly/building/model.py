@@ -1,0 +1,239 @@
+"""The model of a config. Every process builds the same one from the seed."""
+
+import copy
+import math
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+
+from clients import EtfHead, Layout, Role, Task
+from clients.batch import Inputs, for_each
+from clients.features import note_head
+from clients.outputs import call, expect_classes
+from clients.protocol import generator, seed_globals
+from clients.steps.kernels.wide_linear import gains_from_onednn, route_wide_layers
+from clients.weights import tensors_of
+from flwr_baselines import registry
+from flwr_baselines.config import plugins
+from flwr_baselines.config.schema import ModelConfig
+from flwr_baselines.datasets.common.dataset import Dataset
+from flwr_baselines.errors import KeyProblem, suggest
+from flwr_baselines.models import libraries
+from flwr_baselines.models.hub import hub_model
+
+_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """What a rehearsal has shown of a model. The defaults are those of our own."""
+
+    channels_last: bool = True
+    dtype: torch.dtype | None = None
+    """Of its inputs."""
+    outputs: int = 0
+    """The number of logits, if there are more than classes."""
+    head: tuple[str, ...] = ()
+    """What `head` means, if no layer has that name."""
+    self_changing: tuple[str, ...] = ()
+    """Tensors that it moves without a gradient, and that would not count as buffers."""
+    sample: Inputs | None = field(default=None, compare=False)
+    """Inputs from which lazy layers learn their sizes."""
+
+
+@dataclass(frozen=True)
+class OtherInputs:
+    in_features: int
+    """0 unless they are rows of numbers."""
+    vocabulary: int
+    """0 unless they are tokens."""
+    masked: bool
+    per_token: bool
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    config: ModelConfig
+    classes: int
+    """Or whatever else it must give an output for."""
+    channels: int
+    size: tuple[int, int]
+    seed: int
+    traits: ModelFacts = field(default_factory=ModelFacts)
+    other_inputs: OtherInputs | None = None
+    """None for images."""
+
+    @classmethod
+    def of(cls, config: ModelConfig, dataset: Dataset, task: Task, seed: int) -> "ModelSpec":
+        x, per_token, other = dataset.arrays["x_train"], task.targets == "token", None
+        if not dataset.has_images:
+            masked = (
+                "attention_mask" in (x.dtype.names or ())
+                or getattr(dataset.encoding, "inputs", "") == "tokens"
+            )
+            is_text = dataset.encoding is not None and dataset.encoding.is_text
+            plain = not (is_text or per_token or x.dtype.names or x.dtype.kind != "f")
+            other = OtherInputs(
+                math.prod(x.shape[1:]) * plain, dataset.vocabulary, masked, per_token
+            )
+        outputs = task.outputs(dataset.vocabulary if per_token else len(dataset.classes))
+        return cls(config, outputs, dataset.channels, dataset.size, seed, other_inputs=other)
+
+    @property
+    def outputs(self) -> int:
+        return self.traits.outputs or self.classes
+
+    def build(self, device: torch.device) -> nn.Module:
+        return self.finish(self.begin(), device)
+
+    def begin(self) -> nn.Module:
+        """As its author made it. On the CPU, so that the start does not depend on the device."""
+        seed_globals(generator(self.seed, "model"), torch.device("cpu"))
+        config, other = self.config, self.other_inputs
+        self._require_fit_for_inputs()
+        if config.name.startswith(registry.HUB) and other:
+            name = config.name.removeprefix(registry.HUB)
+            return hub_model(
+                name,
+                self.classes,
+                other.vocabulary,
+                other.per_token,
+                config.pretrained,
+                config.lora,
+            )
+        if config.name.startswith(registry.LIBRARY_MODELS):
+            return libraries.library_model(config.name, self.classes)
+        target = plugins.resolve(registry.MODELS.get(config.name, config.name), "model.name")
+        if isinstance(target, nn.Module):
+            plugins.refuse_keys(config.further, "model", target)
+            with plugins.blamed_on("model"):
+                return _copy_of(target).cpu()
+        offered: dict[str, Any] = {
+            **dict.fromkeys(("classes", "num_classes"), self.classes),
+            **dict.fromkeys(("channels", "in_channels"), self.channels),
+            **{"size": self.size, "norm": config.norm, "width": config.width},
+        }
+        if other:
+            offered |= {"outputs": self.classes, "per_token": other.per_token}
+            offered |= {"in_features": other.in_features} if other.in_features else {}
+            offered |= dict.fromkeys(
+                ("vocabulary", "vocab_size") * bool(other.vocabulary), other.vocabulary
+            )
+        elif config.name in registry.MODELS:
+            offered["in_features"] = self.channels * math.prod(self.size)
+        model = plugins.construct(target, "model", config.further, offered)
+        if not isinstance(model, nn.Module):
+            raise KeyProblem("model.name", f"{config.name} does not make a torch.nn.Module")
+        return model
+
+    def finish(self, model: nn.Module, device: torch.device) -> nn.Module:
+        self._make_holdable(model)
+        per_token = self.other_inputs is not None and self.other_inputs.per_token
+        expect_classes(model, self.classes, axes=2 + per_token)
+        if self.config.head == "etf":
+            self._fit_etf_head(model)
+        if len(self.traits.head) == 1:
+            note_head(model, *self.traits.head)
+        frozen = self.matching(model, "freeze")
+        for name, tensor in tensors_of(model, live=True).items():
+            if name in frozen:
+                tensor.requires_grad_(False)
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            raise KeyProblem("model.freeze" if frozen else "model.name", "leaves nothing to train")
+        if gains_from_onednn(device):
+            route_wide_layers(model)
+        if self.traits.channels_last:
+            return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return model.to(device)
+
+    def layout(self, model: nn.Module) -> Layout:
+        local, frozen = self.matching(model, "local"), self.matching(model, "freeze")
+        layout = Layout.of(model, local, frozen)
+        for name in set(self.traits.self_changing) - frozen:
+            layout.roles[name] = Role.LOCAL if name in local else Role.BUFFER
+        return layout
+
+    def matching(self, model: nn.Module, key: str) -> set[str]:
+        """The entries that `model.local` or `freeze` names, themselves or by a layer around."""
+        patterns, matched = getattr(self.config, key), set[str]()
+        if not patterns or not isinstance(patterns, list):
+            return matched
+        names = list(tensors_of(model, live=True))
+        layers = dict(model.named_modules(remove_duplicate=False))
+        head = _named(names, "head") or [n for own in self.traits.head for n in _named(names, own)]
+        for pattern in patterns:
+            found = _named(names, pattern)
+            if pattern == "norm":
+                found = [n for n in names if isinstance(layers.get(n.rpartition(".")[0]), _NORMS)]
+            elif pattern == "head" and not found:
+                found = head
+            elif pattern == "all_but_head" and head:
+                found = [name for name in names if name not in head]
+            if not found:
+                hint = suggest(pattern, [name for name in layers if name and name.count(".") < 2])
+                if pattern == "norm":
+                    hint = "choose one with norm layers, such as resnet20"
+                raise KeyProblem(f"model.{key}", f"{pattern} matches nothing in this model; {hint}")
+            matched.update(found)
+        return matched
+
+    def _require_fit_for_inputs(self) -> None:
+        """Of the models that we know. A user's own is simply tried."""
+        name, other = self.config.name, self.other_inputs
+        fitting = ["linear", "mlp", *registry.IMAGE_MODELS, *registry.LIBRARY_MODELS]
+        if other:
+            fitting = ["linear", "mlp"] * bool(other.in_features) + ["lstm"] * bool(
+                other.vocabulary
+            )
+            fitting += [registry.HUB] * other.masked
+        library = next((each for each in registry.NOT_IMPORT_PATHS if name.startswith(each)), None)
+        if (library or name in registry.MODELS) and (library or name) not in fitting:
+            what = "images" if not other else "text" if other.vocabulary else "these inputs"
+            choices = [each + "NAME" * each.endswith(":") for each in fitting[:4]]
+            hint = "; it needs a tokenizer, not characters" * bool(
+                library == registry.HUB and other and other.vocabulary
+            )
+            problem = (
+                f"{name} is not for {what}{hint}; choose from {', '.join([*choices, 'your own'])}"
+            )
+            raise KeyProblem("model.name", problem)
+
+    def _make_holdable(self, model: nn.Module) -> None:
+        """So that each tensor which training changes can be read out and written back."""
+        for training in (False, True):
+            if self.traits.sample is not None and has_lazy_tensors(model):
+                with torch.no_grad():
+                    call(model.train(training), for_each(self.traits.sample, torch.clone))
+        for buffer in model.buffers():
+            if buffer.layout is torch.strided and 0 in buffer.stride():  # From `expand`.
+                buffer.data = buffer.data.contiguous()
+        for path, _, name in (each.rpartition(".") for each in self.traits.self_changing):
+            model.get_submodule(path)._non_persistent_buffers_set.discard(name)
+
+    def _fit_etf_head(self, model: nn.Module) -> None:
+        head = getattr(model, "head", None)
+        if not isinstance(head, nn.Linear) or not hasattr(model, "features"):
+            raise KeyProblem("model.head", "etf needs a model with features(x) and a linear `head`")
+        with plugins.blamed_on("model.etf_dim"):
+            rng = generator(self.seed, "etf")
+            etf = EtfHead(head.in_features, self.classes, rng, self.config.etf_dim)
+            model.head = etf.to(head.weight.dtype)
+
+
+def has_lazy_tensors(model: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, chain(model.parameters(), model.buffers())))
+
+
+def _named(names: list[str], pattern: str) -> list[str]:
+    return [n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
+
+
+def _copy_of(model: nn.Module) -> nn.Module:
+    """`weight_norm` and stored activations leave tensors on a module that refuse a deep copy."""
+    attributes = (value for layer in model.modules() for value in vars(layer).values())
+    derived = {id(t): t.detach().clone() for t in attributes if getattr(t, "grad_fn", None)}
+    return copy.deepcopy(model, derived)

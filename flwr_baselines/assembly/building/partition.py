@@ -1,0 +1,155 @@
+"""The partition of a config: drawn from the seed, given by the data's sites, or read."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from clients.protocol import generator
+from flwr_baselines import registry
+from flwr_baselines.assembly.building import flower_partitioner as flower_partitioner
+from flwr_baselines.config import plugins
+from flwr_baselines.config.schema import PartitionConfig
+from flwr_baselines.datasets.common.columns import Column
+from flwr_baselines.datasets.common.dataset import TEST, TRAIN, VAL, Dataset, Labels
+from flwr_baselines.datasets.strata import strata
+from flwr_baselines.errors import KeyProblem
+from partitions import Partition, Share, corrupt_labels, split
+from partitions.partition import Rule, cut_share, deal_by_class, server_set
+from partitions.sizes import Indices
+
+_log = logging.getLogger(__name__)
+
+
+def server_per_class(config: PartitionConfig, dataset: Dataset, needs_server_set: bool) -> int:
+    if config.server_per_class != "auto":
+        return config.server_per_class
+    counts = np.unique(strata(dataset)[dataset.uses == TRAIN], return_counts=True)[1]
+    return min(500, int(counts.min()) // 10) if needs_server_set else 0
+
+
+def count_sites(dataset: Dataset) -> int:
+    if "owner" not in dataset.arrays:
+        raise KeyProblem(
+            "partition.kind",
+            "natural needs data that has sites: <site>/ folders, "
+            "an npz with owner_train, or a table with data.owner",
+        )
+    return int(dataset.arrays["owner"].max()) + 1
+
+
+def draw_partition(
+    config: PartitionConfig, dataset: Dataset, seed: int, per_class: int
+) -> Partition:
+    labels, rng = strata(dataset), generator(seed, "partition")
+    train, supplied = (np.flatnonzero(dataset.uses == use) for use in (TRAIN, VAL))
+    if config.kind == registry.BY_SITE:
+        with plugins.blamed_on("partition"):
+            server = train[server_set(labels[train], per_class, rng)]
+        rest = np.setdiff1d(np.arange(len(labels)), server)
+        owners = np.asarray(dataset.arrays["owner"])[rest]
+        ends = np.bincount(owners, minlength=config.clients).cumsum()
+        sites = np.split(rest[np.argsort(owners, kind="stable")], ends[:-1])
+        shares = [site_share(config, dataset.uses, seed, *site) for site in enumerate(sites)]
+        return Partition(shares, server)
+
+    with plugins.blamed_on("partition"):
+        drawn = split(
+            labels[train],
+            _rule(config, dataset, train, per_class),
+            config.clients,
+            rng,
+            holdout=0 if len(supplied) else config.holdout,
+            test=config.test,
+            server_per_class=per_class,
+            keep=config.keep,
+        )
+    shares = [Share(train[s.train], train[s.holdout], train[s.test]) for s in drawn.clients]
+    if len(supplied):
+        dealt = deal_by_class(labels, supplied, [share.train for share in shares], rng)
+        shares = [replace(share, holdout=own) for share, own in zip(shares, dealt, strict=True)]
+    return Partition(shares, train[drawn.server])
+
+
+def _rule(config: PartitionConfig, dataset: Dataset, train: Indices, per_class: int) -> Rule:
+    if dataset.targets == "token" and config.kind in registry.PARTITIONS.keys() - {"iid"}:
+        problem = (
+            f"{config.kind} skews by class, and a text has none; choose iid, or set data.owner"
+        )
+        raise KeyProblem("partition.kind", problem)
+    target = plugins.resolve(registry.PARTITIONS.get(config.kind, config.kind), "partition.kind")
+    if flower_partitioner.is_partitioner(target):
+        columns = {name: column.at(train) for name, column in dataset.columns.items()}
+        if "owner" in dataset.arrays:
+            columns.setdefault("owner", Column.of(dataset.arrays["owner"][train]))
+        # With a server set, a rule is told only the classes of the rows that are left.
+        return flower_partitioner.as_rule(
+            target, config.further, config.alpha, {} if per_class else columns
+        )
+    keys = {"alpha", "shards_per_client", "quantity_beta", "min_samples", "cap_sizes"}
+    offered = config.model_dump(include=keys)
+    return plugins.with_keys(
+        target, plugins.arguments(target, "partition", config.further, offered)
+    )
+
+
+def site_share(
+    config: PartitionConfig, uses: Labels, seed: int, client_id: int, rows: Indices
+) -> Share:
+    """A site's own val/ and test/ replace the random ones. No other site has a say in it."""
+    train, val, test = (rows[uses[rows] == use] for use in (TRAIN, VAL, TEST))
+    rng = generator(seed, "own data", client_id=client_id)
+    cut = cut_share(
+        train, rng, 0 if len(val) else config.holdout, 0 if len(test) else config.test, config.keep
+    )
+    return Share(cut.train, val if len(val) else cut.holdout, test if len(test) else cut.test)
+
+
+def read_partition(path: Path) -> Partition:
+    try:
+        return Partition.from_json(path.read_bytes())
+    except OSError as error:
+        raise KeyProblem("partition.file", f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise KeyProblem("partition.file", f"{path} is not a partition: {error}") from None
+
+
+def tell_of_unused(
+    config: PartitionConfig, dataset: Dataset, partition: Partition, source: str
+) -> None:
+    """A benchmark is meant to leave a remainder; a user's own examples are not."""
+    unused = np.ones(len(dataset.labels), bool)
+    unused[partition.server] = False
+    for share in partition.clients:
+        unused[np.concatenate([share.train, share.holdout, share.test])] = False
+    if (tested := dataset.uses == TEST).sum() == len(dataset.arrays["y_test"]):
+        unused &= ~tested  # They are the test set too.
+    if unused.any() and (config.keep == 1 or config.file):
+        benchmark = registry.DATASETS.get(source) and source not in registry.NEED_A_ROOT
+        _log.log(
+            logging.INFO if benchmark and not config.file else logging.WARNING,
+            "The partition leaves %s of %s examples unused, such as number %d.",
+            *(f"{unused.sum():,}", f"{len(unused):,}", unused.argmax()),
+        )
+
+
+def noisy_labels(
+    config: PartitionConfig, dataset: Dataset, partition: Partition, seed: int, sizes: Sequence[int]
+) -> tuple[Labels, list[int]]:
+    """The labels that the clients train on, and the ids of those whose labels are wrong.
+
+    With `sizes`, stand-ins take the draws of the clients that are at other sites.
+    """
+    labels, count = dataset.labels, len(dataset.labels)
+    if sizes:
+        labels, spare = np.pad(labels, (0, max(sizes))), count + np.arange(max(sizes))
+        each = zip(partition.clients, sizes, strict=True)
+        shares = [s if len(s.train) else replace(s, train=spare[:size]) for s, size in each]
+        partition = replace(partition, clients=shares)
+    rng, classes = generator(seed, "label noise"), len(dataset.classes)
+    noise = {"share": config.noisy_clients, "rate": config.noise_rate}
+    with plugins.blamed_on("partition.noisy_clients"):
+        corrupted, noisy = corrupt_labels(labels, partition, rng, classes=classes, **noise)
+    return corrupted[:count], noisy

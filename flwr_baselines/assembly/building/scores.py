@@ -1,0 +1,102 @@
+"""The metrics of a config, and the score that `best` is chosen by."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from clients import Metric, Scoring, Task
+from clients.scoring import Tally
+from flwr_baselines import registry
+from flwr_baselines.assembly.building.method import name_and_keys
+from flwr_baselines.assembly.building.task import name_of
+from flwr_baselines.config import plugins
+from flwr_baselines.config.schema import EvaluationConfig
+from flwr_baselines.datasets.common.dataset import Dataset
+from flwr_baselines.errors import KeyProblem, suggest
+
+# A batch of long sequences over a large vocabulary would take gigabytes of logits.
+_MOST_LOGITS = 2**25
+
+
+@dataclass(frozen=True)
+class Selection:
+    score: str
+    lower_is_better: bool
+
+    def improves(self, scores: Mapping[str, float], best: Mapping[str, float] | None) -> bool:
+        """A tie goes to the earlier round."""
+        if self.score not in scores or best is None:
+            return self.score in scores
+        gain = scores[self.score] - best[self.score]
+        return gain < 0 if self.lower_is_better else gain > 0
+
+
+@dataclass(frozen=True)
+class ScorePlan:
+    """What the server scores, and what it knows of the examples."""
+
+    config: EvaluationConfig
+    task: Task
+    metrics: Sequence[Metric]
+    has_global_model: bool
+    has_personal_scores: bool
+    selection: Selection
+    labels: Mapping[str, Tensor]
+    """Of the `server` and the `test` split."""
+    class_counts: NDArray[np.int64]
+    """Each client's training examples of each class, or of what stands in for classes."""
+    noisy_clients: Sequence[int]
+    clients_count_for_themselves: bool
+    """Flower's do, and may count batches or data of their own."""
+
+    @property
+    def scores_an_attack(self) -> bool:
+        return "triggered" in self.labels
+
+
+def build_scoring(config: EvaluationConfig, task: Task, dataset: Dataset) -> Scoring:
+    metrics: list[Metric] = []
+    key = "evaluation.metrics"
+    for name, keys in map(name_and_keys, config.metrics):
+        if task.targets == "token" or (task.targets != "class" and name in registry.METRICS):
+            raise KeyProblem(
+                key, f"{name} needs each example's class, and {name_of(task)} has its own scores"
+            )
+        target = plugins.resolve(registry.METRICS.get(name, name), key)
+        metric = plugins.construct(target, key, keys)
+        if not isinstance(metric, Metric) or not hasattr(metric, "name"):
+            raise KeyProblem(key, f"{name} is not a subclass of clients.Metric with a `name`")
+        if metric.name in ("accuracy", "loss", *(other.name for other in metrics)):
+            raise KeyProblem(key, f"there is a score named {metric.name} already")
+        metrics.append(metric)
+    size = config.batch_size
+    if task.targets == "token":
+        size = min(size, max(_MOST_LOGITS // (dataset.labels.shape[1] * dataset.vocabulary), 1))
+    return Scoring(batch_size=size, metrics=metrics, after_training=config.after_training)
+
+
+def choose_selection(
+    wanted: str,
+    task: Task,
+    blank: Tally,
+    metrics: Sequence[Metric],
+    has_global: bool,
+    has_personal: bool,
+) -> Selection:
+    with plugins.blamed_on("task"):
+        lower = {name: name in ("loss", *task.lower_is_better) for name in task._scores_of(blank)}
+        if task.main_score not in lower:
+            raise ValueError(f"its main_score {task.main_score} is not among {', '.join(lower)}")
+    lower |= {metric.name: metric.lower_is_better for metric in metrics}
+    wanted = task.main_score if wanted == "accuracy" else wanted
+    prefixes = ["val_"] * has_global + ["personal_val_"] * has_personal
+    known = {prefix + name: value for prefix in prefixes for name, value in lower.items()}
+    score = prefixes[0] + wanted if wanted in lower else wanted
+    if score not in known:
+        hint = suggest(wanted, [*lower, *known])
+        hint = "it is always a validation score" if "test" in wanted else hint
+        raise KeyProblem("evaluation.select", f"{wanted} is not among evaluation.metrics; {hint}")
+    return Selection(score, known[score])

@@ -1,0 +1,3 @@
+"""Refusing, before any training, a config whose parts do not work together."""
+
+__all__: list[str] = []

@@ -1,0 +1,160 @@
+"""Whether a fast path computes on this machine what the plain one does.
+
+A few small clients are trained both ways, by the instruction that the method really begins with.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from clients import Failure, Instruction, protocol
+from clients.engine.plain import Start
+from clients.steps.options import SpeedOptions
+from clients.steps.swap import skipped, swapped
+from clients.vector import bytes_of, changing
+from clients.weights import read_tensors, write_tensors
+from flwr_baselines.assembly.building.clients import ClientFactory
+from flwr_baselines.assembly.building.virtual_proxy import VirtualProxy
+from flwr_baselines.assembly.refusals.checks import needs_server_set
+from partitions import Partition, Share
+from strategies import ComposedStrategy, ServerSet, TensorStrategy
+
+# How far, as a share of its length, an option's result may lie from the plain one.
+_TOLERANCE = 0.05
+_TOLERANCE_BF16 = 0.5
+TRIAL_LANES = 2
+
+
+class _Broken(Exception):
+    """The engine has caught an error of the trial's."""
+
+
+@dataclass(frozen=True)
+class _Found:
+    moves: Tensor
+    """How the parameters have changed, local ones too."""
+    logits: Tensor
+    everything: list[Tensor]
+
+
+class SelfCheck:
+    def __init__(self, factory: ClientFactory, new_strategy: Callable[[], TensorStrategy]) -> None:
+        self._factory, self._new_strategy = factory, new_strategy
+
+    def fault(self, options: SpeedOptions) -> str | None:
+        """Why the plain path itself fails under those options, if it does."""
+        try:
+            self._rehearse(options, briefly=True)
+        except Exception as error:
+            return _first_line(error)
+        return None
+
+    def disagreement(self, plain: SpeedOptions, trial: SpeedOptions) -> str | None:
+        """Lanes must give the same bits, wherever the plain path does so itself."""
+        briefly = not trial.lanes
+        if trial.lanes:
+            trial = replace(trial, lanes=TRIAL_LANES)
+        try:
+            with self._dropout(kept=not briefly):
+                expected, found = (self._rehearse(each, briefly) for each in (plain, trial))
+        except Exception as error:  # Whatever the cause, the run can go on without the option.
+            return _first_line(error)
+        if trial.lanes and trial.deterministic:
+            pairs = zip(found.everything, expected.everything, strict=True)
+            alike = len(found.everything) == len(expected.everything) and all(
+                bytes_of(ours) == bytes_of(theirs) for ours, theirs in pairs
+            )
+            return None if alike else "their results differ from the plain path's"
+        for what, key in (("update lies", "moves"), ("scores lie", "logits")):
+            ours, theirs = getattr(found, key), getattr(expected, key)
+            distance = float((ours - theirs).norm() / theirs.norm().clamp(min=1e-30))
+            if not distance <= (_TOLERANCE_BF16 if trial.precision == "bf16" else _TOLERANCE):
+                return f"its {what} {distance:.0%} from the plain one"
+        return None
+
+    @cached_property
+    def _first_instruction(self) -> Instruction:
+        """From a second strategy, since planning a round changes one."""
+        strategy, factory = self._new_strategy(), self._factory
+        strategy.proxies = [VirtualProxy(k, factory.client) for k in range(strategy.clients)]
+        if isinstance(strategy, ComposedStrategy) and needs_server_set(strategy):
+            labels = factory.splits()["server"].own_labels
+            strategy.server_set = ServerSet(labels, lambda models: labels[:0])
+        # Other sites' sizes are not known here.
+        strategy.start([max(len(share.train), 1) for share in factory.spec.partition.clients])
+        strategy.poller = lambda asked: {each.client_id: 0.0 for each in asked}
+        # A sampler may draw nobody.
+        return next(a.instruction for number in range(1, 100) for a in strategy.plan(number))
+
+    def _rehearse(self, options: SpeedOptions, briefly: bool) -> _Found:
+        """One step for each of two clients; or enough to replay each of a lane's graphs."""
+        model, size = self._factory.model, self._factory.settings.batch_size
+        short = max(size - 1, 1)
+        sizes = [size, short] if briefly else [2 * size + short, size, short]
+        factory = self._small_factory(options, sizes, briefly)
+        if factory is None:
+            return _Found(torch.zeros(1), torch.zeros(1), [])
+        instruction = self._first_instruction
+        before = read_tensors(model, factory.layout.roles)
+        starts: list[Start] = [(client_id, {}) for client_id in range(len(sizes))]
+        everything, moves = [], []
+        try:
+            with closing(factory.engine) as engine:
+                for server_round in (1,) if briefly else (1, 2):
+                    trained = engine.train(replace(instruction, round=server_round), starts)
+                    for reply, state in trained:
+                        if isinstance(reply, Failure) or engine.setbacks:
+                            raise _Broken(getattr(reply, "reason", None) or engine.setbacks[0])
+                        logs = torch.tensor([*reply.logs.values()], dtype=torch.float64)
+                        everything += [*changing(reply.tensors).values(), *reply.extras.values()]
+                        everything += [*state.values(), logs]
+                        moves += _moves(model, before, reply.tensors, state)
+                    starts = [(reply.client_id, state) for reply, state in trained]
+                write_tensors(model, before)
+                shown = replace(factory.pool, indices=factory.spec.partition.clients[0].train)
+                logits = engine.predict(before, shown, max(len(shown) // 3, 1))
+        finally:
+            write_tensors(model, before)
+        return _Found(torch.cat(moves), logits.double(), [*everything, logits])
+
+    def _small_factory(
+        self, options: SpeedOptions, sizes: list[int], briefly: bool
+    ) -> ClientFactory | None:
+        """A server without training data tries its test images; with neither, it runs no model."""
+        spec, rng = self._factory.spec, np.random.default_rng(0)
+        own = next((share.train for share in spec.partition.clients if len(share.train)), None)
+        rows = np.arange(len(self._factory.test)) if own is None else own
+        if not len(rows):
+            return None
+        shares = [Share(rng.choice(rows, count), rows[:0]) for count in sizes]
+        # Under WSM a client of one class would not move at all.
+        client = spec.client.model_copy(update={"epochs": 1} | ({"wsm": False} if briefly else {}))
+        small = replace(spec, partition=Partition(shares, rows[:0]), client=client, options=options)
+        factory = self._factory.like(small, on_trial=True)
+        if own is None:
+            factory.pool = factory.test
+        return factory
+
+    @contextmanager
+    def _dropout(self, kept: bool) -> Iterator[None]:
+        """Paths that may differ in their bits also draw different masks."""
+        layers = self._factory.model.modules()
+        dropping = [m for m in layers if isinstance(m, nn.modules.dropout._DropoutNd) and not kept]
+        with swapped(dict.fromkeys(dropping, skipped)):
+            yield
+
+
+def _moves(model: nn.Module, before: protocol.Tensors, *after: protocol.Tensors) -> list[Tensor]:
+    """Local tensors come back in the state, under their names with a prefix."""
+    found = {name.removeprefix("local/"): t for each in after[::-1] for name, t in each.items()}
+    names = [name for name, _ in model.named_parameters() if name in found]
+    return [(found[name].to(before[name]) - before[name]).flatten() for name in names]
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().splitlines()[0] if str(error).strip() else repr(error)

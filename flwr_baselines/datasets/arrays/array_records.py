@@ -1,0 +1,54 @@
+"""Arrays that are no images with classes: rows of numbers, other targets, or sequences."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clients.tasks.base import Targets
+from flwr_baselines.datasets.common.columns import Column
+from flwr_baselines.datasets.common.dataset import USES, tokens_in
+from flwr_baselines.datasets.records import NOBODY, Ready, Records
+
+
+def as_records(
+    splits: Sequence[str],
+    inputs: Sequence[NDArray[Any]],
+    targets: Sequence[NDArray[Any]],
+    owned: Mapping[str, NDArray[Any]],
+    kind: Targets | None,
+    as_given: bool,
+) -> Records:
+    """One array of inputs and of targets for each split."""
+    sizes = [len(own) for own in inputs]
+    x, y = (np.concatenate([a for a in each if len(a)]) for each in (inputs, targets))
+    uses = np.repeat(np.array([USES[split] for split in splits], np.int8), sizes)
+    each = [owned.get(s, np.full(size, NOBODY)) for s, size in zip(splits, sizes, strict=True)]
+    owners = np.concatenate(each) if owned else None
+    tokens = tokens_in(x)
+    in_step = tokens is not None and tokens.shape == y.shape and y.dtype.kind in "iu"
+    if kind == "token" or (kind is None and in_step and y.max() > 1):
+        if tokens is None or not in_step:
+            raise ValueError("next_token needs whole numbers, N×T, as inputs and as their labels")
+        if (tokens == y)[y >= 0].all():
+            raise ValueError("the labels are the inputs; each must be the token after its input")
+        return Records(
+            Ready(x.astype(x.dtype if x.dtype.names else np.int64), False),
+            y.astype(np.int64),
+            uses,
+            owners,
+        )
+    if y.ndim > 2 or (y.dtype.kind == "f" and not np.isfinite(y).all()):
+        raise ValueError("each target must be a class, a finite number, or a row of numbers")
+    columns = {"y": Column.of(y)} if y.ndim == 1 else _columns("y", y)
+    if as_given or x.ndim > 2:
+        return Records(Ready(x, not as_given), columns, uses, owners)
+    if x.dtype.kind not in "biuf" or np.isinf(x).any():
+        raise ValueError("its inputs must be numbers, or NaN where one is missing")
+    return Records(_columns("x", x), columns, uses, owners)
+
+
+def _columns(letter: str, matrix: NDArray[Any]) -> dict[str, Column]:
+    digits = len(str(matrix.shape[1] - 1))
+    return {f"{letter}{k:0{digits}d}": Column.of(column) for k, column in enumerate(matrix.T)}

@@ -1,0 +1,163 @@
+"""How rows become tensors. It follows from profiles, which sites can make and pool."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clients.tasks.base import Targets
+from flwr_baselines.datasets.common.columns import Summary
+from flwr_baselines.datasets.common.names import in_class_order, unify
+
+InputKind = Literal["pixels", "given", "columns", "characters", "tokens"]
+
+MOST_CATEGORIES = 1000
+PADDING = -1
+_FEW_CLASSES = 20
+
+
+@dataclass(frozen=True)
+class Profile:
+    """A party's data, in sums and names only. Inputs count only if they are training rows'."""
+
+    inputs: InputKind
+    features: dict[str, Summary] = field(default_factory=dict)
+    targets: dict[str, Summary] = field(default_factory=dict)
+    """None for text that is its own target."""
+    alphabet: str = ""
+    vocabulary: int = 0
+    pad_token: int = 0
+    shape: tuple[int, ...] = ()
+    """Of an input that is given ready-made."""
+    dtype: str = "float32"
+    wanted: Targets | None = None
+    """The kind of target, if the config or the data's form leaves no choice."""
+
+
+@dataclass(frozen=True)
+class Encoding:
+    inputs: InputKind
+    targets: Targets
+    outputs: list[str]
+    """The classes, labels or target columns."""
+    target_scales: list[tuple[float, float]] = field(default_factory=list)
+    """The mean and deviation by which each target is standardised."""
+    numbers: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """Likewise for each column of numbers. They come first among the inputs, in this order."""
+    categories: dict[str, list[str]] = field(default_factory=dict)
+    """Then comes one input for each of these."""
+    alphabet: str = ""
+    """Its characters count from 2. Padding is 0, and any other character 1."""
+    vocabulary: int = 0
+    pad_token: int = 0
+    shape: tuple[int, ...] = ()
+    dtype: str = "float32"
+
+    @classmethod
+    def of(cls, profiles: Sequence[Profile]) -> "Encoding":
+        """Raises `ValueError` if they are not of one kind of data."""
+        first = _require_alike(profiles)
+        features, targets = (_pooled(profiles, part) for part in ("features", "targets"))
+        kind = first.wanted or _kind_of(targets)
+        alphabet = "".join(sorted({char for profile in profiles for char in profile.alphabet}))
+        numbers = {name: own.scale for name, own in features.items() if own.spreads}
+        categories = {name: sorted(own.all_names) for name, own in features.items() if own.names}
+        for name in (n for n, own in categories.items() if len(own) > MOST_CATEGORIES):
+            raise ValueError(too_many_categories(name, len(categories[name])))
+        width = len(numbers) + sum(map(len, categories.values()))
+        vocabulary = max(profile.vocabulary for profile in profiles)
+        return cls(
+            first.inputs,
+            kind,
+            _outputs(kind, targets),
+            [own.scale for own in targets.values()] if kind == "standardised" else [],
+            numbers,
+            categories,
+            alphabet,
+            len(alphabet) + 2 if first.inputs == "characters" else vocabulary,
+            first.pad_token,
+            (width,) if first.inputs == "columns" else first.shape,
+            first.dtype,
+        )
+
+    @property
+    def is_text(self) -> bool:
+        return self.inputs in ("characters", "tokens")
+
+    def sample(self, count: int) -> NDArray[Any]:
+        """Inputs of the right form that are the same everywhere, also where there is no data."""
+        rng = np.random.default_rng(0)
+        if self.is_text or np.dtype(self.dtype).kind in "iu":
+            shape = (count, *(self.shape or (4,)))
+            return rng.integers(max(self.vocabulary, 2), size=shape).astype(self.dtype)
+        return rng.standard_normal((count, *self.shape)).astype(self.dtype)
+
+    def blank_labels(self, inputs: NDArray[Any]) -> NDArray[Any]:
+        if self.targets == "token":
+            return np.zeros(inputs.shape[:2], np.int64)
+        if self.targets == "class":
+            return np.zeros(len(inputs), np.int64)
+        return np.zeros((len(inputs), len(self.outputs)), np.float32)
+
+
+def too_many_categories(column: str, count: int) -> str:
+    return (
+        f"the column {column} has {count:,} different values, and the limit for categories is "
+        f"{MOST_CATEGORIES:,}; name it in data.ignore, or as data.text"
+    )
+
+
+def labels_in(cell: str) -> list[str]:
+    """A cell may list several, between bars, semicolons or commas."""
+    return [name for part in re.split("[|;,]", cell) if (name := part.strip(" []'\""))]
+
+
+def _require_alike(profiles: Sequence[Profile]) -> Profile:
+    first = profiles[0]
+    for other in profiles[1:]:
+        if odd := {*first.features, *first.targets} ^ {*other.features, *other.targets}:
+            raise ValueError(f"the column {min(odd)} is at some sites and not at others")
+        forms = [(p.inputs, p.shape, p.dtype, p.pad_token, p.wanted) for p in (first, other)]
+        if forms[0] != forms[1]:
+            raise ValueError("the sites' inputs or targets are not of one kind and shape")
+    return first
+
+
+def _pooled(profiles: Sequence[Profile], part: str) -> dict[str, Summary]:
+    each: list[dict[str, Summary]] = [getattr(profile, part) for profile in profiles]
+    pooled = {name: Summary.pooled([own[name] for own in each]) for name in each[0]}
+    for name in (name for name, own in pooled.items() if own.has_text and own.spreads):
+        raise ValueError(
+            f"the column {name} has numbers at one site and text at another; if they are "
+            "categories, name it in data.categorical"
+        )
+    return pooled
+
+
+def _kind_of(targets: dict[str, Summary]) -> Targets:
+    """Whole numbers are classes if there are few, or if they count up from 0 or 1 without a gap."""
+    if not targets:
+        return "token"
+    if any(own.continuous for own in targets.values()):
+        return "standardised"
+    first, *others = targets.values()
+    if others:
+        binary = all(own.all_names <= {"0", "1"} for own in targets.values())
+        return "labels" if binary else "standardised"
+    if first.has_text or len(first.all_names) <= _FEW_CLASSES:
+        return "class"
+    numbers = sorted(map(int, first.all_names))
+    counts_up = numbers[0] in (0, 1) and numbers[-1] - numbers[0] == len(numbers) - 1
+    return "class" if counts_up else "standardised"
+
+
+def _outputs(kind: Targets, targets: dict[str, Summary]) -> list[str]:
+    if kind == "class":
+        (own,) = targets.values()
+        return in_class_order(unify(own.names)[0].values())
+    if kind == "labels" and (listed := [own for own in targets.values() if own.has_text]):
+        return in_class_order(listed[0].all_names)
+    return list(targets)

@@ -1,0 +1,138 @@
+"""Which files under a folder are images, and the class, split and site of each."""
+
+import os
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from PIL import Image
+
+from flwr_baselines.datasets.common import rules
+from flwr_baselines.datasets.common.dataset import TEST, TRAIN, USES
+from flwr_baselines.datasets.common.names import class_name, in_class_order, split_of
+from flwr_baselines.errors import InputError
+
+_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir"}
+
+
+class Item(NamedTuple):
+    path: Path
+    label: str
+    use: int = TRAIN
+    owner: int = 0
+
+
+class Listing:
+    """Whatever it passes over, it names in `notes`."""
+
+    def __init__(self) -> None:
+        self.pool: list[Item] = []
+        """All that clients hold."""
+        self.test: list[Item] = []
+        self.by_site = False
+        self.unused: list[Path] = []
+        self._not_images: list[Path] = []
+        self._doubts: list[str] = []
+        known = Image.registered_extensions().items()
+        self._endings = {ending for ending, kind in known if kind in Image.OPEN}
+
+    def add_root(self, base: Path, by_site: bool) -> None:
+        inside, splits = _subfolders(base), _splits_in(base)
+        sites = [inside[n] for n in in_class_order(n for n in inside if not split_of(n))]
+        # Without being told, only a train/ inside tells a site from a class.
+        if TRAIN in splits or not (by_site or any(TRAIN in _splits_in(site) for site in sites)):
+            items = self._site(base, 0)
+            self.pool = [item for item in items if item.use != TEST]
+            self.test = [item for item in items if item.use == TEST]
+            return
+        self.by_site = bool(sites)
+        for owner, site in enumerate(sites):
+            self.pool += (own := self._site(site, owner))
+            if not any(item.use == TRAIN for item in own):
+                raise InputError(f"the site {site} has no training images")
+        central = splits.get(TEST, [])
+        self.test = [item for each in central for item in self.classes(each, TEST, len(sites))]
+        self.test = self.test if central else [item for item in self.pool if item.use == TEST]
+        self._pass_over(base, but=[*sites, *central])
+
+    def classes(self, parent: Path, use: int, owner: int) -> list[Item]:
+        items = []
+        for entry in _entries(parent):
+            label = class_name(_name(entry))
+            for path in _files(entry):
+                if path.suffix.lower() not in self._endings:
+                    self._not_images += [path] * (path.suffix.lower() not in (".txt", ".md"))
+                elif not entry.is_dir():
+                    raise InputError(f"{path} has no class; move it into {parent.name}/<class>/")
+                else:
+                    items.append(Item(path, label, use, owner))
+        return items
+
+    @property
+    def notes(self) -> list[str]:
+        notes = self._doubts[:1]
+        if others := self._not_images:
+            notes.append(f"Skipped {len(others)} files that are not images, such as {others[0]}.")
+        if self.unused:
+            rest = f" and {len(self.unused) - 10:,} more" * (len(self.unused) > 10)
+            named = ", ".join(map(str, self.unused[:10]))
+            notes.append(f"Not used, being in no split that is read: {named}{rest}.")
+        return notes
+
+    def _site(self, root: Path, owner: int) -> list[Item]:
+        if not (splits := _splits_in(root)):
+            self._doubt_classes(root)
+            return self.classes(root, TRAIN, owner)
+        folders = [(use, folder) for use in sorted(splits) for folder in splits[use]]
+        self._pass_over(root, but=[folder for _, folder in folders])
+        return [item for use, folder in folders for item in self.classes(folder, use, owner)]
+
+    def _pass_over(self, parent: Path, but: Collection[Path]) -> None:
+        for path in sorted({Path(entry.path) for entry in _entries(parent)} - {*but}):
+            self.unused += [path] * (path.is_dir() or path.suffix.lower() in self._endings)
+
+    def _doubt_classes(self, root: Path) -> None:
+        holders = defaultdict(list)
+        for name, folder in _subfolders(root).items():
+            for inner in _subfolders(folder):
+                holders[inner].append(name)
+        if len(shared := [inner for inner, names in holders.items() if len(names) > 1]) > 1:
+            self._doubts.append(
+                f"{' and '.join(holders[shared[0]][:2])} in {root} are read as classes, although "
+                f"each has a folder {shared[0]}. Name splits train, val and test; for sites, set "
+                "partition.kind to natural."
+            )
+
+
+def _subfolders(parent: Path) -> dict[str, Path]:
+    return {_name(entry): Path(entry.path) for entry in _entries(parent) if entry.is_dir()}
+
+
+def _splits_in(parent: Path) -> dict[int, list[Path]]:
+    splits: dict[int, list[Path]] = {}
+    for name, path in _subfolders(parent).items():
+        if split := split_of(name):
+            earlier = [] if rules.are_first() else splits.get(USES[split], [])
+            splits[USES[split]] = [*earlier, path]
+    return splits
+
+
+def _name(entry: os.DirEntry[str]) -> str:
+    """macOS stores accents apart from their letters."""
+    return unicodedata.normalize("NFC", entry.name)
+
+
+def _entries(parent: Path) -> list[os.DirEntry[str]]:
+    with os.scandir(parent) as entries:
+        wanted = [e for e in entries if e.name[0] != "." and e.name.lower() not in _LITTER]
+    return sorted(wanted, key=_name)
+
+
+def _files(entry: os.DirEntry[str]) -> list[Path]:
+    if entry.is_dir():
+        return [path for inner in _entries(Path(entry.path)) for path in _files(inner)]
+    if not entry.is_file():
+        raise InputError(f"{entry.path} is a link to nothing; mend or remove it")
+    return [Path(entry.path)]

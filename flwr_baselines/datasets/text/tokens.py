@@ -1,0 +1,114 @@
+"""Texts as rows of tokens: characters, or those of a Hugging Face tokenizer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flwr_baselines import registry
+from flwr_baselines.datasets.common.encoding import PADDING, Encoding, Profile
+from flwr_baselines.errors import KeyProblem
+from flwr_baselines.host import extras
+
+Tokens = NDArray[np.int32]
+
+CHARACTERS = "characters"
+_WINDOW, _LONGEST = 80, 512
+_END = "\n"
+_TEXTS_AT_ONCE = 10_000
+
+
+@dataclass(frozen=True)
+class Texts:
+    texts: NDArray[Any]
+    tokenizer: str = CHARACTERS
+    window: int | None = None
+
+    def profile(self, training: NDArray[np.bool_], **others: Any) -> Profile:
+        if self.tokenizer == CHARACTERS:
+            alphabet = "".join(sorted({_END}.union(*self.texts[training])))
+            return Profile("characters", alphabet=alphabet, dtype="int32", **others)
+        own = self._library
+        pad = own.pad_token_id if own.pad_token_id is not None else own.eos_token_id or 0
+        return Profile("tokens", vocabulary=len(own), pad_token=pad, dtype="int32", **others)
+
+    def each_alone(self, encoding: Encoding) -> tuple[Tokens, int]:
+        """One padded row for each text, and how many of them were cut."""
+        window = self.window or (_WINDOW if self.tokenizer == CHARACTERS else self._limit)
+        rows = self._tokens(self.texts, encoding)
+        long = [index for index, row in enumerate(rows) if len(row) > window]
+        for index, row in zip(long, self._tokens(self.texts[long], encoding, window), strict=True):
+            rows[index] = row
+        return _padded(rows), len(long)
+
+    def in_windows(
+        self, groups: Sequence[NDArray[Any]], encoding: Encoding
+    ) -> tuple[Tokens, NDArray[np.int64], list[int]]:
+        """Each group's texts joined and cut: inputs, their next tokens, and each group's windows.
+
+        Every text is followed by a token that ends it, so even the shortest gives a window.
+        """
+        window = self.window or _WINDOW
+        rows, end = self._tokens(self.texts, encoding, special=False), self._end(encoding)
+        inputs, labels, counts = list[Tokens](), list[Tokens](), []
+        for group in groups:
+            joined = np.concatenate([part for index in group for part in (rows[index], end)])
+            starts = range(0, len(joined) - 1, window)
+            inputs += [joined[:-1][start : start + window] for start in starts]
+            labels += [joined[1:][start : start + window] for start in starts]
+            counts.append(len(starts))
+        return _padded(inputs), _padded(labels).astype(np.int64), counts
+
+    def _tokens(
+        self, texts: Any, encoding: Encoding, most: int | None = None, special: bool = True
+    ) -> list[Tokens]:
+        if self.tokenizer == CHARACTERS:
+            known = _code_points(encoding.alphabet)
+            table = np.ones(0x110000, np.int32)
+            table[known] = 2 + np.arange(len(known))
+            return [table[_code_points(text[:most])] for text in texts]
+        options = {"truncation": bool(most), "max_length": most, "add_special_tokens": special}
+        found = []
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            some = list(texts[start : start + _TEXTS_AT_ONCE])
+            found += self._library(some, verbose=False, **options)["input_ids"]
+        # A text of nothing but control characters must not become an empty sequence.
+        return [np.array(ids or [encoding.pad_token], np.int32) for ids in found]
+
+    def _end(self, encoding: Encoding) -> Tokens:
+        if self.tokenizer != CHARACTERS:
+            for token in (self._library.eos_token_id, self._library.sep_token_id):
+                if token is not None:
+                    return np.array([token], np.int32)
+        return self._tokens([_END], encoding, special=False)[0]
+
+    @property
+    def _limit(self) -> int:
+        return int(min(self._library.model_max_length, _LONGEST))
+
+    @cached_property
+    def _library(self) -> Any:
+        transformers = extras.require("transformers", "data.tokenizer")
+        name = self.tokenizer.removeprefix(registry.HUB)
+        try:
+            own = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        except Exception as error:  # The hub's client fails in many ways.
+            cause = str(error).strip().partition("\n")[0]
+            raise KeyProblem("data.tokenizer", f"cannot load that of {name} ({cause})") from None
+        if (self.window or 0) > own.model_max_length:
+            raise KeyProblem("data.window", f"{name} takes at most {own.model_max_length} tokens")
+        return own
+
+
+def _code_points(text: str) -> NDArray[np.uint32]:
+    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
+
+
+def _padded(rows: Sequence[Tokens]) -> Tokens:
+    padded = np.full((len(rows), max(map(len, rows), default=1)), PADDING, np.int32)
+    for place, row in zip(padded, rows, strict=True):
+        place[: len(row)] = row
+    return padded
