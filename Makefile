@@ -36,6 +36,7 @@ quick: lint
 reference: install
 	$(BIN)/python -m flwr_baselines.config.catalogue
 	$(BIN)/python -m flwr_baselines.config.reference .
+	$(BIN)/python -m flwr_baselines.assembly.refusals.page .
 
 gpu-check: install
 	$(BIN)/pip show --quiet pfl || $(BIN)/pip install --quiet --editable ".[benchmark]"

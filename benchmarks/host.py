@@ -47,11 +47,12 @@ def without_replays() -> Iterator[None]:
 
     The results mean nothing, so the check at the start is switched off.
     """
+    # `--beside` also runs this file on earlier commits, so it must find their modules too.
+    home = "clients.engine.streams" if hasattr(streams, "has_graphs") else "clients.devices"
     with (
         patch.object(streams, "open_stream", lambda device, on_trial: _Idle()),
-        patch.object(streams, "has_graphs", lambda device: True),
+        patch(f"{home}.has_graphs", lambda device: True),
         patch.object(vector, "_CPU_BLOCK", sys.maxsize),  # Only a CPU cuts vectors into blocks.
-        # By this path, since `--beside` also runs this file on earlier commits.
         patch("flwr_baselines.assembly.experiment.SelfCheck.disagreement", return_value=None),
     ):
         yield
@@ -59,8 +60,8 @@ def without_replays() -> Iterator[None]:
 
 def narrow_resnet18(classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
     """No config asks for one this narrow, so it takes a private function."""
-    blocks = (2, 2, 2, 2)
-    return resnet._network(classes, channels, size, "group", 2, blocks, bottleneck=False)
+    network = resnet._network  # noqa: SLF001
+    return network(classes, channels, size, "group", 2, (2, 2, 2, 2), bottleneck=False)
 
 
 def narrow_fedadam(images: Path) -> flwr_baselines.Config:

@@ -6,6 +6,7 @@ Without a GPU, replays are left out while the waits are counted.
 import argparse
 import tempfile
 import time
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from statistics import median
 from typing import Any
@@ -21,6 +22,8 @@ from clients import Update
 from clients.vector import Vector
 from flwr_baselines import registry
 from flwr_baselines.assembly.experiment import assemble
+from strategies.connection import Connection
+from strategies.round import run_round
 
 _PRIVATE = {"clip": 0.4, "noise_multiplier": 1.1}
 _SECTIONS: dict[str, dict[str, Any]] = {
@@ -33,17 +36,33 @@ _SECTIONS: dict[str, dict[str, Any]] = {
 }
 
 
+class _Trained:
+    """Clients whose updates are ready, whoever is drawn."""
+
+    def __init__(self, updates: Iterator[Update]) -> None:
+        self._updates = updates
+
+    def can_stack(self, assignments: object) -> bool:
+        return False
+
+    def train(self, assignments: object, in_stacks: bool) -> Iterator[Update]:
+        return self._updates
+
+    def receive(self, replies: Iterable[Update]) -> Iterator[Update]:
+        return iter(replies)
+
+
 def server_seconds(config: flwr_baselines.Config) -> float:
     """From a cohort's trained models to the next global one."""
-    chain = (experiment := assemble(config, torch.device("cpu"))).chain
-    chain.start(sizes := [len(share.train) for share in experiment.partition.clients])
+    server = (experiment := assemble(config, torch.device("cpu"))).server
+    sizes = [len(share.train) for share in experiment.partition.clients]
+    server.start(Connection([], sizes, poll=lambda asked: {}, ask=lambda asked: ()))
     cohort, seconds = range(config.clients_per_round), []
-    trained = Vector.of(chain.strategy.weights).map(lambda w: w + 1e-3 * torch.randn_like(w))
+    trained = Vector.of(server.strategy.weights).map(lambda w: w + 1e-3 * torch.randn_like(w))
     for server_round in range(1, 6):
         updates = (Update(k, trained, sizes[k]) for k in cohort)
         started = time.perf_counter()
-        chain.plan(server_round)
-        chain.absorb(server_round, [], updates)
+        run_round(server, _Trained(updates), server_round)
         seconds.append(time.perf_counter() - started)
     return median(seconds)
 

@@ -21,6 +21,7 @@ from clients.methods.fedlc import Calibration
 from clients.methods.fednova import FedNovaClient
 from clients.methods.fedntd import Distillation
 from clients.methods.fedproto import FedProtoClient
+from clients.methods.fedprox import Proximal
 from clients.methods.fedrep import FedRepClient
 from clients.methods.fedrod import FedRodClient
 from clients.methods.fedrs import Restriction
@@ -41,6 +42,7 @@ from clients.tasks.classification import Classification
 from clients.tasks.multilabel import Multilabel
 from clients.tasks.next_token import NextToken
 from clients.tasks.regression import Regression
+from clients.tasks.segmentation import Segmentation
 from clients.terms import Term
 from clients.transforms.attacks import Alie, Backdoor, Ipm, LabelFlip, Noise, SignFlip
 from clients.transforms.base import Attack, Compressor, Transform, TransformContext
@@ -99,6 +101,7 @@ __all__ = [
     "PFedMeClient",
     "Passage",
     "PerFedAvgClient",
+    "Proximal",
     "QFflClient",
     "Quantise",
     "RandK",
@@ -107,6 +110,7 @@ __all__ = [
     "Role",
     "ScaffoldClient",
     "Scoring",
+    "Segmentation",
     "Sharpness",
     "Sign",
     "SignFlip",

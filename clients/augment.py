@@ -18,6 +18,8 @@ class Crop:
     """Pad with black or a reflection, then cut each image back to its size at a random place."""
 
     reflect = False
+    per_example = True
+    """Whether it changes each image by itself, so that DP-SGD may pass it many at once."""
 
     def __init__(
         self, padding: Annotated[int, Field(ge=0, le=1000)] = 4, reflect: bool = False
@@ -29,12 +31,34 @@ class Crop:
     def __call__(self, images: Tensor, rng: np.random.Generator) -> Tensor:
         return _cropped(images, _corners(self.padding, len(images), rng), self)
 
+    def with_masks(
+        self, images: Tensor, masks: Tensor, rng: np.random.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """The same, and each N×H×W or N×C×H×W mask moves with its image. Its padding is 0."""
+        return _cut_alike(images, masks, self, rng)
+
 
 class CropFlip(Crop):
     """`Crop`, then mirror each image with probability one half."""
 
+    per_example = True
+
     def __call__(self, images: Tensor, rng: np.random.Generator) -> Tensor:
         return _flipped(super().__call__(images, rng), _mirrored(len(images), rng))
+
+    def with_masks(
+        self, images: Tensor, masks: Tensor, rng: np.random.Generator
+    ) -> tuple[Tensor, Tensor]:
+        return _cut_alike(images, masks, self, rng)
+
+
+def _cut_alike(
+    images: Tensor, masks: Tensor, crop: Crop, rng: np.random.Generator
+) -> tuple[Tensor, Tensor]:
+    cuts = draw_cuts(crop, len(images), rng)
+    planes = masks.reshape(len(masks), -1, *masks.shape[-2:])
+    moved = crop_as_drawn(planes, cuts, crop).reshape(masks.shape).contiguous()
+    return crop_as_drawn(images, cuts, crop), moved
 
 
 def draw_cuts(crop: Crop, count: int, rng: np.random.Generator) -> NDArray[np.int64]:

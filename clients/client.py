@@ -13,6 +13,8 @@ from flwr.common import NDArrays, Scalar
 from torch import Tensor, nn
 
 from clients import protocol
+from clients.compatibility.table import conflict_of
+from clients.compatibility.traits import Trait
 from clients.context import Backward, Context
 from clients.examples import Batch, Examples, with_labels_on
 from clients.features import evaluating, features_and_logits
@@ -37,25 +39,37 @@ class Client(NumPyClient):
     """
 
     stackable = True
-    """That `train` is the ordinary one, and `loss` and `adjust_gradients` read only the batch and
-    the context's model, parameters, constants, received, extras and config, whatever leading
+    """Whether `train` is the ordinary one, and `loss` and `adjust_gradients` read only the batch
+    and the context's model, parameters, constants, received, extras and config, whatever leading
     axes those have. Each subclass must state it again to train in a stack or in lanes."""
     replayable = False
     """The part of that promise that lanes need: the hooks read nothing else, apart from frozen
     copies. They need not take leading axes, and `train` may be the client's own."""
+    uses_model_plainly = True
+    """Whether its hooks call the model as `model(inputs)`, and never write to a frozen tensor
+    through `.data`. Each subclass may state it again, which spares a comparison of the frozen
+    tensors before each client's round."""
     has_own_model = False
-    """That `load_own_model` makes something other than the global model."""
+    """Whether `load_own_model` makes something other than the global model."""
     holds_all_data = False
-    """That `data` should be the training examples of all clients together."""
+    """Whether `data` should be the training examples of all clients together."""
     reads_data_in_loss_only = False
-    """That its other hooks use nothing of the examples but their number, and that what it sends
+    """Whether its other hooks use nothing of the examples but their number, and what it sends
     comes of one pass of `train`. DP-SGD needs it of each class that overrides such a hook."""
+    needs_classes = False
+    """Whether it works class by class, and so needs a task with one class for each example."""
     needs_features = False
-    """That it calls `features_and_logits`, which is then tried before any training."""
+    """Whether it calls `features_and_logits`, which is then tried before any training."""
+    needs_output_rows = False
+    """Whether it needs one row of outputs for each example, not one for each token or pixel.
+    `needs_features` implies it."""
+    needs_sgd = False
+    """Whether its rule holds only for the local optimiser SGD."""
     takes_terms = False
-    """That its own `loss` ends in `task_loss`, and its own `train` takes the ordinary steps.
+    """Whether its own `loss` ends in `task_loss`, and its own `train` takes the ordinary steps.
     A strategy's terms need it of each class that overrides one of those."""
-    _uplink: Uplink | None = None
+    wire_uplink: Uplink | None = None
+    """The transforms and the compression that `fit` applies. A run puts its own here."""
 
     def __init__(
         self,
@@ -89,6 +103,13 @@ class Client(NumPyClient):
         self.scoring = scoring or Scoring()
         self.stepper = Stepper()
         """Takes the local steps. An engine puts its own here."""
+        if self.needs_classes and not data.task.target_kind.has_classes:
+            raise ValueError(self._conflict(Trait.NEEDS_CLASSES, Trait.NO_CLASSES, "this task"))
+        if self.needs_sgd and (optimizer := self.settings.optimizer) != "sgd":
+            raise ValueError(self._conflict(Trait.NEEDS_SGD, Trait.ADAPTIVE_STEPS, optimizer))
+
+    def _conflict(self, own: Trait, other: Trait, name_of_other: str) -> str:
+        return conflict_of(own, other).explain(type(self).__name__, name_of_other)
 
     # Hooks
 
@@ -97,7 +118,7 @@ class Client(NumPyClient):
 
     def loss(self, ctx: Context, batch: Batch) -> Tensor:
         """The mean loss of a batch."""
-        if any(term.needs_features for term in ctx._terms):
+        if any(term.needs_features for term in ctx.terms):
             features, outputs = features_and_logits(ctx.model, batch.inputs)
             return self.task_loss(ctx, outputs, batch, features)
         return self.task_loss(ctx, logits_of(ctx.model, batch.inputs), batch)
@@ -107,13 +128,13 @@ class Client(NumPyClient):
     ) -> Tensor:
         """For a `loss` that runs the model itself: the task's, with WSM and the terms, if any."""
         calibrated = outputs = weighted_by_class(outputs, None)
-        for term in ctx._terms:
+        for term in ctx.terms:
             calibrated = term.calibrate(ctx, calibrated)
         weighted = weighted_by_class(calibrated, ctx.constants.get("class_counts"))
         if protocol.LOSS_SQUARE in ctx.config:
-            ctx.log(protocol.LOSS_SQUARE, self.data.task._mean_square(weighted.detach(), batch))
+            ctx.log(protocol.LOSS_SQUARE, self.data.task.mean_square_loss(weighted.detach(), batch))
         loss = self.data.task.loss(weighted, batch)
-        for term in ctx._terms:
+        for term in ctx.terms:
             if (penalty := term.penalty(ctx, batch, outputs, features)) is not None:
                 loss = loss + penalty
         return loss
@@ -164,7 +185,7 @@ class Client(NumPyClient):
         try:
             for parameter in learning:
                 parameter.requires_grad_(parameter in chosen)
-            Client.train(other, own := replace(ctx, parameters=parameters, _narrowed=True))
+            Client.train(other, own := replace(ctx, parameters=parameters, trains_a_part=True))
             ctx.steps = own.steps
         finally:
             for parameter, before in learning.items():
@@ -172,7 +193,7 @@ class Client(NumPyClient):
 
     def batch_gradient(self, ctx: Context, batch: Batch) -> Tensors:
         """Of `loss`, outside a step."""
-        return ctx.gradient_of(self.stepper.backward(self, replace(ctx, _logs={})), batch)[1]
+        return ctx.gradient_of(self.stepper.backward(self, ctx.with_own_logs()), batch)[1]
 
     def training_loss(self, ctx: Context) -> float:
         """The task's mean loss on all training examples, as a poll gives it."""
@@ -217,7 +238,7 @@ class Client(NumPyClient):
             tallies["personalised"] = score(self, self.holdout, outputs)
         return tallies
 
-    def _answer_to(self, instruction: Instruction, state: Tensors) -> Update:
+    def reply_to_question(self, instruction: Instruction, state: Tensors) -> Update:
         local_round = LocalRound(self, instruction, state)
         self.answer_question(local_round.ctx)
         return Update(self.client_id, {}, len(self.data), Vector.copy_of(local_round.ctx.reply))
@@ -238,14 +259,16 @@ class Client(NumPyClient):
             instruction = replace(instruction, round=self._stand_in_round(parameters))
         stored = self._stored_state(config)
         if protocol.QUESTION in config:
-            return self._answer_to(instruction, protocol.without_transforms(stored)).to_flower()
+            return self.reply_to_question(
+                instruction, protocol.without_transforms(stored)
+            ).to_flower()
         update, state = self.run_round(instruction, protocol.without_transforms(stored))
-        if self._uplink is not None:
-            update, further = self._uplink.send(instruction, update, stored)
+        if self.wire_uplink is not None:
+            update, further = self.wire_uplink.send(instruction, update, stored)
             state = state | further
         if state:
             self._require_store().save(self.client_id, instruction.round, state)
-        return protocol.as_sent(update, self.layout).to_flower()
+        return protocol.reply_to_flower(update, self.layout, config)
 
     def evaluate(
         self, parameters: NDArrays, config: dict[str, Scalar]
@@ -257,7 +280,7 @@ class Client(NumPyClient):
         plain = json.dumps({name: tally.to_plain() for name, tally in tallies.items()})
         if (own := tallies.get("holdout", tallies.get(protocol.POLL))) is None:
             return 0.0, 0, {"tallies": plain}
-        scores = self.data.task._scores_of(own)
+        scores = self.data.task.scores_of_tally(own)
         return scores.pop("loss"), own.count, {**scores, "tallies": plain}
 
     def _stand_in_round(self, parameters: NDArrays) -> int:

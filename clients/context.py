@@ -3,9 +3,9 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,9 +16,6 @@ from clients.examples import Batch, Examples
 from clients.protocol import Tensors, generator
 from clients.vector import copy_into, frozen_in
 from clients.weights import hold_frozen, tensors_of
-
-if TYPE_CHECKING:
-    from clients.terms import Term
 
 T = TypeVar("T")
 Backward = Callable[[Batch], Tensor]
@@ -55,9 +52,13 @@ class Context:
     variables: Tensors = field(default_factory=dict)
     """Like `constants`, but a step may write to them. The optimiser steps any with a gradient."""
     _logs: dict[str, list[Tensor]] = field(default_factory=dict)
-    _terms: tuple["Term", ...] = ()
-    _narrowed: bool = False
-    """That `parameters` are not the ones which the model trains otherwise."""
+    terms: tuple[Any, ...] = ()
+    """The `Term`s that the server has added to the objective."""
+    counted_examples: int | None = None
+    """The weight of this client's update, where the server weighs by size. By default it is the
+    number of the client's training examples. A hook that trains on fewer may lower it."""
+    trains_a_part: bool = False
+    """Whether `parameters` are only some of those that the model trains otherwise."""
 
     @cached_property
     def generator(self) -> np.random.Generator:
@@ -123,7 +124,21 @@ class Context:
         self._logs.setdefault(name, []).append(value.detach())
 
     def logged(self) -> dict[str, float]:
-        return {name: mean_of(values).item() for name, values in self._logs.items()}
+        """The mean of the values logged so far under each name."""
+        return {name: mean.item() for name, mean in self.log_means().items()}
+
+    def log_means(self) -> Tensors:
+        """The same means as tensors. Unlike `logged`, this does not wait for a GPU."""
+        return {name: mean_of(values) for name, values in self._logs.items()}
+
+    def with_own_logs(self, **changes: Any) -> "Context":
+        """A copy with those fields changed, for a further pass whose logs are kept apart."""
+        return replace(self, _logs={}, **changes)
+
+
+def logs_of(ctx: Context) -> dict[str, list[Tensor]]:
+    """Every logged value, by name. An engine adds to this what its replayed steps have logged."""
+    return ctx._logs  # noqa: SLF001
 
 
 def mean_of(values: list[Tensor]) -> Tensor:

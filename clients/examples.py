@@ -58,7 +58,7 @@ class Examples:
         """Every example once, not augmented."""
         rows = own_rows(self)
         for start in range(0, len(self), batch_size):
-            yield self._take(rows[start : start + batch_size], None)
+            yield self.batch_of_rows(rows[start : start + batch_size], None)
 
     def shuffled(self, settings: LocalTraining, rng: np.random.Generator) -> Iterator[Batch]:
         """The batches of one round of local training. The short last batch of an epoch is kept."""
@@ -70,12 +70,15 @@ class Examples:
         for rows in shuffled_bulks(own_rows(self), bulk, settings.epochs, order_rng):
             if not is_uniform(self):
                 starts = range(0, len(rows), size)
-                yield from (self._take(rows[start : start + size], augment_rng) for start in starts)
+                yield from (
+                    self.batch_of_rows(rows[start : start + size], augment_rng) for start in starts
+                )
                 continue
-            taken = self._take(rows, augment_rng)
+            taken = self.batch_of_rows(rows, augment_rng)
             yield from map(Batch, map(_aligned, taken.inputs.split(size)), taken.labels.split(size))
 
-    def _take(self, indices: NDArray[np.int64], rng: np.random.Generator | None) -> Batch:
+    def batch_of_rows(self, indices: NDArray[np.int64], rng: np.random.Generator | None) -> Batch:
+        """Those rows of the whole dataset. They are augmented if there is a generator."""
         device = self.labels.device
         rows = send(on_host := torch.from_numpy(indices), device)
         labels = self.labels.index_select(0, rows)
@@ -87,12 +90,25 @@ class Examples:
         if self.lengths is not None:
             longest = int(self.lengths[indices].max())
             inputs = for_each(inputs, lambda tensor: tensor[:, :longest])
-            labels = labels[:, :longest] if self.task.targets == "token" else labels
+            labels = labels[:, :longest] if self.task.target_kind.follows_text else labels
         if self.augment is not None and rng is not None:
-            inputs = self.augment(inputs, rng)
+            if has_target_maps(self):
+                inputs, labels = self.augment.with_masks(inputs, labels, rng)  # type: ignore[attr-defined]
+            else:
+                inputs = self.augment(inputs, rng)
         if self.prepare is not None:
             inputs = self.prepare(inputs)
-        return Batch(inputs, labels)
+        return Batch(inputs, as_in_a_batch(labels))
+
+
+def batches_in_order(examples: Examples, batch_size: int = 250) -> Iterator[Batch]:
+    """`ServerSet.batches`, once it is given the examples."""
+    return examples.in_order(batch_size)
+
+
+def as_in_a_batch(labels: Tensor) -> Tensor:
+    """Masks are stored as bytes, and a loss takes them as int64."""
+    return labels.long() if labels.ndim > 2 and labels.dtype is torch.uint8 else labels
 
 
 def with_labels_on(device: torch.device | None, examples: E) -> E:
@@ -107,8 +123,16 @@ def with_labels_on(device: torch.device | None, examples: E) -> E:
 
 
 def is_uniform(examples: Examples) -> bool:
-    """That the inputs of every batch are one tensor, with rows of one shape."""
+    """Whether the inputs of every batch are one tensor, with rows of one shape."""
     return isinstance(examples.inputs, Tensor) and examples.lengths is None
+
+
+def has_target_maps(examples: Examples) -> bool:
+    """Whether each target has a value for each pixel of its image, and so must move with it."""
+    images, labels = examples.inputs, examples.labels
+    if labels.ndim < 3 or not isinstance(images, Tensor):
+        return False
+    return images.ndim == 4 and labels.shape[-2:] == images.shape[-2:]
 
 
 def has_known_pipeline(examples: Examples) -> bool:
@@ -119,6 +143,7 @@ def has_known_pipeline(examples: Examples) -> bool:
     return (
         type(examples) is Examples
         and is_uniform(examples)
+        and examples.labels.ndim <= 2
         and type(examples.prepare) is Normalise
         and (examples.augment is None or type(examples.augment) in (Crop, CropFlip))
     )
@@ -129,15 +154,17 @@ def predict_by_batch(
 ) -> Tensor:
     """Every example's outputs, as its task condenses them."""
     task, lengths = examples.task, examples.lengths
-    if lengths is None or task.targets == "token":
+    if lengths is None or task.target_kind.follows_text:
         batches = examples.in_order(batch_size)
-        return torch.cat([task._condensed(predict(batch), batch.labels) for batch in batches])
+        return torch.cat([task.condense_outputs(predict(batch), batch.labels) for batch in batches])
     # Most of a batch of texts would be padding, so each goes in pieces of like length.
     rows, pieces = own_rows(examples), []
     for own in np.split(rows, range(batch_size, len(rows), batch_size)):
         order = np.argsort(lengths[own], kind="stable")
         alike = replace(examples, indices=own[order]).in_order(_TEXTS_AT_ONCE)
-        outputs = torch.cat([task._condensed(predict(batch), batch.labels) for batch in alike])
+        outputs = torch.cat(
+            [task.condense_outputs(predict(batch), batch.labels) for batch in alike]
+        )
         pieces.append(outputs[torch.from_numpy(np.argsort(order))])
     return torch.cat(pieces)
 
@@ -172,11 +199,6 @@ def counts_of_all_classes(examples: Examples) -> Tensor:
     counts = class_counts(examples)
     padded = functional.pad(counts, (0, class_count(examples) - len(counts)))
     return send(padded, examples.labels.device)
-
-
-def require_classes(examples: Examples, method: str) -> None:
-    if examples.task.targets != "class":
-        raise ValueError(f"{method} works class by class, and this task has no classes")
 
 
 def class_count(examples: Examples) -> int:

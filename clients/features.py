@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from clients.batch import Inputs
 from clients.examples import Examples
 from clients.outputs import logits_of
+from clients.promises import declares
 
 _HEAD = "_name_of_head"
 
@@ -36,7 +37,7 @@ def linear_head_of(model: nn.Module) -> tuple[str, nn.Linear]:
 def features_and_logits(model: Any, inputs: Inputs) -> tuple[Tensor, Tensor]:
     """By one pass. The features are what the head is given."""
     # Another's `features` may be a mere stage of its `forward`, as torchvision's are.
-    if vars(type(model)).get("_is_head_of_features"):
+    if declares(type(model), "is_head_of_features"):
         features = model.features(inputs)
         return features, model.head(features)
     given: list[Tensor] = []

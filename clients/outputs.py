@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from clients.batch import Inputs, tensors_in
 
 _CLASSES = "_classes_to_score"
+_AXES_OF_MAPS = 4  # N×classes×H×W
 
 
 def expect_classes(model: nn.Module, classes: int, axes: int = 2) -> None:
@@ -48,8 +49,10 @@ def likely_logits(model: nn.Module, output: Any) -> list[Tensor]:
     named, (classes, axes) = list(_tensors("", output)), vars(model).get(_CLASSES, (0, 2))
     if stated := [tensor for name, tensor in named if name == "logits"]:
         return stated
-    fitting = [t for _, t in named if t.ndim == axes and t.shape[-1] >= classes]
-    return [t for t in fitting if not classes or t.shape[-1] == min(f.shape[-1] for f in fitting)]
+    axis = 1 if axes == _AXES_OF_MAPS else -1
+    fitting = [t for _, t in named if t.ndim == axes and t.shape[axis] >= classes]
+    narrowest = min((t.shape[axis] for t in fitting), default=0)
+    return [t for t in fitting if not classes or t.shape[axis] == narrowest]
 
 
 def _tensors(name: Any, value: Any) -> Iterator[tuple[Any, Tensor]]:

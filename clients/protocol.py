@@ -28,7 +28,10 @@ FOR_SCORES = "for_scores/"  # begins the keys that the hooks see while a client 
 LOSS_SQUARE = "train_loss_square"  # in the config it asks for, and in the logs it is, the mean
 FROZEN = "frozen_sha256"
 TRANSFORM_STATE = "__transform__/"  # begins the names of what transforms keep in a client's state
+SETTINGS = "settings/"  # begins the names of a strategy's `client_settings` in the config
 _EXTRAS = "extra_names"
+_TIED_ONCE = "tied_once"  # in the config: the server can read a reply with `_REPEATED`
+_REPEATED = "repeated_arrays"  # the places of arrays that are left out, each with its original's
 _HAS_STATE = "has_state"
 _BFLOAT16 = "bfloat16_arrays"
 
@@ -79,8 +82,7 @@ class Instruction:
     config: dict[str, Scalar] = field(default_factory=dict)
 
     def to_flower(self) -> tuple[NDArrays, dict[str, Scalar]]:
-        arrays, notes = _to_arrays(self.tensors, self.extras)
-        return arrays, {**self.config, ROUND: self.round, **notes}
+        return _instruction_to_flower(self, {})
 
     @classmethod
     def from_flower(
@@ -119,9 +121,7 @@ class Update:
         )
 
     def to_flower(self) -> tuple[NDArrays, int, dict[str, Scalar]]:
-        arrays, notes = _to_arrays(self.tensors, self.extras)
-        own = {CLIENT_ID: self.client_id, _HAS_STATE: self.has_state}
-        return arrays, self.examples, {**self.logs, **notes, **own}
+        return _update_to_flower(self, {})
 
 
 @dataclass(frozen=True)
@@ -132,27 +132,60 @@ class Failure:
     reason: str
 
 
-def bytes_in(message: Instruction | Update) -> int:
-    return changing_bytes(message.tensors) + sum(t.nbytes for t in message.extras.values())
+def bytes_in(message: Instruction | Update, layout: Layout) -> int:
+    """The size of a message's tensors. Frozen ones do not travel, and tied ones travel once."""
+    return model_bytes(message.tensors, layout) + sum(t.nbytes for t in message.extras.values())
+
+
+def model_bytes(tensors: Tensors, layout: Layout) -> int:
+    moving = changing(tensors) if layout.copies else {}
+    repeated = sum(moving[name].nbytes for name in layout.copies if name in moving)
+    return changing_bytes(tensors) - repeated
 
 
 def to_messages(
-    assignments: Iterable[Assignment], whole: bool = True
+    assignments: Iterable[Assignment], for_sites: Layout | None = None
 ) -> Iterator[tuple[Parameters, dict[str, Scalar]]]:
     """Flower's form of each assignment. A shared instruction is serialised once.
 
-    Unless `whole`, the frozen tensors are only named, for a site that gets them by themselves.
+    Args:
+        assignments: What to send.
+        for_sites: The model's layout, if the messages go to our own sites. Those get the frozen
+            tensors by themselves, and a tied tensor under one of its names. Any other Flower
+            client expects one array for each name.
     """
     instruction = None
+    copies = for_sites.copies if for_sites else {}
     for assignment in assignments:
         if assignment.instruction is not instruction:
             instruction = assignment.instruction
-            frozen = None if whole else frozen_in(instruction.tensors)
+            frozen = frozen_in(instruction.tensors) if for_sites else None
             sent = changing(instruction.tensors) if frozen else instruction.tensors
-            arrays, config = replace(instruction, tensors=sent).to_flower()
-            config |= {FROZEN: frozen.sha256} if frozen else {}
+            arrays, config = _instruction_to_flower(replace(instruction, tensors=sent), copies)
+            if frozen:
+                config[FROZEN] = frozen.sha256
+            if copies:
+                config[_TIED_ONCE] = True
             parameters = common.ndarrays_to_parameters(arrays)
         yield parameters, {**config, STATE_VERSION: assignment.state_version}
+
+
+def reply_to_flower(
+    update: Update, layout: Layout, asked: Mapping[str, Scalar]
+) -> tuple[NDArrays, int, dict[str, Scalar]]:
+    """A client's reply to a message with that config, without what the server has already."""
+    held = layout.held or ()
+    sent = replace(update, tensors={n: t for n, t in update.tensors.items() if n not in held})
+    return _update_to_flower(sent, layout.copies if _TIED_ONCE in asked else {})
+
+
+def with_settings_restored(config: dict[str, Scalar]) -> dict[str, Scalar]:
+    """The config, with each of the strategy's settings under its plain name.
+
+    On the way, a key of the protocol may have had the same name as a setting.
+    """
+    own = {k.removeprefix(SETTINGS): v for k, v in config.items() if k.startswith(SETTINGS)}
+    return config | own if own else config
 
 
 def read_reply(client_id: int, result: FitRes, layout: Layout) -> Update | Failure:
@@ -183,7 +216,9 @@ def _require_as_large_as_stated(raw: bytes) -> None:
 
 def without_notes(config: Mapping[str, Scalar]) -> dict[str, Scalar]:
     """Without what describes a message's arrays."""
-    return {key: value for key, value in config.items() if key not in (_EXTRAS, _BFLOAT16)}
+    return {
+        key: value for key, value in config.items() if key not in (_EXTRAS, _BFLOAT16, _REPEATED)
+    }
 
 
 def without_transforms(state: Tensors) -> Tensors:
@@ -195,12 +230,7 @@ def without_transforms(state: Tensors) -> Tensors:
 
 def holding(layout: Layout, frozen: Frozen | None) -> Layout:
     """The layout by which to read messages that leave those tensors out."""
-    return replace(layout, _held=frozen)
-
-
-def as_sent(update: Update, layout: Layout) -> Update:
-    held = layout._held or ()
-    return replace(update, tensors={n: t for n, t in update.tensors.items() if n not in held})
+    return replace(layout, held=frozen)
 
 
 def to_arrays(*groups: Tensors) -> NDArrays:
@@ -209,12 +239,38 @@ def to_arrays(*groups: Tensors) -> NDArrays:
     return [(t.float() if t.dtype is torch.bfloat16 else t).numpy() for t in tensors]
 
 
-def _to_arrays(tensors: Tensors, extras: Tensors) -> tuple[NDArrays, dict[str, Scalar]]:
+def _instruction_to_flower(
+    instruction: Instruction, copies: Mapping[str, str]
+) -> tuple[NDArrays, dict[str, Scalar]]:
+    arrays, notes = _to_arrays(instruction.tensors, instruction.extras, copies)
+    return arrays, {**instruction.config, ROUND: instruction.round, **notes}
+
+
+def _update_to_flower(
+    update: Update, copies: Mapping[str, str]
+) -> tuple[NDArrays, int, dict[str, Scalar]]:
+    arrays, notes = _to_arrays(update.tensors, update.extras, copies)
+    own = {CLIENT_ID: update.client_id, _HAS_STATE: update.has_state}
+    return arrays, update.examples, {**update.logs, **notes, **own}
+
+
+def _to_arrays(
+    tensors: Tensors, extras: Tensors, copies: Mapping[str, str]
+) -> tuple[NDArrays, dict[str, Scalar]]:
     notes: dict[str, Scalar] = {_EXTRAS: json.dumps(list(extras))}
     each = enumerate([*tensors.values(), *extras.values()])
     if widened := [position for position, tensor in each if tensor.dtype is torch.bfloat16]:
         notes[_BFLOAT16] = json.dumps(widened)
-    return to_arrays(tensors, extras), notes
+    # A strategy that adds noise name by name has parted the two, and then both must travel.
+    repeated = [
+        name
+        for name in tensors
+        if copies.get(name) in tensors and torch.equal(tensors[name], tensors[copies[name]])
+    ]
+    if repeated:
+        place = list(tensors).index
+        notes[_REPEATED] = json.dumps([(place(name), place(copies[name])) for name in repeated])
+    return to_arrays({n: t for n, t in tensors.items() if n not in repeated}, extras), notes
 
 
 def _from_arrays(
@@ -222,14 +278,19 @@ def _from_arrays(
 ) -> tuple[Tensors, Tensors]:
     """It takes its own keys out of `notes`."""
     extras, widened = (json.loads(str(notes.pop(key, "[]"))) for key in (_EXTRAS, _BFLOAT16))
-    shared = [name for name in layout.shared if name not in (layout._held or ())]
-    if len(arrays) != len(shared) + len(extras):
-        raise ValueError(f"{len(arrays)} arrays where {len(shared) + len(extras)} were expected")
+    repeated = json.loads(str(notes.pop(_REPEATED, "[]")))
+    shared = [name for name in layout.shared if name not in (layout.held or ())]
+    if len(arrays) != (expected := len(shared) + len(extras) - len(repeated)):
+        raise ValueError(f"{len(arrays)} arrays where {expected} were expected")
     tensors = [torch.as_tensor(array) for array in arrays]
+    for position, original in repeated:
+        if layout.copies.get(shared[position]) != shared[original]:
+            raise ValueError(f"{shared[position]} is missing")
+        tensors.insert(position, tensors[original].clone())
     for position in widened:
         tensors[position] = tensors[position].bfloat16()
     named = dict(zip(shared, tensors, strict=False))
     return (
-        pack(named, layout, layout._held) if layout._held else named,
+        pack(named, layout, layout.held) if layout.held else named,
         dict(zip(map(str, extras), tensors[len(shared) :], strict=True)),
     )

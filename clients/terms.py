@@ -6,13 +6,15 @@ The server names its terms in each instruction, so the ordinary client computes 
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
-from typing import ClassVar
+from functools import cache
+from typing import Any, ClassVar
 
 from flwr.common import Scalar
 from torch import Tensor
 
 from clients.batch import Batch
 from clients.context import Backward, Context
+from clients.protocol import SETTINGS
 
 _KEY = "loss_terms"
 
@@ -25,9 +27,9 @@ class Term:
     needs_classes: ClassVar[bool] = False
     needs_features: ClassVar[bool] = False
     stackable: ClassVar[bool] = False
-    """That its hooks take a leading axis of clients, and use no frozen copy."""
+    """Whether its hooks take a leading axis of clients, and use no frozen copy."""
     per_example: ClassVar[bool] = False
-    """That an example's gradient depends on no other example, as DP-SGD needs."""
+    """Whether an example's gradient depends on no other example, as DP-SGD needs."""
 
     def before_training(self, ctx: Context) -> None:
         """The model holds the global weights."""
@@ -45,6 +47,27 @@ class Term:
     def backward(self, ctx: Context, batch: Batch, backward: Backward) -> Tensor:
         """Stands in for `backward(batch)`, and may move the weights meanwhile."""
         return backward(batch)
+
+    def add_gradient(self, ctx: Context) -> None:
+        """Add the term's own gradient to `ctx.gradients()`, in place and before any clipping."""
+
+
+def gradient_terms(ctx: Context) -> list[Term]:
+    """The terms that have an `add_gradient` hook.
+
+    A plain `mu` in the config is short for the term fedprox. That is how a strategy's `mu` travels,
+    and it lets any Flower strategy ask for FedProx. A `mu` among a strategy's own
+    `client_settings` means whatever that strategy wants it to mean.
+    """
+    terms = [term for term in ctx.terms if type(term).add_gradient is not Term.add_gradient]
+    if ctx.config.get("mu") and f"{SETTINGS}mu" not in ctx.config:
+        terms.append(_term_named("fedprox")(mu=ctx.config["mu"]))
+    return terms
+
+
+@cache
+def _term_named(name: str) -> Any:
+    return next(kind for kind in known_terms() if _name(kind) == name)
 
 
 def known_terms(base: type[Term] = Term) -> Iterator[type[Term]]:

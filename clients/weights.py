@@ -26,10 +26,12 @@ class Layout:
     """The role of each `state_dict` entry of a model, in order."""
 
     roles: dict[str, Role]
-    _held: Frozen | None = field(default=None, compare=False, repr=False)
+    held: Frozen | None = field(default=None, compare=False, repr=False)
     """What both ends of a connection have, and so leave out of Flower's arrays."""
     twins: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
     """The further names of tensors that have several. A length must not count those."""
+    copies: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+    """Each of those twins that is an exact copy, with its first name. It need not travel."""
 
     @classmethod
     def of(
@@ -47,7 +49,8 @@ class Layout:
                 role = Role.TRAINABLE if learning else Role.BUFFER
             roles |= dict.fromkeys(names, role)
         twins = frozenset(name for names in groups for name in names[1:])
-        return cls({name: roles[name] for name in entries}, twins=twins)
+        copies = copies_among(entries)
+        return cls({name: roles[name] for name in entries}, twins=twins, copies=copies)
 
     def names(self, *roles: Role) -> list[str]:
         return [name for name, role in self.roles.items() if role in roles]
@@ -72,6 +75,17 @@ def aliases(entries: Tensors) -> Iterable[list[str]]:
     for name, tensor in entries.items():
         names.setdefault((tensor.numel() and tensor.data_ptr()) or -id(tensor), []).append(name)
     return names.values()
+
+
+def copies_among(entries: Tensors) -> dict[str, str]:
+    """Each further name of a tensor, with its first name. A transpose is no copy."""
+    return {
+        name: first
+        for first, *others in aliases(entries)
+        for name in others
+        if (entries[name].shape, entries[name].stride())
+        == (entries[first].shape, entries[first].stride())
+    }
 
 
 def pack(tensors: Mapping[str, Tensor], layout: Layout, frozen: Frozen | None = None) -> Vector:

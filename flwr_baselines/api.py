@@ -11,6 +11,7 @@ from flwr_baselines.errors import InputError, RunError
 from flwr_baselines.host.shadowing import require_own_packages
 from flwr_baselines.storage.folder import RunFolder
 from flwr_baselines.sweeps.plan import read_plan
+from flwr_baselines.training.launch import simulate
 from flwr_baselines.training.request import Location, Request, require_continuable
 
 
@@ -33,7 +34,7 @@ def run(
     Raises `InputError` before any training, or `RunError` if the run cannot go on.
     """
     checked = load_config(config, overrides)
-    return Request.of(checked, out, resume, allow_changed_code, progress, on_round).simulate()
+    return simulate(Request.of(checked, out, resume, allow_changed_code, progress, on_round))
 
 
 def resume(
@@ -45,7 +46,7 @@ def resume(
 ) -> dict[str, Any]:
     """Continue a run from its newest checkpoint, and return its summary."""
     config = load_config(RunFolder(folder).config(), overrides)
-    return Request.of(config, folder, True, allow_changed_code, progress).simulate()
+    return simulate(Request.of(config, folder, True, allow_changed_code, progress))
 
 
 def evaluate(folder: Location, *, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:

@@ -15,6 +15,7 @@ METHODS = {
     name: f"strategies.methods.{name}:METHOD" for name in " ".join(METHODS_BY_KIND.values()).split()
 }
 TERMS = {
+    "fedprox": "clients:Proximal",
     "fedsam": "clients:Sharpness",
     "fedlc": "clients:Calibration",
     "fedrs": "clients:Restriction",
@@ -43,8 +44,11 @@ IMAGE_MODELS = {
     "vit": "flwr_baselines.models.transformers:vit",
     "swin": "flwr_baselines.models.transformers:swin",
 }
+# These give an output for each pixel.
+PIXEL_MODELS = {"unet": "flwr_baselines.models.unet:unet"}
 MODELS = {
     **IMAGE_MODELS,
+    **PIXEL_MODELS,
     "linear": "flwr_baselines.models.vectors:linear",
     "mlp": "flwr_baselines.models.vectors:mlp",
     "lstm": "flwr_baselines.models.lstm:lstm",
@@ -55,6 +59,7 @@ TASKS = {
     "multilabel": "clients:Multilabel",
     "regression": "clients:Regression",
     "next_token": "clients:NextToken",
+    "segmentation": "clients:Segmentation",
 }
 
 DATASETS = {

@@ -56,6 +56,8 @@ class _SeededManager(SimpleClientManager):
 class FlowerAdapter(TensorStrategy):
     """For `flwr.server.strategy`."""
 
+    only_reads_updates = True
+
     def __init__(self, model: nn.Module, inner: Any, **options: Any) -> None:
         super().__init__(model, **options)
         self.inner = inner

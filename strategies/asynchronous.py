@@ -8,10 +8,9 @@ from numpy.typing import NDArray
 from pydantic import Field
 from torch import nn
 
-from clients.protocol import Tensors, Update
+from clients.protocol import Tensors
 from strategies.composed import ComposedStrategy
 from strategies.method import NonNegative
-from strategies.screening import find_misfit
 
 Concurrency = Annotated[
     int, Field(ge=1, le=10**7, description="Clients in flight. By default, clients_per_round.")
@@ -34,6 +33,7 @@ class AsyncStrategy(ComposedStrategy):
     ) -> None:
         super().__init__(model, **options)
         self.concurrency, self.exponent = concurrency or self.clients_per_round, exponent
+        self._started_in: dict[int, int] = {}
         if self.concurrency > self.clients:
             raise ValueError(
                 f"a concurrency of {concurrency} is more than the {self.clients} clients"
@@ -48,13 +48,19 @@ class AsyncStrategy(ComposedStrategy):
     def discounted(self, trained: Tensors, start: Tensors, staleness: int) -> Tensors:
         """What stands in for a model that was trained from `start`, that many steps ago."""
 
-    def _has_the_models_form(self, update: Update) -> bool:
-        return find_misfit(update, self.weights, {}) is None
-
-    def _draw_free(
+    def draw_among_free(
         self, server_round: int, count: int, rng: np.random.Generator, free: NDArray[np.bool_]
     ) -> list[int]:
-        self.sampler.available_clients = free
-        drawn = [k for k in dict.fromkeys(self._sample(server_round, count, rng)) if free[k]]
-        self.draws[drawn] += 1
-        return drawn
+        """Up to `count` clients to start now, from those who are not at work."""
+        self.sampler.restrict_to(free)
+        drawn = self.draw_from_sampler(server_round, count, rng)
+        starting = [client_id for client_id in dict.fromkeys(drawn) if free[client_id]]
+        self.draws[starting] += 1
+        return starting
+
+    def take_arrivals(self, rounds: dict[int, int]) -> None:
+        """Make those clients the cohort. Each comes with the round in which it has started."""
+        self.cohort, self._started_in = list(rounds), rounds
+
+    def round_trained_in(self, client_id: int, server_round: int) -> int:
+        return self._started_in.get(client_id, server_round)

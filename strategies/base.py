@@ -2,7 +2,7 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, ClassVar, TypeVar
@@ -17,16 +17,20 @@ from numpy.typing import NDArray
 from torch import nn
 
 from clients import protocol
+from clients.promises import first_unpromised
 from clients.protocol import Assignment, Failure, Instruction, Tensors, Update
-from clients.vector import Vector, frozen_in
+from clients.vector import Frozen, Vector, frozen_in
 from clients.weights import Layout, pack_apart
+from strategies.connection import Ask, Connection, Poll, PrivateParts
 from strategies.handshake import meet_clients
-from strategies.parts import Filter, Weighting
+from strategies.parts import Filter, ServerSet, Weighting
 from strategies.screening import find_fault
 
 _log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+_SEE_UPDATES = ("aggregate", "combine", "observe", "find_fault", "select", "average", "weight")
 
 
 @dataclass
@@ -60,10 +64,14 @@ class TensorStrategy(Strategy):
     remembered: ClassVar[tuple[str, ...]] = ()
     """Further attributes that cross rounds, and so belong in a checkpoint."""
     polls: ClassVar[bool] = False
-    """That it calls `poll_losses` or `ask_clients`, which privacy does not cover."""
+    """Whether it calls `poll_losses` or `ask_clients`, which privacy does not cover."""
     sends_several_models: ClassVar[bool] = False
-    _trained_in: Mapping[int, int] = {}
-    """The round of each client that began in an earlier one than this."""
+    only_reads_updates: ClassVar[bool] = True
+    """Whether its hooks never write to an update's tensors. A subclass, a filter or a weighting
+    may state it again, which spares a copy of the frozen tensors for each update."""
+    server_set: ServerSet | None = None
+    """The server's own examples, if the partition gives it any."""
+    _connection: Connection | None = None
 
     def __init__(
         self,
@@ -73,7 +81,10 @@ class TensorStrategy(Strategy):
         clients_per_round: int | None = None,
         seed: int = 0,
         layout: Layout | None = None,
+        private_parts: PrivateParts | None = None,
     ) -> None:
+        self.private_parts = private_parts
+        """The sampler and the weighting of client-level privacy, if the run has that."""
         self.clients = clients
         self.clients_per_round = clients if clients_per_round is None else clients_per_round
         if not 0 < self.clients_per_round <= clients:
@@ -89,8 +100,8 @@ class TensorStrategy(Strategy):
         """For each client, the last round from which it has state that the server accepted."""
         self.proxies: list[ClientProxy] = []
         """Flower's handle on each client, by id."""
-        self.poller: Callable[[list[Assignment]], dict[int, float]] = self._poll_proxies
-        self._asker: Callable[[list[Assignment]], Iterable[Update | Failure]] = self._ask_proxies
+        self.poller: Poll = self._poll_proxies
+        self._asker: Ask = self._ask_proxies
 
     def start(self, sizes: Sequence[int] | None) -> None:
         """Take note of each client's number of training examples, where they are known."""
@@ -164,12 +175,12 @@ class TensorStrategy(Strategy):
     def aggregate(self, server_round: int, replies: Iterable[Update | Failure]) -> RoundReport:
         """Advance `weights` by replies that come in id order. With no sound one, they stay."""
         report = RoundReport()
-        updates = self._screen(server_round, replies, report)
-        if frozen_in(self.weights) and self._has_own_code():  # It may write to an update's tensors.
+        updates = self.screen_replies(server_round, replies, report)
+        if frozen_in(self.weights) and self._may_write_to_updates():
             updates = (replace(each, tensors=Vector.of(each.tensors)) for each in updates)
-        return self._advance(server_round, updates, self.combine, report)
+        return self.take_server_step(server_round, updates, self.combine, report)
 
-    def _advance(
+    def take_server_step(
         self,
         server_round: int,
         updates: Iterator[T],
@@ -178,26 +189,31 @@ class TensorStrategy(Strategy):
     ) -> RoundReport:
         """The server's step, from screened updates that come singly or in stacks."""
         frozen = frozen_in(self.weights)
+        writes_before = _writes_to(frozen)
         if (first := next(updates, None)) is not None:
             self.weights = combine(server_round, chain([first], updates), report)
-        elif self._steps_alone():
+        elif self.steps_without_updates():
             self.weights = combine(server_round, updates, report)
         self.end_of_round(server_round, report)
-        if frozen and not frozen_in(self.weights):
+        if _writes_to(frozen) != writes_before:  # The clients go by whether it is the same object.
+            self.weights = pack_apart(dict(self.weights), self.layout)
+        elif frozen and not frozen_in(self.weights):
             self.weights = pack_apart(self.weights, self.layout, frozen)
         return report
 
-    def _steps_alone(self) -> bool:
-        """That a round without any sound update moves the weights too."""
+    def steps_without_updates(self) -> bool:
+        """Whether the server still takes a step in a round where no client answers."""
         return False
 
-    def _has_own_code(self) -> bool:
+    def _may_write_to_updates(self) -> bool:
         parts = (part for part in vars(self).values() if isinstance(part, Filter | Weighting))
-        return not all(type(each).__module__.startswith("strategies.") for each in (self, *parts))
+        kinds = map(type, (self, *parts))
+        return any(first_unpromised(kind, _SEE_UPDATES, "only_reads_updates") for kind in kinds)
 
-    def _screen(
+    def screen_replies(
         self, server_round: int, replies: Iterable[Update | Failure], report: RoundReport
     ) -> Iterator[Update]:
+        """The sound updates. The report gets who has answered, and why the others are left out."""
         for reply in replies:
             client_id = reply.client_id
             if isinstance(reply, Failure):
@@ -206,7 +222,7 @@ class TensorStrategy(Strategy):
                 report.failed.append(Failure(client_id, fault))
             else:
                 report.answered.append(client_id)
-                version = self._trained_in.get(client_id, server_round)
+                version = self.round_trained_in(client_id, server_round)
                 self.state_versions[client_id] = version if reply.has_state else 0
                 for name, value in reply.logs.items():
                     report.log(name, value, reply.examples)
@@ -225,6 +241,45 @@ class TensorStrategy(Strategy):
         self.state_versions = state["state_versions"]
         for name, value in state.get("remembered", {}).items():
             setattr(self, name, value)
+
+    # What a run's loop calls
+
+    def start_with(self, connection: Connection) -> None:
+        """`start`, with the run's way to reach the clients."""
+        self._connection, self.proxies = connection, connection.proxies
+        self.poller, self._asker = connection.poll, connection.ask
+        if self.server_set is None:
+            self.server_set = connection.server_set
+        self.start(connection.sizes)
+        if connection.clients_count_for_themselves:
+            self.sizes = None
+
+    def use_private_parts(self, parts: PrivateParts) -> None:
+        """For a subclass whose constructor does not pass `private_parts` on."""
+        self.private_parts = parts
+
+    def plan_among(
+        self, server_round: int, available: NDArray[np.bool_] | None, count: int
+    ) -> list[Assignment]:
+        """`plan` under a clock. A strategy that draws in its own way ignores both limits."""
+        return self.plan(server_round)
+
+    def adopt_weights(self, weights: Tensors) -> None:
+        """From a checkpoint, or as the clients will decode them."""
+        self.weights = weights
+
+    def adopt_state_versions(self, versions: NDArray[np.int64]) -> None:
+        """From a checkpoint, ahead of the rest of its state."""
+        self.state_versions = versions.copy()
+
+    @property
+    def simulated_round_seconds(self) -> NDArray[np.float64] | None:
+        """Each client's time for a round, if the run has a clock."""
+        return self._connection.round_seconds if self._connection else None
+
+    def round_trained_in(self, client_id: int, server_round: int) -> int:
+        """The round whose model a client that answers now has started from."""
+        return server_round
 
     # Flower's interface
 
@@ -289,3 +344,8 @@ class TensorStrategy(Strategy):
     ) -> tuple[float, dict[str, Scalar]] | None:
         """Override this to score the model on the server under Flower's own loop."""
         return None
+
+
+def _writes_to(frozen: Frozen | None) -> list[int]:
+    """torch counts the in-place operations on each tensor."""
+    return [flat._version for _, flat in frozen.parts] if frozen else []

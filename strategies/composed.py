@@ -12,12 +12,23 @@ from numpy.typing import NDArray
 from pydantic import Field
 from torch import nn
 
+from clients.compatibility.table import conflict_of
+from clients.compatibility.traits import Trait
 from clients.methods.fedprox import Proximal
-from clients.protocol import LOSS_SQUARE, Assignment, Instruction, Tensors, Update, generator
+from clients.protocol import (
+    LOSS_SQUARE,
+    SETTINGS,
+    Assignment,
+    Instruction,
+    Tensors,
+    Update,
+    generator,
+)
 from clients.terms import Term, as_config
 from clients.vector import as_vector, copy_into, pairs
 from clients.weights import Role, pack
 from strategies.base import RoundReport, TensorStrategy
+from strategies.connection import Connection
 from strategies.method import NonNegative
 from strategies.parts import (
     Federation,
@@ -36,10 +47,12 @@ class ComposedStrategy(TensorStrategy):
     """Each part is a name or an object."""
 
     briefs_for_scores: ClassVar[bool] = False
-    """That `extras` and `client_settings` also go to a client whose own model is scored."""
+    """Whether `extras` and `client_settings` also go to a client whose own model is scored."""
     _to_draw: int | None = None
     """Under over-selection."""
-    _terms: tuple[Term, ...] = ()
+    loss_terms: tuple[Term, ...] = ()
+    """What `add_term` has added."""
+    only_reads_updates = True
 
     def __init__(
         self,
@@ -64,16 +77,12 @@ class ComposedStrategy(TensorStrategy):
         self.draws = np.zeros(self.clients, np.int64)
         self.rewards = np.zeros(self.clients, np.int64)
         if self.sampler.needs_rewards and self.filter is None:
-            raise ValueError(
-                "a bandit sampler learns from which clients the filter keeps, so without a "
-                "filter it has no reward; add the filter loss or accuracy"
-            )
+            conflict = conflict_of(Trait.NEEDS_REWARDS, Trait.NO_FILTER)
+            raise ValueError(conflict.explain("a bandit sampler", "this strategy"))
         if self.sampler.draws_by_size and self.weighting.weighs_by_size:
-            raise ValueError(
-                "the sampler draws clients by their size and the weighting weighs them by it, "
-                "so size would count twice; use the weighting equal or the sampler uniform"
-            )
-        if self.clients_per_round < (least := self.weighting._least_cohort):
+            conflict = conflict_of(Trait.DRAWS_BY_SIZE, Trait.WEIGHS_BY_SIZE)
+            raise ValueError(conflict.explain("the sampler", "the weighting"))
+        if self.clients_per_round < (least := self.weighting.smallest_cohort):
             raise ValueError(f"this weighting needs a clients_per_round of at least {least}")
         if self.clients_per_round > (most := self.sampler.largest_cohort or self.clients):
             raise ValueError(f"this sampler draws at most {most}, less than clients_per_round")
@@ -82,9 +91,9 @@ class ComposedStrategy(TensorStrategy):
 
     def add_term(self, term: Term) -> None:
         """To the clients' objective."""
-        if type(term) in map(type, self._terms):
+        if type(term) in map(type, self.loss_terms) or (isinstance(term, Proximal) and self.mu):
             raise ValueError(f"it has the term {term.name or type(term).__name__} already")
-        self._terms = (*self._terms, term)
+        self.loss_terms = (*self.loss_terms, term)
 
     # Hooks
 
@@ -94,8 +103,7 @@ class ComposedStrategy(TensorStrategy):
 
     def client_config(self, server_round: int) -> dict[str, Scalar]:
         """Plain values for the cohort. They reach its clients as `ctx.config`."""
-        own = self.client_settings(server_round)
-        return asdict(Proximal(self.mu)) | ({} if own is None else asdict(own))
+        return {"mu": self.mu} | self._settings_as_config(server_round)
 
     def client_settings(self, server_round: int) -> Any:
         """The same, typed: a dataclass, which a client reads by `ctx.config_as`."""
@@ -107,20 +115,45 @@ class ComposedStrategy(TensorStrategy):
 
     def start(self, sizes: Sequence[int] | None) -> None:
         super().start(sizes)
+        if self.private_parts is not None:
+            self.sampler, self.weighting = self.private_parts.sampler, self.private_parts.weighting
         known = np.zeros(self.clients, np.int64) if self.sizes is None else self.sizes
         if self.filter is not None and self.filter.needs_server_set and self.server_set is None:
             raise ValueError("the filter needs a server_set to score the models on")
+        federation = Federation(
+            sizes=known,
+            seed=self.seed,
+            layout=self.layout,
+            server_set=self.server_set,
+            poll_losses=self.poll_losses,
+            round_seconds=self.simulated_round_seconds,
+        )
         for part in self._parts().values():
-            part.start(Federation(known, self.seed, self.layout, self.server_set, self.poll_losses))
+            part.start(federation)
+
+    def start_with(self, connection: Connection) -> None:
+        if self.filter is not None and self.filter.needs_server_set:
+            self.server_set = connection.server_set or self.server_set
+        super().start_with(connection)
+
+    def plan_among(
+        self, server_round: int, available: NDArray[np.bool_] | None, count: int
+    ) -> list[Assignment]:
+        self.sampler.restrict_to(available)
+        self._to_draw = count
+        return self.plan(server_round)
 
     def plan(self, server_round: int) -> list[Assignment]:
         rng = generator(self.seed, "cohort", server_round)
-        self.cohort = self._sample(server_round, self._to_draw or self.clients_per_round, rng)
+        count = self._to_draw or self.clients_per_round
+        self.cohort = self.draw_from_sampler(server_round, count, rng)
         np.add.at(self.draws, np.array(self.cohort, int), 1)
-        instruction = self._instruction(server_round)
+        instruction = self.cohort_instruction(server_round)
         return [self.assign(client_id, instruction) for client_id in dict.fromkeys(self.cohort)]
 
-    def _sample(self, server_round: int, count: int, rng: np.random.Generator) -> list[int]:
+    def draw_from_sampler(
+        self, server_round: int, count: int, rng: np.random.Generator
+    ) -> list[int]:
         drawn = sorted(
             int(client_id) for client_id in self.sampler.sample(server_round, count, rng)
         )
@@ -128,17 +161,31 @@ class ComposedStrategy(TensorStrategy):
             raise ValueError(f"the sampler drew {drawn} from {self.clients} clients")
         return drawn
 
-    def _instruction(self, server_round: int) -> Instruction:
-        config = self.client_config(server_round) | as_config(self._terms)
-        if self.sampler._reads_losses:
-            config = config | {LOSS_SQUARE: True}
+    def cohort_instruction(self, server_round: int) -> Instruction:
+        """What every client that starts in this round gets."""
+        config, terms = dict(self.client_config(server_round)), self.loss_terms
+        # A subclass's `client_config` may have changed a setting, under its plain name.
+        for key in [key for key in config if key.startswith(SETTINGS)]:
+            del config[key]
+            if (name := key.removeprefix(SETTINGS)) in config:
+                config[key] = config[name]
+        if self.mu and f"{SETTINGS}mu" in config:  # The plain name is taken by a setting.
+            terms = (*terms, Proximal(self.mu))
+        config |= as_config(terms)
+        if self.sampler.needs_losses:
+            config[LOSS_SQUARE] = True
         return Instruction(server_round, self.weights, self.extras(), config)
+
+    def _settings_as_config(self, server_round: int) -> dict[str, Scalar]:
+        """Each field under its plain name, and in a namespace where no other key can meet it."""
+        settings = self.client_settings(server_round)
+        plain = {} if settings is None else asdict(settings)
+        return plain | {SETTINGS + name: value for name, value in plain.items()}
 
     def instruct_for_scores(self, server_round: int, model: Tensors) -> list[Instruction]:
         if not self.briefs_for_scores:
             return super().instruct_for_scores(server_round, model)
-        own = self.client_settings(server_round)
-        config = {} if own is None else asdict(own)
+        config = self._settings_as_config(server_round)
         return [Instruction(server_round, model, self.extras(), config)] * self.clients
 
     def combine(self, server_round: int, updates: Iterator[Update], report: RoundReport) -> Tensors:
@@ -147,9 +194,9 @@ class ComposedStrategy(TensorStrategy):
         def mean(floats: Tensors, largest: Tensors) -> Tensors:
             return self.weighting.average(self._counted(kept, largest), floats)
 
-        return self._stepped(mean, report)
+        return self.weights_from_mean(mean, report)
 
-    def _stepped(
+    def weights_from_mean(
         self, mean_of: Callable[[Tensors, Tensors], Tensors], report: RoundReport
     ) -> Tensors:
         """The next weights. `mean_of(floats, largest)` averages the cohort's float tensors, and
@@ -158,10 +205,10 @@ class ComposedStrategy(TensorStrategy):
         changing = self.layout.names(Role.TRAINABLE, Role.BUFFER)
         floats = old.only(old.inexact_names().intersection(changing))
         new = old.map(torch.clone)
-        counters = [] if self.weighting._private else [n for n in changing if n not in floats]
+        counters = [] if self.weighting.adds_noise else [n for n in changing if n not in floats]
         mean = mean_of(floats, new.only(counters))
-        if self.weighting._kept is not None:
-            report.kept = sorted(set(self.weighting._kept))
+        if self.weighting.kept_clients is not None:
+            report.kept = sorted(set(self.weighting.kept_clients))
         average = new.only(floats)
         for rounded, exact in pairs(average, mean):
             rounded.copy_(exact)
@@ -173,14 +220,14 @@ class ComposedStrategy(TensorStrategy):
             copy_into(new, stepped)
         return new
 
-    def _steps_alone(self) -> bool:
-        return self.weighting._private
+    def steps_without_updates(self) -> bool:
+        return self.weighting.adds_noise
 
     def _observed(self, updates: Iterable[Update]) -> Iterator[Update]:
         for update in updates:
             self.observe(update)
-            if self.sampler._reads_losses:
-                self.sampler._learn(update)
+            if self.sampler.needs_losses:
+                self.sampler.observe(update)
             yield update
 
     def _filtered(self, updates: Iterable[Update], report: RoundReport) -> Iterable[Update]:
@@ -224,5 +271,10 @@ class ComposedStrategy(TensorStrategy):
             part.load_state_dict(state[kind])
 
     def _parts(self) -> dict[str, Part]:
-        kinds = ("sampler", "filter", "weighting", "optimizer")
-        return {kind: part for kind in kinds if (part := getattr(self, kind)) is not None}
+        parts = {
+            "sampler": self.sampler,
+            "filter": self.filter,
+            "weighting": self.weighting,
+            "optimizer": self.optimizer,
+        }
+        return {kind: part for kind, part in parts.items() if part is not None}

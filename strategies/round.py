@@ -1,180 +1,88 @@
-"""A strategy's round with the transforms and the clock around it, if there are any.
+"""One round of federated learning, from top to bottom. Every runtime runs this function.
 
-plan:    draw → encode down → who answers when → count ε
-absorb:  decode → discount what is stale → the strategy → compress its step
+The replies are a stream: each update passes all of its stages before the next one is read.
 """
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from itertools import islice
-from typing import Any, NoReturn
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, Protocol
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
-
-from clients.engine import streams
-from clients.protocol import Assignment, Failure, Tensors, Update
-from clients.transforms.codec import nbytes
-from clients.transforms.noise import NoiseSource
-from clients.transforms.uplink import Uplink
-from clients.update_stack import StackReply, UpdateStack
-from clients.vector import Vector, changing, float_sums
-from strategies.base import RoundReport, TensorStrategy
-from strategies.composed import ComposedStrategy
-from strategies.parts import Federation, Part
-from strategies.stacked import aggregate_stacks, takes_stacks
-from strategies.timing.schedule import Plan, Replies, Schedule
-from strategies.transforms.downlink import Downlink
-from strategies.transforms.ledger import ExampleLedger, Ledger
-
-_KEY = "__transforms__"
-_GROUP_BYTES = 2**30
-
-Withheld = dict[int, tuple[dict[str, float], int]]
-"""By client: the logs that the strategy has not been shown, and the number of examples."""
+from clients.protocol import Assignment
+from strategies.base import RoundReport
+from strategies.server import Server
+from strategies.stacked import aggregate_stacks
+from strategies.timing.schedule import Arrivals
+from strategies.transforms.withheld_logs import WithheldLogs
 
 
-class Chain:
-    def __init__(
-        self,
-        strategy: TensorStrategy,
-        schedule: Schedule,
-        uplink: Uplink | None,
-        downlink: Downlink | None,
-        ledger: Ledger | None,
-        noise_source: NoiseSource,
-    ) -> None:
-        self.strategy, self.schedule, self.noise_source = strategy, schedule, noise_source
-        self.uplink, self.downlink, self.ledger = uplink, downlink, ledger
+class Clients(Protocol):
+    """The clients as a round sees them, wherever they run."""
 
-    def start(self, sizes: Sequence[int] | None) -> None:
-        strategy = self.strategy
-        if self.ledger is not None:
-            strategy.poller = strategy._asker = _refuse_poll
-        known = np.zeros(strategy.clients, np.int64) if sizes is None else np.array(sizes, np.int64)
-        self.schedule.prepare(known)
-        strategy.start(sizes)
-        for part in self._parts().values():
-            part.start(Federation(known, strategy.seed, strategy.layout))
+    def can_stack(self, assignments: Sequence[Assignment]) -> bool:
+        """Whether many of these clients could answer in one `UpdateStack`."""
 
-    def plan(self, server_round: int) -> Plan:
-        spent: dict[str, Any] = {}
+    def train(self, assignments: Sequence[Assignment], in_stacks: bool) -> Iterator[Any]:
+        """Their replies in id order, after their own transforms and compression."""
 
-        def encode(sent: list[Assignment]) -> list[Assignment]:
-            return self.downlink.shorten(sent, self.strategy.weights) if self.downlink else sent
-
-        def hand_over(due: list[Assignment]) -> list[Assignment]:
-            if self.ledger is None:
-                return due
-            spent.update(self.ledger.enter(server_round, [each.client_id for each in due]))
-            return self.ledger.instruct(due)
-
-        plan = self.schedule.plan(server_round, encode, hand_over)
-        return replace(plan, noted=plan.noted | spent)
-
-    def absorb(self, server_round: int, due: Sequence[Assignment], replies: Replies) -> RoundReport:
-        strategy, old = self.strategy, self.strategy.weights
-        withheld: Withheld = {}
-        given = replies
-        if self.uplink is not None:
-            replies = _decoded(self.uplink, due, replies)
-        if (replies := self.schedule.absorb(server_round, due, replies)) is not given:
-            replies = _checked_together(strategy, iter(replies))
-        if self.ledger is not None:
-            replies = _without_logs(replies, withheld)
-        return self._concluded(
-            server_round, strategy.aggregate(server_round, replies), old, withheld
-        )
-
-    @property
-    def takes_stacks(self) -> bool:
-        """Whether nothing here or in the strategy has to see single updates."""
-        return self.uplink is None and takes_stacks(self.strategy)
-
-    def absorb_stacks(self, server_round: int, replies: Iterable[StackReply]) -> RoundReport:
-        """`absorb` for a chain that `takes_stacks`."""
-        strategy, old = self.strategy, self.strategy.weights
-        assert isinstance(strategy, ComposedStrategy)
-        withheld: Withheld = {}
-        if self.ledger is not None:
-            replies = _without_logs(replies, withheld)
-        report = aggregate_stacks(strategy, server_round, replies)
-        return self._concluded(server_round, report, old, withheld)
-
-    def _concluded(
-        self, server_round: int, report: RoundReport, old: Tensors, withheld: Withheld
-    ) -> RoundReport:
-        strategy = self.strategy
-        self.schedule.conclude(report)
-        for logs, examples in (withheld[k] for k in report.answered if k in withheld):
-            for name, value in logs.items():
-                report.log(name, value, examples)
-        if self.downlink is not None:
-            new = strategy.weights
-            strategy.weights = self.downlink.step(server_round, old, new, report.answered)
-        return report
-
-    def client_records(self) -> dict[str, NDArray[Any]]:
-        records, everyone = dict(self.strategy.client_records()), range(self.strategy.clients)
-        if self.uplink is not None and (attackers := self.uplink.attackers):
-            records["attacker"] = np.array([client_id in attackers for client_id in everyone])
-        if isinstance(self.ledger, ExampleLedger):
-            records["epsilon"] = np.array(list(map(self.ledger.spent_by, everyone)))
-        return records
-
-    def state_dict(self) -> dict[str, Any]:
-        own = {kind: part.state_dict() for kind, part in self._parts().items()}
-        return self.strategy.state_dict() | ({_KEY: own} if own else {})
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.strategy.load_state_dict({key: state[key] for key in state if key != _KEY})
-        for kind, part in self._parts().items():
-            part.load_state_dict(state[_KEY][kind])
-
-    def _parts(self) -> dict[str, Part]:
-        kinds = ("downlink", "ledger", *["schedule"] * bool(self.schedule.devices))
-        return {kind: part for kind in kinds if (part := getattr(self, kind)) is not None}
+    def receive(self, replies: Iterable[Any]) -> Iterator[Any]:
+        """The same replies, counted as they cross the wire."""
 
 
-def _refuse_poll(asked: list[Assignment]) -> NoReturn:
-    raise ValueError("privacy does not cover the clients' losses, so no strategy may poll them")
+@dataclass(frozen=True)
+class Outcome:
+    report: RoundReport
+    arrivals: Arrivals
+    privacy: dict[str, Any]
+    """The ε that is spent so far, for the round's line of metrics."""
+    bytes_down: int
+    """Also to clients that do not answer in this round."""
 
 
-def _decoded(
-    uplink: Uplink, assignments: Sequence[Assignment], replies: Replies
-) -> Iterator[Update | Failure]:
-    sent = {each.client_id: each.instruction for each in assignments}
-    for reply in replies:
-        yield uplink.receive(sent[reply.client_id], reply) if isinstance(reply, Update) else reply
+def run_round(server: Server, clients: Clients, server_round: int) -> Outcome:
+    """Advance the server by one round."""
+    strategy, schedule = server.strategy, server.schedule
 
+    # 1. Who is available.
+    available = schedule.available(server_round)
 
-def _checked_together(strategy: TensorStrategy, replies: Iterator[Update | Failure]) -> Replies:
-    """Whether a group's updates are finite costs a GPU one wait, where each would cost its own."""
-    if not streams.has_graphs(strategy.device):
-        yield from replies
-    size = max(_GROUP_BYTES // max(nbytes(changing(strategy.weights)), 1), 1)
-    while group := list(islice(replies, size)):
-        updates = [each.to(strategy.device) if isinstance(each, Update) else each for each in group]
-        packed = [
-            t for u in updates if isinstance(t := getattr(u, "tensors", None), Vector) and t.parts
-        ]
-        sums = [torch.stack(float_sums(each)).sum() for each in packed]
-        for vector, total in zip(packed, torch.stack(sums).tolist() if sums else [], strict=True):
-            if math.isfinite(total):
-                vector.note_finite()
-        yield from updates
+    # 2. Draw the cohort, and decide what each client gets.
+    draw = schedule.draw(server_round, available)
+    old_weights = strategy.weights
 
+    # 3. Encode it.
+    sent = server.downlink.encode(draw.assignments, old_weights)
+    bytes_down = server.traffic.count(sent)
 
-def _without_logs(replies: Iterable[Any], withheld: Withheld) -> Iterator[Any]:
-    """They have no noise, so nothing that makes the model may see them."""
-    for reply in replies:
-        if isinstance(reply, Update):
-            withheld[reply.client_id] = reply.logs, reply.examples
-            reply = replace(reply, logs={})
-        elif isinstance(reply, UpdateStack):
-            each = zip(reply.logs, reply.examples, strict=True)
-            withheld.update(zip(reply.client_ids, each, strict=True))
-            reply = replace(reply, logs=[{}] * len(reply))
-        yield reply
+    # 4. Who arrives in time. The clock knows that beforehand, so nobody trains in vain.
+    arrivals = schedule.arrivals(server_round, draw, sent)
+
+    # 5. Count what their training spends of the privacy budget.
+    assignments, privacy = server.ledger.enter(server_round, arrivals.to_train)
+
+    # 6. Local training, and 7. each client's transforms.
+    in_stacks = server.takes_stacks and clients.can_stack(assignments)
+    trained = clients.train(assignments, in_stacks)
+
+    # 8. The wire.
+    replies = clients.receive(chain(arrivals.replies or (), trained))
+
+    # 9. Decode, and 10. discount what is stale.
+    decoded = server.decode(arrivals.due, replies)
+    discounted = schedule.discount(server_round, arrivals.due, decoded)
+
+    # 11. Screen, 12. aggregate, and 13. take the server's step.
+    logs = WithheldLogs(server.is_private)
+    updates = logs.taken_from(server.check_finite(discounted))
+    if in_stacks:
+        report = aggregate_stacks(strategy, server_round, updates)
+    else:
+        report = strategy.aggregate(server_round, updates)
+    logs.add_to(report)
+    schedule.conclude(report)
+
+    # 14. The global model moves by what the clients will decode of that step.
+    new_weights = server.downlink.step(server_round, old_weights, strategy.weights, report.answered)
+    strategy.adopt_weights(new_weights)
+    server.traffic.note_step(old_weights, new_weights)
+    return Outcome(report, arrivals, privacy, bytes_down)

@@ -1,10 +1,15 @@
 """Whether an update may enter the average."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 
-from clients.protocol import Tensors, Update
-from clients.vector import as_vector, changing, float_sums, same_form
+import torch
+
+from clients.protocol import Failure, Tensors, Update
+from clients.vector import Vector, as_vector, changing, changing_bytes, float_sums, same_form
+
+_GROUP_BYTES = 2**30
 
 
 class NotFinite(str):
@@ -13,7 +18,7 @@ class NotFinite(str):
 
 def find_fault(update: Update, tensors: Tensors, extras: Tensors, size: int | None) -> str | None:
     """What is wrong with the update, given tensors of the right form and the client's size."""
-    if update.examples < 1 or (size is not None and update.examples != size):
+    if update.examples < 1 or (size is not None and update.examples > size):
         expected = "" if size is None else f", but has {size}"
         return f"it claims {update.examples} examples{expected}"
     if misfit := find_misfit(update, tensors, extras):
@@ -62,3 +67,22 @@ def first_not_finite(tensors: Tensors, before: Tensors | None = None) -> str | N
         if odd.any():
             return name
     return None
+
+
+def checked_in_groups(
+    replies: Iterable[Update | Failure], weights: Tensors, device: torch.device
+) -> Iterator[Update | Failure]:
+    """The replies on that GPU, with those that are finite marked as such.
+
+    That takes one wait for each group of updates, where screening would wait for each update.
+    """
+    size, remaining = max(_GROUP_BYTES // max(changing_bytes(weights), 1), 1), iter(replies)
+    while group := list(islice(remaining, size)):
+        moved = [each.to(device) if isinstance(each, Update) else each for each in group]
+        models = (each.tensors for each in moved if isinstance(each, Update))
+        packed = [model for model in models if isinstance(model, Vector) and model.parts]
+        sums = [torch.stack(float_sums(each)).sum() for each in packed]
+        for vector, total in zip(packed, torch.stack(sums).tolist() if sums else [], strict=True):
+            if math.isfinite(total):
+                vector.note_finite()
+        yield from moved

@@ -38,7 +38,7 @@ def takes_stacks(strategy: TensorStrategy) -> bool:
             ComposedStrategy, hook
         ):
             return False
-    if strategy.filter is not None or strategy.sampler._reads_losses or strategy.expected_extras():
+    if strategy.filter is not None or strategy.sampler.needs_losses or strategy.expected_extras():
         return False
     return _averages_stacks(strategy.weighting)
 
@@ -54,20 +54,21 @@ def _averages_stacks(weighting: Weighting) -> bool:
 
 
 def aggregate_stacks(
-    strategy: ComposedStrategy, server_round: int, replies: Iterable[StackReply]
+    strategy: TensorStrategy, server_round: int, replies: Iterable[StackReply]
 ) -> RoundReport:
-    """Advance the strategy's weights. The stacks come in the order of their clients' ids."""
+    """Advance a strategy that `takes_stacks`. They come in the order of their clients' ids."""
+    assert isinstance(strategy, ComposedStrategy)
 
     def combine(server_round: int, stacks: Iterator[UpdateStack], report: RoundReport) -> Tensors:
         def mean(floats: Tensors, largest: Tensors) -> Tensors:
             counted = _counted(stacks, Counter(strategy.cohort), largest)
             return strategy.weighting.average_stacks(counted, floats)
 
-        return strategy._stepped(mean, report)
+        return strategy.weights_from_mean(mean, report)
 
     report = RoundReport()
     sound = _screened(strategy, server_round, replies, report)
-    return strategy._advance(server_round, sound, combine, report)
+    return strategy.take_server_step(server_round, sound, combine, report)
 
 
 def _screened(
@@ -90,11 +91,11 @@ def _screened(
             continue
         else:
             singles = single_updates(reply, strategy.layout, frozen_in(strategy.weights))
-        yield from map(as_stack, strategy._screen(server_round, singles, report))
+        yield from map(as_stack, strategy.screen_replies(server_round, singles, report))
 
 
 def _is_sound(stack: UpdateStack, strategy: ComposedStrategy) -> bool:
-    if strategy.sizes is not None and strategy.sizes[stack.client_ids].tolist() != stack.examples:
+    if strategy.sizes is not None and (strategy.sizes[stack.client_ids] < stack.examples).any():
         return False
     wanted = [(name, t.shape, t.dtype) for name, t in changing(strategy.weights).items()]
     given = [(name, t.shape[1:], t.dtype) for name, t in stack.tensors.items()]

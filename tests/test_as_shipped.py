@@ -20,6 +20,7 @@ from processes import ROOT, command
 from safetensors.torch import load_file
 
 import flwr_baselines
+from flwr_baselines.assembly.refusals import page as compatibility
 from flwr_baselines.config import catalogue
 from flwr_baselines.config.recipes import recipes
 from flwr_baselines.config.reference import generated_files, json_schema
@@ -27,7 +28,11 @@ from flwr_baselines.storage.folder import FORMAT
 
 
 def test_the_reference_and_the_schema_are_not_stale():
-    for file, text in {**generated_files(ROOT), catalogue.FILE: catalogue.declared()}.items():
+    further = {
+        catalogue.FILE: catalogue.declared(),
+        compatibility.PAGE: compatibility.compatibility_page(),
+    }
+    for file, text in (generated_files(ROOT) | further).items():
         assert (ROOT / file).read_text("utf-8") == text, "run `make reference`"
 
 

@@ -31,18 +31,18 @@ def round_under_flower(name, arrange):
     """One round through Flower's interface; `arrange` may reorder or drop the results."""
     config = flwr_baselines.load_config(tiny.CONFIG, {"strategy": name})
     experiment = assemble(config, torch.device("cpu"))
-    strategy, factory = experiment.strategy, experiment.factory
-    server = factory.splits()["server"]
+    strategy, engine = experiment.strategy, experiment.engine
+    server = experiment.data.splits()["server"]
 
     def logits(models):
         inputs = next(server.in_order(len(server))).inputs
-        model = factory.model.eval()
+        model = experiment.network.model.eval()
         return torch.stack([torch.func.functional_call(model, m, inputs) for m in models])
 
     strategy.server_set = ServerSet(server.own_labels, logits)
     manager = SimpleClientManager()
     for client_id in arrange(list(range(strategy.clients)), drop=False):
-        manager.register(VirtualProxy(client_id, lambda k: factory.client(k, StateStore("state"))))
+        manager.register(VirtualProxy(client_id, lambda k: engine.client(k, StateStore("state"))))
     before = strategy.initialize_parameters(manager)
     results = [(p, p.fit(ins, None, 1)) for p, ins in strategy.configure_fit(1, before, manager)]
     after, _ = strategy.aggregate_fit(1, arrange(results, drop=True), [])

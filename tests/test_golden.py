@@ -20,8 +20,9 @@ RELEASE = "ff40438"
 RECORD = json.loads((ROOT / f"tests/golden/{RELEASE}.json").read_text())
 # The same release on further processors, which saves running it there.
 RECORDS = [json.loads(path.read_text()) for path in ROOT.glob(f"tests/golden/{RELEASE}*.json")]
-# An ETF frame of 10 × 10 floats; a batch norm's four vectors of four, and its counter.
-FROZEN_BYTES = {"fedetf": 400, "stacked etf": 400, "frozen": 4 * 16 + 8}
+# An ETF frame of 10 × 10 floats; a batch norm's four vectors of four, and its counter;
+# the second name of a linear layer of 10 × 10.
+UNCOUNTED_BYTES = {"fedetf": 400, "stacked etf": 400, "frozen": 4 * 16 + 8, "tied": 440}
 
 
 @cache
@@ -52,7 +53,7 @@ def release(tmp_path_factory):
 
 @pytest.mark.parametrize("name", cases.CASES)
 def test_the_result_is_the_first_releases(name, release):
-    found = cases.outcome(name, FROZEN_BYTES.get(name, 0))
+    found = cases.outcome(name, UNCOUNTED_BYTES.get(name, 0))
     expected = next((each for each in RECORDS if each["machine"] == cases.machine()), RECORD)
     if found != expected["cases"][name]:
         # Other hardware or versions have other last bits, so there the release itself must say.

@@ -19,6 +19,17 @@ from flwr_baselines.config.schema import SECTIONS
 
 RECORD = Path(__file__).with_name("public-interface.txt")
 OURS = ("clients.", "flwr_baselines.", "partitions.", "strategies.")
+# These have plain names because other files use them. No program may rely on them.
+INTERNAL = {
+    *("adopt_state_versions", "adopt_weights", "cohort_instruction", "draw_among_free"),
+    *("draw_from_sampler", "plan_among", "restrict_to", "round_trained_in", "screen_replies"),
+    *("simulated_round_seconds", "start_with", "steps_without_updates", "take_arrivals"),
+    *("take_server_step", "use_private_parts", "weights_from_mean", "loss_terms"),
+    *("batch_of_rows", "copies", "for_purpose", "held", "reply_to_question", "target_kind"),
+    *("trains_a_part", "wire_uplink"),
+    *("default_rule", "laid_out_for_rounds", "names_own_code", "note_origins", "optional_keys"),
+    *("origins", "whole_config"),
+}
 
 
 def call(name, function):
@@ -43,7 +54,7 @@ def members(name, kind, inherited):
                 value = getattr(kind, member, None)
                 if member == "__init__" and not issubclass(owner, Enum):
                     yield call(name, value)
-                elif not member.startswith(("_", "model_")):
+                elif not member.startswith(("_", "model_")) and member not in INTERNAL:
                     full = f"{name}.{member}"
                     yield (
                         call(full, value)
@@ -107,17 +118,24 @@ def takes_every_call(new, old):
     )
 
 
+def inherits_what_it_passed_on(line):
+    """A constructor that only handed its arguments to its base class may go."""
+    name = line.removesuffix("(*args, **options)")
+    return name != line and "__init__" not in vars(getattr(flwr_baselines, name))
+
+
 def test_the_public_interface_is_the_recorded_one():
     found, lines = dict(map(parse, interface())), RECORD.read_text("utf-8").splitlines()
     reachable = dict(map(parse, interface(inherited=True)))
     broken = [
         line
         for line, (name, arguments) in zip(lines, map(parse, lines), strict=True)
-        if name not in reachable or not takes_every_call(reachable[name], arguments)
+        if not inherits_what_it_passed_on(line)
+        and (name not in reachable or not takes_every_call(reachable[name], arguments))
     ]
     assert not broken, "programs written against a release may use these"
     unrecorded = found.keys() - dict(map(parse, lines)).keys()
-    assert not unrecorded, f"give these an underscore, or add them to {RECORD.name}"
+    assert not unrecorded, f"give these an underscore, or add them to {RECORD.name} or to INTERNAL"
 
 
 @pytest.mark.parametrize(

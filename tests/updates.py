@@ -1,6 +1,7 @@
 """Models and transforms for the tests of privacy, compression and attacks."""
 
 import time
+from dataclasses import replace
 
 import tiny
 import torch
@@ -12,6 +13,9 @@ from clients import Attack, Client, Transform, Update
 from flwr_baselines.assembly.experiment import assemble
 from flwr_baselines.assembly.refusals.checks import needs_server_set
 from strategies import ServerSet
+from strategies.connection import Connection
+from strategies.round import run_round
+from strategies.timing.schedule import Draw, Schedule
 
 GROUPED = {"model.name": "updates:GroupNet"}
 PRIVATE = GROUPED | {"privacy": {"clip": 0.3, "noise_multiplier": 0.05}}
@@ -68,12 +72,49 @@ def experiment(overrides):
     made = assemble(flwr_baselines.load_config(tiny.CONFIG, overrides), torch.device("cpu"))
     if needs_server_set(made.strategy):
         made.strategy.server_set = ServerSet(torch.zeros(1, dtype=torch.long), None)
-    made.chain.start([len(share.train) for share in made.partition.clients])
+    sizes = [len(share.train) for share in made.partition.clients]
+    made.server.start(Connection([], sizes, poll=lambda asked: {}, ask=lambda asked: ()))
     return made
 
 
+class Answering:
+    """Clients that give those replies, whatever they are asked."""
+
+    def __init__(self, replies=()):
+        self.replies = replies
+
+    def can_stack(self, assignments):
+        return False
+
+    def train(self, assignments, in_stacks):
+        return iter(self.replies)
+
+    def receive(self, replies):
+        return replies
+
+
+class Asking(Schedule):
+    def __init__(self, strategy, asked):
+        super().__init__(strategy)
+        self.asked = asked
+
+    def draw(self, server_round, available):
+        return Draw(self.asked)
+
+
+def planned(server, server_round):
+    """The arrivals of a round in which nobody answers."""
+    return run_round(server, Answering(), server_round).arrivals
+
+
+def absorbed(server, asked, replies):
+    """The report of a round with those assignments and replies."""
+    server = replace(server, schedule=Asking(server.strategy, asked))
+    return run_round(server, Answering(replies), 1).report
+
+
 def trained(made, instruction, client_ids):
-    return [made.factory.client(k).run_round(instruction, {})[0] for k in client_ids]
+    return [made.engine.client(k).run_round(instruction, {})[0] for k in client_ids]
 
 
 def flat(tensors):

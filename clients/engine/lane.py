@@ -156,10 +156,10 @@ class Lane:
         self._claim_generators()
         update, state = local_round.finish_without_waiting()
         self._generators.give_up(self.stream)
-        form, logs = self.stepper.last_form, local_round.log_means()
+        form, logs = self.stepper.last_form, local_round.ctx.log_means()
         if (
             self._graphs.enabled
-            and only_takes_steps(client, local_round.ctx._terms)
+            and only_takes_steps(client, local_round.ctx.terms)
             and self._factory.shares([client.client_id]) is not None
             and form is not None
             and form.batcher is not None

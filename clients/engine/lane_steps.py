@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from clients.batch import Inputs, tensors_in
-from clients.context import Context
+from clients.context import Context, logs_of
 from clients.engine.device_batcher import DeviceBatcher, can_batch_on_device
 from clients.engine.graphs import Graphs, StaticTensors, Unreplayable, versions
 from clients.examples import Batch, Examples, class_count, own_rows, predict_by_batch
@@ -62,8 +62,9 @@ class Form:
         self.logs: Logs = {}
         self.ctx = ctx
         if static_tensors:
-            given: Any = {field.name: getattr(ctx, field.name) for field in fields(ctx)}
-            self.ctx = _StaticContext(**given | static_tensors | {"_logs": self.logs})
+            apart = ctx.with_own_logs(**static_tensors)
+            self.ctx = _StaticContext(**{f.name: getattr(apart, f.name) for f in fields(apart)})
+            self.logs = logs_of(self.ctx)
         self.batcher = DeviceBatcher(ctx.data, settings) if can_batch_on_device(ctx.data) else None
         self.totals = labels.new_zeros(2, dtype=torch.float64)
         """The loss summed over examples, and their number."""
@@ -135,7 +136,7 @@ class LaneStepper(Stepper):
             else Form(self, objective, ctx)
         )
         self.last_form = form
-        for _ in self.replay(form, ctx.lr, self._steps_of(form, ctx), ctx._logs):
+        for _ in self.replay(form, ctx.lr, self._steps_of(form, ctx), logs_of(ctx)):
             ctx.steps += 1
             yield
         if form.ctx is not ctx:
@@ -200,7 +201,7 @@ class LaneStepper(Stepper):
             target.requires_grad_(ctx.variables[name].requires_grad)
         key = (
             (type(objective), settings, settings.lr_schedule == "constant" and ctx.lr),
-            (*ctx.config.items(), *(form for form, _ in taken.values())),
+            (repr(ctx.terms), *ctx.config.items(), *(form for form, _ in taken.values())),
             tuple([(name, id(p), p.requires_grad) for name, p in ctx.parameters.items()]),
             self._modes(),
             can_batch_on_device(data)

@@ -16,8 +16,9 @@ from clients.client import Client
 from clients.engine import streams
 from clients.engine.generators import SharedGenerators
 from clients.engine.lane import Lane, Pending
-from clients.engine.plain import ClientFactory, Engine, Order, Trained, describe_error
+from clients.engine.plain import ClientFactory, Engine, Order, Trained
 from clients.examples import Examples
+from clients.faults import describe_error
 from clients.protocol import Tensors, Update
 from clients.state import StateStore
 from clients.steps.options import SpeedOptions

@@ -1,21 +1,18 @@
 """The engine that trains one client at a time. The others must give its results."""
 
-import os
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
-import torch
 from torch import Tensor, nn
 
 from clients.client import Client
 from clients.engine.stack_batches import Shares
 from clients.examples import Examples, has_known_pipeline
+from clients.faults import describe_error, is_machine_fault
 from clients.protocol import Failure, Instruction, Tensors, Update
+from clients.scoring import Scoring
 from clients.state import StateStore
-from clients.steps.kernels.library import NoKernel
 from clients.steps.options import SpeedOptions
 from clients.steps.step import GRADIENT_HOOKS, Stepper
 from clients.terms import Term
@@ -28,9 +25,6 @@ Trained = tuple[Update | Failure, Tensors]
 """A client's reply and the state to store."""
 
 _AROUND_THE_STEPS = ("__init__", "run_round", "before_training", "train", "after_training")
-_OURS = Path(__file__).parents[2]
-_FOLDERS = Path(torch.__file__).parent, _OURS / "clients", _OURS / "flwr_baselines"
-_PLUMBING = tuple(f"{folder}{os.sep}" for folder in _FOLDERS)
 
 
 @dataclass(frozen=True)
@@ -44,6 +38,7 @@ class ClientFactory:
     layout: Layout
     shares: Callable[[Sequence[int]], Shares | None]
     """Those clients' training examples, unless one of them has a dataset of its own."""
+    scoring: Scoring
 
     @property
     def changing_bytes(self) -> int:
@@ -57,9 +52,11 @@ class ClientFactory:
 
 
 class Engine:
-    def __init__(self, factory: ClientFactory, options: SpeedOptions) -> None:
+    def __init__(
+        self, factory: ClientFactory, options: SpeedOptions, stepper: Stepper | None = None
+    ) -> None:
         self.factory, self.options = factory, options
-        self.stepper = Stepper(options, factory.own_hooks)
+        self.stepper = stepper or Stepper(options, factory.own_hooks)
         self.setbacks: list[str] = []
         """Why a faster way has given way to this one. Whoever tells the user empties it."""
 
@@ -87,7 +84,7 @@ class Engine:
     def answer(self, instruction: Instruction, start: Start) -> Update | Failure:
         client_id, state = start
         try:
-            return self.client(client_id)._answer_to(instruction, state)
+            return self.client(client_id).reply_to_question(instruction, state)
         except Exception as error:
             if is_machine_fault(error):
                 raise
@@ -111,11 +108,6 @@ class Engine:
         """Let go of what must not wait for Python's collector. The engine stays usable."""
 
 
-def declares(kind: type[Client], promise: str) -> bool:
-    """Not inherited: a subclass may have changed a hook in a way that breaks the promise."""
-    return bool(vars(kind).get(promise))
-
-
 def only_takes_steps(client: Client, terms: Sequence[Term]) -> bool:
     """Whether clients like this one differ in nothing but their rows, and only take steps."""
     kind = type(client)
@@ -125,29 +117,3 @@ def only_takes_steps(client: Client, terms: Sequence[Term]) -> bool:
         and not (client.initial_local or client.settings.wsm or client.scoring.after_training)
         and has_known_pipeline(client.data)
     )
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """torch has a type for that on a GPU only."""
-    on_host = type(error) is RuntimeError and "DefaultCPUAllocator: " in str(error)
-    return on_host or isinstance(error, MemoryError | torch.OutOfMemoryError)
-
-
-def is_machine_fault(error: BaseException) -> bool:
-    """Leaving a client out for one of these would change the result."""
-    if is_out_of_memory(error) or isinstance(error, NoKernel):
-        return True
-    return isinstance(error, RuntimeError) and lacking_determinism(str(error)) is not None
-
-
-def lacking_determinism(message: str) -> str | None:
-    """The operation that torch's strict mode has refused, if that is what the message says."""
-    start, found, _ = message.partition(" does not have a deterministic implementation")
-    return start.rpartition("Error: ")[2] if found else None
-
-
-def describe_error(error: BaseException) -> str:
-    """With the innermost line that is neither torch's nor ours, if there is one."""
-    frames = traceback.extract_tb(error.__traceback__)
-    frame = next((f for f in reversed(frames) if not f.filename.startswith(_PLUMBING)), frames[-1])
-    return f"{type(error).__name__}: {error} ({Path(frame.filename).name}:{frame.lineno})"

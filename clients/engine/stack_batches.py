@@ -79,7 +79,7 @@ def gathered_steps(
         sizes = np.minimum(examples[active] - number * size, size)
         starts = firsts[active] + epoch * examples[active] + number * size
         places = starts[:, None] + np.minimum(np.arange(sizes.max()), sizes[:, None] - 1)
-        taken = as_stored._take(rows[places.ravel()], None)
+        taken = as_stored.batch_of_rows(rows[places.ravel()], None)
         inputs = taken.inputs
         if isinstance(pool.augment, Crop):
             inputs = crop_as_drawn(inputs, cuts[places.ravel()], pool.augment)

@@ -16,20 +16,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from clients.client import Client
-from clients.context import Context
-from clients.engine.plain import (
-    ClientFactory,
-    Engine,
-    Start,
-    Trained,
-    describe_error,
-    is_machine_fault,
-    only_takes_steps,
-)
+from clients.context import Context, logs_of
+from clients.engine.plain import ClientFactory, Engine, Start, Trained, only_takes_steps
 from clients.engine.stack_batches import Shares, Step, gathered_steps, joined_steps, like_sized
 from clients.engine.stacked_layers import StackedModel
+from clients.faults import describe_error, is_machine_fault
 from clients.protocol import Instruction, Tensors, Update
-from clients.steps.local_round import LocalRound, is_ours
+from clients.steps.local_round import LocalRound, uses_model_plainly
 from clients.steps.options import SpeedOptions
 from clients.steps.weight_loader import WeightLoader
 from clients.terms import terms_in
@@ -118,7 +111,7 @@ class Stack:
         """What each client's own `run_round` returns, up to rounding."""
         order = sorted(range(len(clients)), key=lambda k: -len(clients[k].data))
         loader, local_rounds = WeightLoader(self._model, clients[0].layout), []
-        frozen = frozen_in(instruction.tensors) if is_ours(clients[0]) else None
+        frozen = frozen_in(instruction.tensors) if uses_model_plainly(clients[0]) else None
         for slot, k in enumerate(order):
             local_rounds.append(
                 local_round := LocalRound(clients[k], instruction, states[k], loader)
@@ -152,7 +145,7 @@ class Stack:
         client = make_client(ids[-1])
         local_round = LocalRound(client, instruction, {})
         frozen, settings = local_round.loader.frozen, client.settings
-        self._load(slice(0, len(ids)), frozen if is_ours(client) else None)
+        self._load(slice(0, len(ids)), frozen if uses_model_plainly(client) else None)
         logs = []
         for run in like_sized(sizes, settings.batch_size):
             own = Shares(shares.pool, rows[run])
@@ -202,12 +195,12 @@ class Stack:
         for batch, own_sizes in steps:
             if not sizes or len(own_sizes) < len(sizes[-1]):
                 together = self._narrowed(common, first_slot, len(own_sizes))
-            together.steps, together._logs = len(sizes), {}
+            together = together.with_own_logs(steps=len(sizes))
             self._stacked.mask_padding(batch.mask)
             loss = stepper.step(objective, optimiser, together, batch)
             sizes.append(own_sizes)
             losses.append(functional.pad(loss, (0, len(sizes[0]) - len(loss))))
-            logs.append(together._logs)
+            logs.append(logs_of(together))
         return _by_client(torch.stack(losses).double().cpu().numpy(), sizes, logs)
 
     def _narrowed(self, common: Context, first_slot: int, count: int) -> Context:

@@ -113,10 +113,6 @@ def open_stream(device: torch.device, on_trial: bool) -> Stream:
     return CudaStream(device, on_trial) if device.type == "cuda" else Stream()
 
 
-def has_graphs(device: torch.device) -> bool:
-    return device.type == "cuda"
-
-
 @contextmanager
 def _uncollected() -> Iterator[None]:
     """A graph that Python collects during another's capture spoils that capture."""

@@ -31,6 +31,7 @@ class Mixing:
 
 class ApflClient(Client):
     has_own_model = replayable = True
+    uses_model_plainly = True
 
     def before_training(self, ctx: Context) -> None:
         device, own = ctx.data.labels.device, ctx.parameters | ctx.buffers

@@ -5,22 +5,17 @@ When asked, it sends this of the global model's features z, for each class c tha
     n_ck,   μ_ck = mean z,   Σ_ck = Σ (z − μ_ck)(z − μ_ck)ᵀ / (n_ck − 1),   or 0 for one example
 """
 
-from typing import Any
-
 import torch
 
 from clients.client import Client
 from clients.context import Context
-from clients.examples import require_classes
 from clients.features import features_by_class
 
 
 class CcvrClient(Client):
     stackable = needs_features = True
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
-        require_classes(self.data, "CCVR")
+    uses_model_plainly = True
+    needs_classes = True
 
     def answer_question(self, ctx: Context) -> None:
         for c, z in features_by_class(ctx.model, ctx.data, self.scoring.batch_size).items():

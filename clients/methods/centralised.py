@@ -20,6 +20,7 @@ class CentralisedClient(Client):
 
     holds_all_data = True
     replayable = True
+    uses_model_plainly = True
 
     def before_training(self, ctx: Context) -> None:
         total = len(ctx.data)

@@ -5,12 +5,10 @@ When drawn it also trains its own model v_k, which starts as the global model w,
     F_k(v) + (λ/2)‖v − w‖²
 """
 
-from dataclasses import asdict, dataclass, replace
-
-from torch import Tensor
+from dataclasses import dataclass
 
 from clients.client import Client
-from clients.context import Context, mean_of
+from clients.context import Context
 from clients.methods.fedprox import Proximal
 from clients.weights import Role, read_tensors, write_tensors
 
@@ -23,17 +21,21 @@ class Tether:
 class DittoClient(Client):
     has_own_model = True
     replayable = takes_terms = reads_data_in_loss_only = True
+    uses_model_plainly = True
 
     def train(self, ctx: Context) -> None:
         super().train(ctx)
         names = self.layout.names(Role.TRAINABLE, Role.BUFFER, Role.LOCAL)
         for_the_server = read_tensors(ctx.model, names)
         write_tensors(ctx.model, ctx.state or ctx.received)
-        logs: dict[str, list[Tensor]] = {}
-        pull = Proximal(mu=ctx.config_as(Tether).lam)
-        super().train(replace(ctx, config=asdict(pull), steps=0, _logs=logs))
-        if "train_loss" in logs:  # DP-SGD may have drawn no example.
-            ctx.log("own_train_loss", mean_of(logs["train_loss"]))
+        terms = [term for term in ctx.terms if not isinstance(term, Proximal)]
+        if lam := ctx.config_as(Tether).lam:
+            terms.append(Proximal(mu=lam))
+        own = ctx.with_own_logs(terms=tuple(terms), config={}, steps=0)
+        super().train(own)
+        # DP-SGD may have drawn no example, and then there is no loss.
+        if (loss := own.log_means().get("train_loss")) is not None:
+            ctx.log("own_train_loss", loss)
         ctx.state = read_tensors(ctx.model, names)
         write_tensors(ctx.model, for_the_server)
 

@@ -19,6 +19,7 @@ class Tuning:
 
 class FedBabuClient(Client):
     stackable = True
+    uses_model_plainly = True
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)

@@ -10,11 +10,11 @@ import torch
 
 from clients.client import Client
 from clients.context import Context
-from clients.methods.fedprox import Proximal
 
 
 class FedDynClient(Client):
     stackable = reads_data_in_loss_only = True
+    uses_model_plainly = True
 
     def before_training(self, ctx: Context) -> None:
         for name in ctx.parameters.keys() & ctx.received.keys():
@@ -27,6 +27,6 @@ class FedDynClient(Client):
                 gradient.sub_(ctx.constants[f"h/{name}"])
 
     def after_training(self, ctx: Context) -> None:
-        alpha = ctx.config_as(Proximal).mu
+        alpha = float(ctx.config.get("mu", 0))
         for name in ctx.state.keys() & ctx.received.keys():
             ctx.state[name] -= alpha * (ctx.parameters[name] - ctx.received[name])

@@ -46,6 +46,7 @@ class FedEtfClient(Client):
     """Needs a model with `features(x)` and an `EtfHead` as its `head`."""
 
     stackable = True
+    uses_model_plainly = True
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)

@@ -3,13 +3,10 @@
 a_k = (τ − ρ(1 − ρ^τ)/(1 − ρ))/(1 − ρ)          after τ steps with momentum ρ
 """
 
-from typing import Any
-
 import torch
 
 from clients.client import Client
 from clients.context import Context
-from clients.settings import LocalTraining
 
 
 def effective_steps(steps: int, momentum: float) -> float:
@@ -17,20 +14,10 @@ def effective_steps(steps: int, momentum: float) -> float:
     return (steps - momentum * (1 - momentum**steps) / (1 - momentum)) / (1 - momentum)
 
 
-def require_sgd(settings: LocalTraining, method: str) -> None:
-    if settings.optimizer != "sgd":
-        raise ValueError(
-            f"{method} reads the mean gradient off the distance that SGD has moved, "
-            f"which has no meaning under {settings.optimizer}; use the optimizer sgd"
-        )
-
-
 class FedNovaClient(Client):
     stackable = reads_data_in_loss_only = True
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
-        require_sgd(self.settings, "FedNova")
+    uses_model_plainly = True
+    needs_sgd = True
 
     def after_training(self, ctx: Context) -> None:
         steps = effective_steps(ctx.steps, self.settings.momentum)

@@ -8,7 +8,6 @@ classes; until one of those has a prototype, by its head.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +15,6 @@ from torch import Tensor
 from clients.batch import Batch
 from clients.client import Client
 from clients.context import Context
-from clients.examples import require_classes
 from clients.features import features_and_logits, features_by_class
 
 # A class that it would never predict lies this far below the others, so that a loss stays finite.
@@ -30,10 +28,8 @@ class Attraction:
 
 class FedProtoClient(Client):
     has_own_model = replayable = needs_features = takes_terms = True
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
-        require_classes(self.data, "FedProto")
+    uses_model_plainly = True
+    needs_classes = True
 
     def loss(self, ctx: Context, batch: Batch) -> Tensor:
         z, logits = features_and_logits(ctx.model, batch.inputs)

@@ -19,6 +19,7 @@ class Alternation:
 
 class FedRepClient(Client):
     replayable = takes_terms = True
+    uses_model_plainly = True
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)

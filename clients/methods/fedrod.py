@@ -15,17 +15,16 @@ from torch.nn import functional
 from clients.batch import Batch
 from clients.client import Client
 from clients.context import Context
-from clients.examples import require_classes
 from clients.features import features_and_logits, linear_head_of
 from clients.vector import Tensors, copy_into
 
 
 class FedRodClient(Client):
     has_own_model = replayable = needs_features = takes_terms = True
+    uses_model_plainly = needs_classes = True
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
-        require_classes(self.data, "FedRoD")
         linear_head_of(self.model)
 
     def before_training(self, ctx: Context) -> None:

@@ -20,6 +20,7 @@ class Damping:
 
 class MimeLiteClient(Client):
     stackable = True
+    uses_model_plainly = True
 
     def before_training(self, ctx: Context) -> None:
         ctx.reply |= {name: torch.zeros_like(m) for name, m in ctx.extras.items()}

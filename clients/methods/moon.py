@@ -27,13 +27,10 @@ class Contrast:
 
 class MoonClient(Client):
     replayable = takes_terms = reads_data_in_loss_only = True
+    uses_model_plainly = needs_output_rows = True
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
-        if self.data.task.targets == "token":
-            raise ValueError(
-                "MOON compares one feature vector for each example, not for each token"
-            )
         if not (hasattr(self.model, "features") and hasattr(self.model, "head")):
             raise ValueError("MOON needs a model with features(x) and head")
 

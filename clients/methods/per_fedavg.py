@@ -23,6 +23,7 @@ class Adaptation:
 
 class PerFedAvgClient(Client):
     has_own_model = replayable = True
+    uses_model_plainly = True
 
     def fill_gradients(self, ctx: Context, batch: Batch, backward: Backward) -> Tensor:
         half = len(batch.labels) // 2

@@ -26,6 +26,7 @@ class Envelope:
 
 class PFedMeClient(Client):
     has_own_model = replayable = True
+    uses_model_plainly = True
 
     def before_training(self, ctx: Context) -> None:
         ctx.variables = {name: w.detach().clone() for name, w in ctx.parameters.items()}

@@ -7,21 +7,17 @@ The paper divides by the number of steps. FedNova's a_k equals it for plain SGD,
 c_k the size of a gradient under momentum.
 """
 
-from typing import Any
-
 import torch
 
 from clients.client import Client
 from clients.context import Context
-from clients.methods.fednova import effective_steps, require_sgd
+from clients.methods.fednova import effective_steps
 
 
 class ScaffoldClient(Client):
     stackable = reads_data_in_loss_only = True
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
-        require_sgd(self.settings, "SCAFFOLD")
+    uses_model_plainly = True
+    needs_sgd = True
 
     def before_training(self, ctx: Context) -> None:
         for name, c in ctx.extras.items():

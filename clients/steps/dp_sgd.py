@@ -8,7 +8,7 @@ The proximal term, the method's correction and the optimiser then take g as any 
 
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,8 @@ from torch import Tensor, nn
 
 from clients.batch import Batch, for_each
 from clients.context import Context
-from clients.engine.plain import is_out_of_memory
+from clients.faults import is_out_of_memory
+from clients.promises import declares
 from clients.steps.step import Objective, Stepper, log_mean_loss
 from clients.transforms.budget import Budget, Exposure
 from clients.transforms.noise import NoiseSource
@@ -92,7 +93,7 @@ class PrivateStepper(Stepper):
             part = -(-len(rows) // objective.settings.micro_batches)
             size, compute = max(min(part, _MOST_VALUES // values), 1), _of_many
         for start in range(0, len(rows), size):
-            yield compute(objective, ctx, ctx.data._take(rows[start : start + size], rng))
+            yield compute(objective, ctx, ctx.data.batch_of_rows(rows[start : start + size], rng))
 
 
 class _Loss(nn.Module):
@@ -120,7 +121,7 @@ def _of_many(objective: Objective, ctx: Context, batch: Batch) -> Gradients:
 
     def loss(parameters: Tensors, inputs: Any, label: Tensor) -> Tensor:
         alone = Batch(for_each(inputs, Tensor.unsqueeze, 0), label.unsqueeze(0))
-        own = replace(ctx, parameters=parameters, _logs={})
+        own = ctx.with_own_logs(parameters=parameters)
         swapped = {path: parameters[name] for path, name in places.items()}
         found: Tensor = torch.func.functional_call(
             wrapper, swapped, (lambda: objective.loss(own, alone),), tie_weights=False
@@ -134,22 +135,22 @@ def _of_many(objective: Objective, ctx: Context, batch: Batch) -> Gradients:
 
 
 def _of_one(objective: Objective, ctx: Context, batch: Batch) -> Gradients:
-    loss = objective.loss(replace(ctx, _logs={}), batch)
+    loss = objective.loss(ctx.with_own_logs(), batch)
     found = torch.autograd.grad(loss, list(ctx.parameters.values()), materialize_grads=True)
     return {n: g.to_dense()[None] for n, g in zip(ctx.parameters, found, strict=True)}, loss[None]
 
 
 def _can_vectorise(objective: Objective, ctx: Context) -> bool:
-    """A recurrent layer cannot, for one. A user's augmentation might mix a batch's examples."""
+    """A recurrent layer cannot, for one. An augmentation might mix a batch's examples."""
     data, device = ctx.data, ctx.data.labels.device
-    is_ours = data.augment is None or type(data.augment).__module__.startswith("clients.")
+    may_mix = data.augment is not None and not declares(type(data.augment), "per_example")
     # Texts differ in length, and with that in what a model does with them.
-    if not is_ours or data.lengths is not None:
+    if may_mix or data.lengths is not None:
         return False
     with torch.random.fork_rng([device] * (device.type == "cuda")), warnings.catch_warnings():
         warnings.filterwarnings("error", "There is a performance drop")
         try:
-            _of_many(objective, ctx, data._take(np.zeros(2, np.int64), None))
+            _of_many(objective, ctx, data.batch_of_rows(np.zeros(2, np.int64), None))
         except Exception as error:  # The other way reports a fault of the model's own.
             if is_out_of_memory(error):
                 raise

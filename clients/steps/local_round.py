@@ -1,31 +1,47 @@
 """One client's round on a model: what comes before its hooks, and what after."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from clients import protocol
-from clients.context import Context, mean_of
-from clients.examples import Batch, class_counts, predict_by_batch
+from clients.context import Context
+from clients.examples import Batch, Examples, class_counts, predict_by_batch
+from clients.promises import declares
 from clients.protocol import Instruction, Tensors, Update
-from clients.scoring import Tally
+from clients.scoring import Scoring, Tally
+from clients.settings import LocalTraining
+from clients.steps.step import Stepper
 from clients.steps.weight_loader import WeightLoader
 from clients.terms import terms_in
 from clients.vector import Vector, make_views, send, to_device
-from clients.weights import doubt_frozen
-
-if TYPE_CHECKING:
-    from clients.client import Client
-    from clients.examples import Examples
+from clients.weights import Layout, doubt_frozen
 
 _LOCAL = "local/"
 
 
-def is_ours(client: "Client") -> bool:
-    return type(client).__module__.startswith("clients.")
+class Participant(Protocol):
+    """What a local round needs of a `Client`."""
+
+    model: nn.Module
+    data: Examples
+    holdout: Examples | None
+    client_id: int
+    settings: LocalTraining
+    seed: int
+    layout: Layout
+    initial_local: Tensors
+    scoring: Scoring
+    stepper: Stepper
+
+    def after_training(self, ctx: Context) -> None: ...
+
+
+def uses_model_plainly(client: Participant) -> bool:
+    return declares(type(client), "uses_model_plainly")
 
 
 class LocalRound:
@@ -33,14 +49,13 @@ class LocalRound:
 
     def __init__(
         self,
-        client: "Client",
+        client: Participant,
         instruction: Instruction,
         state: Tensors,
         loader: WeightLoader | None = None,
     ) -> None:
         self.client = client
         self.loader = loader = loader or WeightLoader(client.model, client.layout)
-        self.logs: dict[str, list[Tensor]] = {}
         device = loader.device
         own = {name: tensor.clone() for name, tensor in to_device(state, device).items()}
         stored = {n: own.pop(_LOCAL + n) for n in client.initial_local if _LOCAL + n in own}
@@ -56,13 +71,12 @@ class LocalRound:
             data=client.data,
             received=loader.load(to_device(instruction.tensors, device), local),
             extras=make_views(to_device(instruction.extras, device)),
-            config=instruction.config,
+            config=protocol.with_settings_restored(instruction.config),
             state=own,
             buffers=loader.buffers,
-            _logs=self.logs,
-            _terms=terms_in(instruction.config),
+            terms=terms_in(instruction.config),
         )
-        if not is_ours(client):
+        if not uses_model_plainly(client):
             doubt_frozen(client.model)
         loader.enter_training_mode()
         # The client before this one may have failed in the middle of a step.
@@ -71,7 +85,7 @@ class LocalRound:
         loader.seed_globals(self.ctx.stream("globals"))
         if client.settings.wsm:
             self.ctx.constants["class_counts"] = send(class_counts(client.data), device)
-        for term in self.ctx._terms:
+        for term in self.ctx.terms:
             term.before_training(self.ctx)
 
     def finish(self) -> tuple[Update, Tensors]:
@@ -81,7 +95,7 @@ class LocalRound:
         return update, state
 
     def finish_without_waiting(self) -> tuple[Update, Tensors]:
-        """The update's logs are left empty, since `log_means` may still be on their way."""
+        """The update's logs are left empty, since their values may still be on their way."""
         client, ctx = self.client, self.ctx
         with torch.no_grad():
             client.after_training(ctx)
@@ -96,15 +110,13 @@ class LocalRound:
             )
             ctx.log("after_training_accuracy", tally.accuracy)
         extras = Vector.copy_of(ctx.reply)
-        return Update(client.client_id, shared, len(client.data), extras, {}, bool(state)), state
-
-    def log_means(self) -> Tensors:
-        return {name: mean_of(values) for name, values in self.logs.items()}
+        examples = len(client.data) if ctx.counted_examples is None else ctx.counted_examples
+        return Update(client.client_id, shared, int(examples), extras, {}, bool(state)), state
 
 
 @torch.no_grad()
 def score(
-    client: "Client", examples: "Examples", outputs: Callable[[Batch], Tensor] | None = None
+    client: Participant, examples: Examples, outputs: Callable[[Batch], Tensor] | None = None
 ) -> Tally:
     """Of the model as it stands, or of what `outputs` makes of it."""
     scoring = client.scoring
@@ -113,4 +125,5 @@ def score(
     else:
         client.model.eval()
         logits = predict_by_batch(examples, scoring.batch_size, outputs)
-    return examples.task._tallies(logits, examples.own_labels, [len(examples)], scoring.metrics)[0]
+    labels, sizes = examples.own_labels, [len(examples)]
+    return examples.task.tally_examples(logits, labels, sizes, scoring.metrics)[0]

@@ -13,7 +13,6 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from clients.batch import Batch, rows_of
 from clients.context import Backward, Context
 from clients.examples import Examples, predict_by_batch
-from clients.methods.fedprox import Proximal
 from clients.outputs import logits_of
 from clients.settings import LocalTraining
 from clients.steps.kernels.bf16_copies import Bf16Copies
@@ -22,7 +21,7 @@ from clients.steps.kernels.routing import routes
 from clients.steps.optimiser import LocalOptimiser, Rate, clip_gradients
 from clients.steps.options import SpeedOptions
 from clients.steps.swap import Forwards, as_written, swapped
-from clients.terms import Term
+from clients.terms import Term, gradient_terms
 
 GRADIENT_HOOKS = ("fill_gradients", "adjust_gradients")
 
@@ -66,11 +65,11 @@ class Stepper:
     def optimiser(self, settings: LocalTraining, ctx: Context, lr: Rate) -> LocalOptimiser:
         copies, model = None, ctx.model
         # A hook that fills the gradients may move the weights between its passes.
-        moves = "fill_gradients" in self._own_hooks or any(map(_has_own_backward, ctx._terms))
+        moves = "fill_gradients" in self._own_hooks or any(map(_has_own_backward, ctx.terms))
         if (
             self.options.gpu_kernels
             and settings.optimizer == "sgd"
-            and not (moves or ctx._narrowed)
+            and not (moves or ctx.trains_a_part)
         ):
             if model not in self._copies:
                 self._copies[model] = Bf16Copies(model)
@@ -82,7 +81,7 @@ class Stepper:
     ) -> Tensor:
         """The gradient, then `update`. Returns the loss."""
         backward = self.backward(objective, ctx, optimiser.copies)
-        for term in filter(_has_own_backward, ctx._terms):
+        for term in filter(_has_own_backward, ctx.terms):
             backward = partial(term.backward, ctx, backward=backward)
         loss = objective.fill_gradients(ctx, batch, backward)
         self.update(objective, optimiser, ctx)
@@ -92,7 +91,7 @@ class Stepper:
         self, objective: Objective, ctx: Context, copies: Bf16Copies | None = None
     ) -> Backward:
         settings = objective.settings
-        reworked = Proximal.is_set(ctx) or settings.clip_norm or settings.micro_batches > 1
+        reworked = gradient_terms(ctx) or settings.clip_norm or settings.micro_batches > 1
         forwards = self._kernels_of(ctx.model) | (copies.forwards if copies else {})
         leading = getattr(ctx.model, "axes_of_clients", 0)
 
@@ -114,11 +113,11 @@ class Stepper:
         return backward
 
     def update(self, objective: Objective, optimiser: LocalOptimiser, ctx: Context) -> None:
-        """Proximal term, clipping, the method's correction, and the optimiser's step."""
+        """The terms' gradients, clipping, the method's correction, and the optimiser's step."""
         with torch.no_grad():
             _make_dense(ctx)
-            if Proximal.is_set(ctx):
-                ctx.config_as(Proximal).add_gradient(ctx)
+            for term in gradient_terms(ctx):
+                term.add_gradient(ctx)
             if (length := objective.settings.clip_norm) is not None:
                 gradients = [gradient for _, _, gradient in ctx.gradients()]
                 clip_gradients(gradients, length, getattr(ctx.model, "axes_of_clients", 0))
@@ -178,7 +177,7 @@ def _micro_batches(batch: Batch, count: int, objective: Objective) -> Iterator[t
     start = 0
     for labels in batch.labels.tensor_split(min(count, len(batch.labels))):
         part = Batch(rows_of(batch.inputs, slice(start, start := start + len(labels))), labels)
-        yield part, objective.data.task._share(part, batch)
+        yield part, objective.data.task.batch_share(part, batch)
 
 
 def _lone_values_allowed(model: nn.Module) -> Forwards:

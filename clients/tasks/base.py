@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -13,18 +13,31 @@ from torch import Tensor
 from clients.batch import Batch, masked_mean
 from clients.metrics import Metric
 from clients.scoring import Tally
-
-Targets = Literal["class", "labels", "number", "standardised", "token"]
+from clients.tasks.targets import KINDS, Groups, Shape, TargetKind, Targets, widened
 
 _OWN = "task/"
 
 
 class Task(ABC):
-    """A subclass gives `losses`; and `sums`, if it has scores besides the loss."""
+    """What is learnt. A subclass gives `losses`; and `sums`, if it has scores besides the loss.
+
+    A model is scored in three steps, so that no prediction has to leave a client:
+
+        each batch's outputs → `condense_outputs` → one row for each example
+        all rows → `tally_examples` → sums, which add up over clients
+        the total → `scores_of_tally` → scores by name
+    """
 
     targets: ClassVar[Targets] = "number"
-    """What data must give it: a class's index; a row of 0 and 1; a row of numbers, as they are or
-    standardised; or the next token of each input."""
+    """What the data must give it for each example:
+
+    - "class": the index of a class
+    - "labels": a row of 0 and 1
+    - "number": a row of numbers, or an array of any shape, as it is stored
+    - "standardised": a row of numbers, each column with mean 0 and standard deviation 1
+    - "token": the next token after each input token
+    - "mask": H×W indices of classes
+    """
     main_score: ClassVar[str] = "loss"
     """What selection, early stopping, sweeps and reports go by, unless told otherwise."""
     lower_is_better: ClassVar[tuple[str, ...]] = ()
@@ -32,56 +45,113 @@ class Task(ABC):
 
     @abstractmethod
     def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """Each example's. Stacked clients add a leading axis, so count axes from the end."""
+        """Each example's loss. Stacked clients add a leading axis, so count axes from the end."""
 
     def sums(self, outputs: Tensor, labels: Tensor) -> Mapping[str, Tensor]:
-        """Totals over these examples, in shapes that do not depend on them. All is float64."""
+        """Totals over these examples, in shapes that do not depend on their number.
+
+        The outputs are float64, and so are the labels, unless they are arrays of whole numbers.
+        """
         return {}
 
     def scores(self, sums: Mapping[str, NDArray[Any]], count: int) -> Mapping[str, float]:
-        """From the `sums` of `count` examples. By default each is a score, as a mean."""
+        """From the `sums` of `count` examples. By default each sum is a score, as a mean."""
         return {name: float(total) / count for name, total in sums.items()}
 
+    # The data and the model
+
+    @property
+    def target_kind(self) -> TargetKind:
+        """What follows from `targets`."""
+        return KINDS[self.targets]
+
     def outputs(self, targets: int) -> int:
-        """How many a model needs for that many classes or target columns."""
+        """How many outputs a model needs for that many classes or target columns."""
         return targets
+
+    def required_output_shape(self, target_shape: Shape, outputs: int) -> Shape | None:
+        """What a model must return for one example. It is checked before training.
+
+        Args:
+            target_shape: The shape of one example's target.
+            outputs: What `outputs` has returned.
+
+        Returns:
+            The shape, or None to take any output that `losses` takes.
+        """
+        return self.target_kind.output_shape(target_shape, outputs)
+
+    def partition_groups(self, labels: NDArray[Any], names: Sequence[str]) -> Groups | None:
+        """What a partition skews by, in place of the class.
+
+        Args:
+            labels: The targets of all examples.
+            names: The names of the classes or target columns.
+
+        Returns:
+            Each example's group, counted from 0, and the groups' names; or None without groups.
+        """
+        return self.target_kind.groups(labels, names)
+
+    # Training
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
         """The mean over a batch."""
-        return masked_mean(self.losses(self._in_rows(outputs), batch.labels), batch.mask)
+        return masked_mean(self.losses(widened(outputs), batch.labels), batch.mask)
 
-    def _mean_square(self, outputs: Tensor, batch: Batch) -> Tensor:
-        return masked_mean(self.losses(self._in_rows(outputs), batch.labels).square(), batch.mask)
+    def mean_square_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """The mean of the squared losses, for a sampler that `needs_losses`."""
+        return masked_mean(self.losses(widened(outputs), batch.labels).square(), batch.mask)
 
-    def _in_rows(self, outputs: Tensor) -> Tensor:
-        """A model with one output may have squeezed its axis away."""
-        wide = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
-        return wide.unsqueeze(-1) if wide.ndim == 1 else wide
-
-    def _share(self, part: Batch, whole: Batch) -> float | Tensor:
-        """What a micro-batch's mean loss counts for."""
+    def batch_share(self, part: Batch, whole: Batch) -> float | Tensor:
+        """What the mean loss of a micro-batch counts for in the mean loss of its batch."""
         return len(part.labels) / len(whole.labels)
 
-    def _condensed(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """What `_tallies` needs of a batch's outputs: one row for each example."""
-        return self._in_rows(outputs)
+    # Scoring
 
-    def _tallies(
+    def condense_outputs(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """What `tally_examples` needs of a batch's outputs, with a first axis of examples.
+
+        By default it is the outputs themselves. Override both methods where the outputs for a
+        whole test set would not fit in memory.
+        """
+        return widened(outputs)
+
+    def tally_examples(
         self, rows: Tensor, labels: Tensor, sizes: list[int], metrics: Sequence[Metric]
     ) -> list[Tally]:
-        """One for each run of `sizes` examples. The first carries the sums of all."""
-        outputs, labels = rows.cpu().double(), labels.cpu().double()
-        group = np.repeat(np.arange(len(sizes)), sizes)
-        losses = np.bincount(group, self.losses(outputs, labels).numpy(), len(sizes)).tolist()
-        counts = np.array(sizes, np.int64)[:, None]
-        first, *rest = map(Tally, counts, np.zeros_like(counts), losses)
+        """Add up the condensed outputs of several clients.
+
+        Args:
+            rows: What `condense_outputs` has returned, joined in the order of the clients.
+            labels: The targets of the same examples.
+            sizes: How many of the examples each client has.
+            metrics: The config's further metrics.
+
+        Returns:
+            One tally for each client. The first may carry the sums of all.
+        """
+        outputs, labels = rows.cpu().double(), labels.cpu()
+        are_indices = labels.ndim > 2 and not labels.is_floating_point()
+        labels = labels.to(torch.int64 if are_indices else torch.float64)
+        losses, sums = self.losses(outputs, labels), self.sums(outputs, labels)
+        first, *rest = self.tallies_from_sums(losses, sums, sizes)
         statistics = {m.name: np.asarray(m.statistics(outputs, labels)) for m in metrics}
-        return [replace(first, statistics=statistics | self._own_sums(outputs, labels)), *rest]
+        return [replace(first, statistics=statistics | first.statistics), *rest]
 
-    def _own_sums(self, outputs: Tensor, labels: Tensor) -> dict[str, NDArray[Any]]:
-        return {_OWN + name: np.asarray(each) for name, each in self.sums(outputs, labels).items()}
+    def tallies_from_sums(
+        self, losses: Tensor, sums: Mapping[str, Tensor], sizes: list[int]
+    ) -> list[Tally]:
+        """For `tally_examples`: from each example's loss, and the sums that `scores` is to get."""
+        client = np.repeat(np.arange(len(sizes)), sizes)
+        summed_losses = np.bincount(client, losses.numpy(), len(sizes)).tolist()
+        counts = np.array(sizes, np.int64)[:, None]
+        first, *rest = map(Tally, counts, np.zeros_like(counts), summed_losses)
+        statistics = {_OWN + name: np.asarray(total) for name, total in sums.items()}
+        return [replace(first, statistics=statistics), *rest]
 
-    def _scores_of(self, tally: Tally) -> dict[str, float]:
+    def scores_of_tally(self, tally: Tally) -> dict[str, float]:
+        """All scores by name, with the loss among them."""
         found = tally.statistics.items()
         sums = {name.removeprefix(_OWN): each for name, each in found if name.startswith(_OWN)}
         with np.errstate(divide="ignore", invalid="ignore"):

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
 from torch import Tensor
 from torch.nn import functional
 
@@ -27,20 +26,24 @@ class Classification(Task):
             return cross_entropy(outputs, batch)
         return super().loss(outputs, batch)
 
-    def _condensed(self, outputs: Tensor, labels: Tensor) -> Tensor:
+    def condense_outputs(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return outputs
 
-    def _tallies(
+    def tally_examples(
         self, rows: Tensor, labels: Tensor, sizes: list[int], metrics: Sequence[Metric]
     ) -> list[Tally]:
+        """They also count the examples and the correct answers of each class."""
         logits, labels = rows.cpu().double(), labels.cpu()
-        tallies = Tally.per_group(logits, labels, sizes, metrics)
-        if type(self).losses is not Classification.losses:
-            group = np.repeat(np.arange(len(sizes)), sizes)
-            own = np.bincount(group, self.losses(logits, labels).numpy(), len(sizes)).tolist()
-            tallies = [replace(t, summed_loss=loss) for t, loss in zip(tallies, own, strict=True)]
-        tallies[0].statistics.update(self._own_sums(logits, labels))
-        return tallies
+        by_class = Tally.per_group(logits, labels, sizes, metrics)
+        own = self.tallies_from_sums(self.losses(logits, labels), self.sums(logits, labels), sizes)
+        return [
+            replace(
+                counted,
+                summed_loss=summed.summed_loss,
+                statistics=counted.statistics | summed.statistics,
+            )
+            for counted, summed in zip(by_class, own, strict=True)
+        ]
 
-    def _scores_of(self, tally: Tally) -> dict[str, float]:
-        return {"accuracy": tally.accuracy, **super()._scores_of(tally)}
+    def scores_of_tally(self, tally: Tally) -> dict[str, float]:
+        return {"accuracy": tally.accuracy, **super().scores_of_tally(tally)}

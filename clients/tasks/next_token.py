@@ -28,21 +28,21 @@ class NextToken(Task):
         return functional.cross_entropy(*flat, ignore_index=-1, reduction="none").view_as(labels)
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
-        return self.losses(self._in_rows(outputs), batch.labels).sum() / _real(batch)
+        return self.losses(_wide(outputs), batch.labels).sum() / _real(batch)
 
-    def _mean_square(self, outputs: Tensor, batch: Batch) -> Tensor:
-        return self.losses(self._in_rows(outputs), batch.labels).square().sum() / _real(batch)
+    def mean_square_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        return self.losses(_wide(outputs), batch.labels).square().sum() / _real(batch)
 
-    def _share(self, part: Batch, whole: Batch) -> Tensor:
+    def batch_share(self, part: Batch, whole: Batch) -> Tensor:
         return (part.labels >= 0).sum() / _real(whole)
 
-    def _condensed(self, outputs: Tensor, labels: Tensor) -> Tensor:
+    def condense_outputs(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """A split's logits would not fit in memory: tokens, right ones and their loss instead."""
-        logits = self._in_rows(outputs)
+        logits = _wide(outputs)
         each = labels >= 0, logits.argmax(-1) == labels, self.losses(logits, labels)
         return torch.stack([values.double().sum(-1) for values in each], dim=1)
 
-    def _tallies(
+    def tally_examples(
         self, rows: Tensor, labels: Tensor, sizes: list[int], metrics: Sequence[Metric]
     ) -> list[Tally]:
         group = np.repeat(np.arange(len(sizes)), sizes)
@@ -50,16 +50,13 @@ class NextToken(Task):
         tokens, right = (own.astype(np.int64)[:, None] for own in counts)
         return list(map(Tally, tokens, right, losses.tolist()))
 
-    def _scores_of(self, tally: Tally) -> dict[str, float]:
+    def scores_of_tally(self, tally: Tally) -> dict[str, float]:
         perplexity = math.exp(tally.loss) if tally.loss < 700 else math.inf
         return {"accuracy": tally.accuracy, "perplexity": perplexity, "loss": tally.loss}
 
 
-class EachToken(NextToken):
-    """For a filter, to which every real token is an example of its class."""
-
-    def _condensed(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        return outputs[labels >= 0]
+def _wide(logits: Tensor) -> Tensor:
+    return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
 def _real(batch: Batch) -> Tensor:

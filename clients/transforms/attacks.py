@@ -18,6 +18,8 @@ _PATTERN = 4
 class LabelFlip(Attack):
     """It trains on the class C − 1 − y for y."""
 
+    needs_classes = True
+
     def poison(self, examples: Batch, classes: int, rng: np.random.Generator) -> Batch:
         if not classes:
             raise ValueError("label_flip needs a class for each example")
@@ -78,6 +80,8 @@ class Alie(Attack):
 class Backdoor(Attack):
     """A share of its images get a 4×4 chequer and the class `target` (Gu et al. 2017). It sends
     w + scale·Δ, so a scale above 1 boosts it (Bagdasaryan et al. 2020)."""
+
+    needs_classes = True
 
     def __init__(
         self,

@@ -6,7 +6,7 @@ local steps → `Transform`s → `Attack` → `Compressor` → wire
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -31,6 +31,11 @@ class TransformContext:
     """Likewise, how many of the cohort attack."""
     _purpose: str = "transform"
 
+    @classmethod
+    def for_purpose(cls, purpose: str, **fields: Any) -> "TransformContext":
+        """One whose random draws differ from those of every other purpose."""
+        return cls(_purpose=purpose, **fields)
+
     @cached_property
     def generator(self) -> np.random.Generator:
         """It depends on the seed, the transform, the round and the client."""
@@ -51,7 +56,9 @@ class Attack(Transform):
     """An attacker trains on what `poison` makes of its examples, and sends what `apply` gives."""
 
     colludes: ClassVar[bool] = False
-    """That `apply` reads `passage.honest`, so that the whole cohort must train first."""
+    """Whether `apply` reads `passage.honest`, so that the whole cohort must train first."""
+    needs_classes: ClassVar[bool] = False
+    """Whether it needs a task with one class for each example."""
 
     def apply(self, change: Tensor, passage: TransformContext) -> Tensor:
         return change
@@ -69,7 +76,10 @@ class Compressor(ABC):
     """What `encode` gives is what crosses the wire, and its bytes are those that are counted."""
 
     biased: ClassVar[bool] = False
-    """That `error_feedback: auto` is on."""
+    """Whether `error_feedback: auto` is on."""
+    fixed_size: ClassVar[bool] = False
+    """Whether every code of one model has the same shapes. The server then drops any other code.
+    A subclass must state it again."""
 
     @abstractmethod
     def encode(self, change: Tensor, passage: TransformContext) -> Tensors: ...

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from clients.engine import streams
+from clients import devices
+from clients.promises import declares
 from clients.transforms.base import Compressor, TransformContext
 from clients.transforms.flattener import Flattener
 from clients.vector import Tensors, send
@@ -31,7 +32,7 @@ class Codec:
             torch.linspace(-1, 1, flattener.size).to(flattener.dtype), TransformContext()
         )
         self._form = {name: (tensor.dtype, tensor.shape) for name, tensor in sample.items()}
-        self._is_ours = type(compressor).__module__.startswith("clients.")
+        self._fixed_size = declares(type(compressor), "fixed_size")
         self.nbytes = nbytes(sample)
         self._most_bytes = max(_MOST_MODELS * flattener.nbytes, self.nbytes)
         self.read(sample, torch.device("cpu"))
@@ -58,8 +59,7 @@ class Codec:
             raise ValueError(f"its parts are not {', '.join(self._form)}")
         for name, (dtype, shape) in self._form.items():
             found = code[name]
-            # A user's code may vary in length.
-            fits = found.shape == shape if self._is_ours else found.ndim == len(shape)
+            fits = found.shape == shape if self._fixed_size else found.ndim == len(shape)
             if found.dtype != dtype or not fits:
                 wanted = f"{dtype} {list(shape)}"
                 raise ValueError(f"{name} is {found.dtype} {list(found.shape)}, not {wanted}")
@@ -68,7 +68,7 @@ class Codec:
                 f"it has {nbytes(code):,} bytes, over {_MOST_MODELS} times the model's"
             )
         # What lies on a GPU was made in this process, and a look at it would be a wait.
-        if not streams.has_graphs(device) or any(t.device != device for t in code.values()):
+        if not devices.has_graphs(device) or any(t.device != device for t in code.values()):
             self._compressor.check(code, self.flattener.size)
         return self.decode({name: send(tensor, device) for name, tensor in code.items()})
 

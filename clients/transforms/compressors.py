@@ -40,7 +40,7 @@ class _Sparse(Compressor):
 class TopK(_Sparse):
     """The k values that are largest in magnitude, over the whole model (Stich et al. 2018)."""
 
-    biased = True
+    biased = fixed_size = True
 
     def encode(self, change: Tensor, passage: TransformContext) -> Tensors:
         indices = change.abs().topk(self._count(len(change)), sorted=False).indices.sort().values
@@ -50,6 +50,7 @@ class TopK(_Sparse):
 class RandK(_Sparse):
     """k values at random, times n/k. Under error feedback they go as they are."""
 
+    fixed_size = True
     _unbiased = True
 
     def encode(self, change: Tensor, passage: TransformContext) -> Tensors:
@@ -66,6 +67,8 @@ class RandK(_Sparse):
 class Quantise(Compressor):
     """2^bits even levels from the least to the greatest of each 512 values. A value takes one of
     its two neighbours at random, and is itself on average (as in Alistarh et al. 2017)."""
+
+    fixed_size = True
 
     def __init__(
         self, bits: Annotated[int, Field(ge=1, le=16, description="For each value.")] = 8
@@ -104,7 +107,7 @@ class Quantise(Compressor):
 class Sign(Compressor):
     """sign(x)·‖x‖₁/n, in one bit for each value (Karimireddy et al. 2019). 0 counts as positive."""
 
-    biased = True
+    biased = fixed_size = True
 
     def encode(self, change: Tensor, passage: TransformContext) -> Tensors:
         return {"signs": _packed(change >= 0), "scale": change.abs().mean()}
@@ -115,6 +118,8 @@ class Sign(Compressor):
 
 class Float16(Compressor):
     """Rounded to half precision."""
+
+    fixed_size = True
 
     def encode(self, change: Tensor, passage: TransformContext) -> Tensors:
         return {"values": change.half()}

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from clients.vector import Tensors, Vector, copy_into, is_inexact, real
-from clients.weights import Layout, Role, aliases, tensors_of
+from clients.weights import Layout, Role, copies_among, tensors_of
 
 
 class Flattener:
@@ -20,7 +20,7 @@ class Flattener:
         self._shapes = {n: real(t).shape for n, t in like.items() if n not in self._twins}
         self._sizes = [shape.numel() for shape in self._shapes.values()]
         self.size = sum(self._sizes)
-        self.nbytes = sum(tensor.nbytes for tensor in like.values())
+        self.nbytes = sum(like[name].nbytes for name in self._shapes)
         wide = any(real(tensor).dtype is torch.float64 for tensor in like.values())
         self.dtype = torch.float64 if wide else torch.float32
 
@@ -28,14 +28,8 @@ class Flattener:
     def trainable(cls, model: nn.Module, layout: Layout) -> "Flattener":
         entries = tensors_of(model)
         own = {n: entries[n] for n in layout.names(Role.TRAINABLE) if is_inexact(entries[n])}
-        twins = {
-            name: first
-            for first, *others in aliases(own)
-            for name in others
-            if (own[name].shape, own[name].stride()) == (own[first].shape, own[first].stride())
-        }
         rest = (name for name in layout.names(Role.TRAINABLE, Role.BUFFER) if name not in own)
-        return cls(own, twins, rest)
+        return cls(own, copies_among(own), rest)
 
     def read(self, tensors: Mapping[str, Tensor]) -> Tensor:
         """A copy."""

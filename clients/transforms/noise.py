@@ -19,6 +19,13 @@ class NoiseSource:
     on_device: bool = False
     """Whether a GPU draws its own noise. A secret's noise is always drawn on the host."""
 
+    def use_secret(self, secret: bytes) -> None:
+        """From now on the draws follow from the secret, which unlike the seed no peer knows."""
+        self.secret = secret
+
+    def draw_on_device(self) -> None:
+        self.on_device = True
+
     def generator(
         self, purpose: str, server_round: int, client_id: int = 0, hides: Iterable[Tensor] = ()
     ) -> np.random.Generator:

@@ -1,13 +1,14 @@
 """An update's way from the end of training to the wire, and from there back to named tensors."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from clients.protocol import TRANSFORM_STATE, Failure, Instruction, Tensors, Update
+from clients.faults import describe_error, is_machine_fault
+from clients.protocol import TRANSFORM_STATE, Assignment, Failure, Instruction, Tensors, Update
 from clients.transforms.base import Attack, Transform, TransformContext
 from clients.transforms.codec import CODE, REST, Codec, own_extras, prefixed, under
 from clients.transforms.flattener import Flattener
@@ -27,15 +28,48 @@ class Uplink:
     def alters(self, client_id: int) -> bool:
         return bool(self.codec or self._steps(client_id))
 
-    def colluding(self, cohort: Collection[int]) -> int:
-        """How many of them have to see the others' changes."""
-        colludes = self.attack is not None and self.attack.colludes
-        return sum(client_id in self.attackers for client_id in cohort) if colludes else 0
+    def send_cohort(
+        self,
+        assignments: Sequence[Assignment],
+        trained: Iterable[tuple[Update | Failure, Tensors]],
+        stored_state: Callable[[Assignment], Tensors],
+    ) -> Iterator[tuple[Update | Failure, Tensors]]:
+        """`send` for each client of a simulated cohort, in which attackers may see the others.
 
-    def honest_changes(self, cohort: Sequence[tuple[Instruction, Update]]) -> Tensor:
-        """Among attackers alone, their own."""
+        Args:
+            assignments: What the clients were asked to do.
+            trained: In the same order, each client's reply and the state that it will store.
+            stored_state: Gives the state that a client began with.
+
+        Yields:
+            Each reply as it is sent, and the client's state with that of the transforms.
+        """
+        honest, attackers = None, 0
+        if self.attack is not None and self.attack.colludes:
+            attackers = sum(each.client_id in self.attackers for each in assignments)
+        if attackers:
+            trained = list(trained)
+            honest = self._honest_changes(assignments, [reply for reply, _ in trained])
+        for each, (reply, state) in zip(assignments, trained, strict=True):
+            if isinstance(reply, Update) and self.alters(each.client_id):
+                stored = stored_state(each)
+                try:
+                    reply, further = self.send(each.instruction, reply, stored, honest, attackers)
+                except Exception as error:
+                    if is_machine_fault(error):
+                        raise
+                    reply, further = Failure(each.client_id, describe_error(error)), {}
+                state = state | further
+            yield reply, state
+
+    def _honest_changes(
+        self, assignments: Sequence[Assignment], replies: Sequence[Update | Failure]
+    ) -> Tensor | None:
+        """One row for each honest client. Among attackers alone, their own changes."""
+        both = zip(assignments, replies, strict=True)
+        cohort = [(each.instruction, reply) for each, reply in both if isinstance(reply, Update)]
         honest = [each for each in cohort if each[1].client_id not in self.attackers]
-        return torch.stack([self._change(*each) for each in honest or cohort])
+        return torch.stack([self._change(*each) for each in honest or cohort]) if cohort else None
 
     @torch.no_grad()
     def send(
@@ -54,14 +88,14 @@ class Uplink:
         @contextmanager
         def passing(name: str) -> Iterator[TransformContext]:
             prefix = f"{TRANSFORM_STATE}{name}/"
-            passage = TransformContext(
+            passage = TransformContext.for_purpose(
+                prefix,
                 round=instruction.round,
                 client_id=client_id,
                 seed=self.seed,
                 state=to_device(under(prefix, stored), self.device),
                 honest=honest if name == "attack" else None,
                 attackers=attackers,
-                _purpose=prefix,
             )
             yield passage
             state.update(prefixed(prefix, passage.state))

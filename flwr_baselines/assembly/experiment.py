@@ -10,14 +10,27 @@ from typing import Any
 import numpy as np
 import torch
 
-from clients.protocol import to_device
+from clients import Client, Task
+from clients.compatibility.traits import Declaration, Trait
+from clients.engine.plain import Engine
+from clients.promises import declares
 from clients.steps.options import SpeedOptions
+from clients.tasks.targets import Groups
+from clients.transforms.noise import NoiseSource
+from clients.vector import to_device
 from clients.weights import Role, read_tensors
 from flwr_baselines import registry
 from flwr_baselines.assembly.building import partition as partitioning
-from flwr_baselines.assembly.building.clients import ClientFactory, ClientSpec, find_client
+from flwr_baselines.assembly.building.client_data import ClientData
+from flwr_baselines.assembly.building.clients import (
+    ClientSpec,
+    build_maker,
+    client_class,
+    find_client,
+)
 from flwr_baselines.assembly.building.data import DataSource, load_dataset, stand_in
-from flwr_baselines.assembly.building.flower_client import FlowerClientAdapter, is_flower_client
+from flwr_baselines.assembly.building.engine import build_engine
+from flwr_baselines.assembly.building.flower_client import FlowerClientAdapter
 from flwr_baselines.assembly.building.method import (
     complete,
     find_method,
@@ -26,40 +39,50 @@ from flwr_baselines.assembly.building.method import (
     settle,
 )
 from flwr_baselines.assembly.building.model import ModelSpec
-from flwr_baselines.assembly.building.privacy import dp_sgd_of
-from flwr_baselines.assembly.building.scores import ScorePlan, choose_selection
-from flwr_baselines.assembly.building.server import build_chain
+from flwr_baselines.assembly.building.network import Network
+from flwr_baselines.assembly.building.privacy import client_privacy_of, dp_sgd_of, example_ledger
+from flwr_baselines.assembly.building.scores import ScorePlan, blank_tally, choose_selection
+from flwr_baselines.assembly.building.server import build_server
 from flwr_baselines.assembly.building.start_weights import load_start
 from flwr_baselines.assembly.building.strategy import build_strategy
-from flwr_baselines.assembly.building.task import build_task, name_of, require_suited
-from flwr_baselines.assembly.refusals import checks
+from flwr_baselines.assembly.building.task import build_task, groups_of, name_of
+from flwr_baselines.assembly.building.transforms import build_attack
+from flwr_baselines.assembly.refusals import checks, declarations
+from flwr_baselines.assembly.refusals.conflicts import RunTraits
 from flwr_baselines.assembly.trials.model_probe import ModelProbe
 from flwr_baselines.assembly.trials.self_check import SelfCheck
-from flwr_baselines.assembly.trials.speed import choose_speed_options, with_device_noise
+from flwr_baselines.assembly.trials.speed import Subject, choose_speed_options, with_device_noise
 from flwr_baselines.config import plugins
 from flwr_baselines.config.loader import building, load_config
 from flwr_baselines.config.schema import Config
 from flwr_baselines.config.updates import Updates
 from flwr_baselines.datasets.common import rules
 from flwr_baselines.datasets.common.dataset import Dataset
-from flwr_baselines.datasets.strata import strata, strata_names
 from flwr_baselines.errors import KeyProblem
 from partitions import Partition, Share
 from strategies import ComposedStrategy, TensorStrategy
-from strategies.round import Chain
+from strategies.server import Server
+from strategies.transforms.ledger import Ledger
 
 
 @dataclass(frozen=True)
 class Experiment:
+    """Only the code that starts a run gets all of it, and hands each piece to whoever needs it."""
+
     config: Config
     """As the user gave it, with `auto` still `auto`."""
     settled: Config
     """With the method's choices filled in."""
     dataset: Dataset
-    partition: Partition
+    groups: Groups
+    """Each example's class, or what the task has in its place."""
     noisy_clients: list[int]
-    chain: Chain
-    factory: ClientFactory
+    server: Server
+    network: Network
+    data: ClientData
+    engine: Engine
+    client_spec: ClientSpec
+    """What another process needs to build its own network, data and engine."""
     user_code: dict[str, Path]
     with_own_data: Sequence[int] = ()
     """Deployed clients that bring their own data, and leave their share of `dataset` unused."""
@@ -69,25 +92,43 @@ class Experiment:
 
     @property
     def strategy(self) -> TensorStrategy:
-        return self.chain.strategy
+        return self.server.strategy
+
+    @property
+    def task(self) -> Task:
+        return self.data.pool.task
+
+    @property
+    def partition(self) -> Partition:
+        return self.data.partition
 
     @cached_property
     def score_plan(self) -> ScorePlan:
-        factory, config, shares = self.factory, self.settled.evaluation, self.partition.clients
-        whole, metrics = not factory.layout.names(Role.LOCAL), factory.scoring.metrics
+        config, shares, task = self.settled.evaluation, self.partition.clients, self.task
+        kind, scoring = self.engine.factory.kind, self.engine.factory.scoring
+        whole = not self.network.layout.names(Role.LOCAL)
         tested = self.sites_tested or any(len(share.test) for share in shares)
-        own_models = factory.client_class.has_own_model or self.strategy.sends_several_models
-        personal = tested or own_models or not whole
-        task, blank = factory.task, factory.blank_tally()
-        selection = choose_selection(config.select, task, blank, metrics, whole, personal)
-        labels, classes = strata(self.dataset), len(strata_names(self.dataset))
-        classes = max(classes, factory.spec.model.outputs) if task.targets == "class" else classes
-        counts = np.array([np.bincount(labels[share.train], minlength=classes) for share in shares])
+        personal = tested or kind.has_own_model or self.strategy.sends_several_models or not whole
+        with plugins.blamed_on("evaluation.metrics" if scoring.metrics else "task"):
+            blank = blank_tally(self.data.pool, self.network.spec, scoring.metrics)
+        groups, names = self.groups
+        width = max(len(names), self.network.spec.outputs if task.target_kind.has_classes else 0)
+        counts = np.array([np.bincount(groups[share.train], minlength=width) for share in shares])
         counts[list(self.with_own_data)] = 0
-        own = {name: split.own_labels for name, split in factory.splits().items()}
-        noisy, stock = self.noisy_clients, factory.client_class is FlowerClientAdapter
         return ScorePlan(
-            config, task, metrics, whole, personal, selection, own, counts, noisy, stock
+            config=config,
+            task=task,
+            scoring=scoring,
+            has_global_model=whole,
+            has_personal_scores=personal,
+            selection=choose_selection(
+                config.select, task, blank, scoring.metrics, whole, personal
+            ),
+            blank_tally=blank,
+            splits=self.data.splits(),
+            class_counts=counts,
+            noisy_clients=self.noisy_clients,
+            clients_count_for_themselves=kind is FlowerClientAdapter,
         )
 
     @cached_property
@@ -100,8 +141,7 @@ class Experiment:
 
     def facts(self) -> dict[str, Any]:
         """What its result rests on, besides the config, the code and the machine."""
-        task, encoding = self.factory.task, self.dataset.encoding
-        devices = self.chain.schedule.devices
+        task, encoding, devices = self.task, self.dataset.encoding, self.server.schedule.devices
         lower = task.main_score in ("loss", *task.lower_is_better)
         return {
             "task": {"name": name_of(task), "score": task.main_score, "lower_is_better": lower},
@@ -109,9 +149,9 @@ class Experiment:
             "data_sha256": self.dataset.sha256,
             "data_rules": self.data_rules,
             "partition_sha256": self.partition_sha256,
-            "classes": strata_names(self.dataset),
+            "classes": self.groups[1],
             "selection": vars(self.score_plan.selection),
-            "tuning": vars(self.factory.spec.options),
+            "tuning": vars(self.engine.options),
             **({"devices_sha256": devices.sha256} if devices else {}),
         }
 
@@ -157,47 +197,65 @@ def _assemble(
     new: bool,
     simulated: bool,
 ) -> Experiment:
-    method, partition = find_method(config.strategy.name), stored
+    # The data, and the number of clients where that follows from it.
+    method = find_method(config.strategy.name)
     config = complete(config, method)
     dataset = load_dataset(DataSource.of(config)) if own is None else own.dataset
-    if own is not None:
-        partition = own.partition(config.partition.clients)
-    elif partition is None and config.partition.file is not None:
-        partition = partitioning.read_partition(Path(config.partition.file))
+    partition = _given_partition(config, stored, own)
     if partition is not None:
         config = _with_clients(len(partition.clients), config)
     elif config.partition.kind == registry.BY_SITE:
         config = _with_clients(partitioning.count_sites(dataset), config)
     settled, seed = settle(config, method), config.seed
 
-    require_suited(settled, task := build_task(settled.task, dataset))
-    spec = ModelSpec.of(settled.model, dataset, task, seed)
-    kind = find_client(settled.strategy.name, settled.client)
-    rehearsal = ModelProbe(spec, dataset, task, device, not kind.__module__.startswith("clients."))
-    traits = rehearsal.traits(settled.runtime.channels_last and not is_flower_client(kind))
-    model = (spec := replace(spec, traits=traits)).build(device)
-    layout = spec.layout(model)
-    # Local tensors never come from the server, so everyone needs their start.
-    if new or layout.names(Role.LOCAL):
-        load_start(model, settled.model, optional=traits.self_changing)
+    # The task and the clients' class. Conflicts are refused as soon as both sides are known.
+    task, traits = build_task(settled.task, dataset), RunTraits()
+    groups = groups_of(task, dataset)
+    kind = client_class(find_client(settled.strategy.name, settled.client))
+    traits.add(
+        declarations.of_config(settled),
+        declarations.of_task(task, dataset, has_groups=groups is not None),
+        declarations.of_client(kind, settled.strategy.name),
+        declarations.of_partition_rule(settled) if partition is None else (),
+    )
+    if settled.attack.is_on:
+        traits.add(declarations.of_attack(build_attack(settled.attack), settled.attack.name))
+    if own is not None and not own.is_stand_in:
+        traits.add([Declaration(Trait.SITES_BRING_DATA, "data", "a site")])
+    groups = groups or (np.zeros(len(dataset.labels), np.int64), ["all"])
+
+    # The model and the strategy.
+    network = _build_network(settled, dataset, task, kind, device, new)
+    noise_source = NoiseSource(seed)
+    client_privacy = client_privacy_of(settled, network, noise_source)
     new_strategy = partial(
         build_strategy,
         settled.strategy,
         method,
-        model,
-        layout=layout,
+        network.model,
+        layout=network.layout,
         clients=settled.partition.clients,
         clients_per_round=settled.clients_per_round,
         seed=seed,
     )
-    strategy = new_strategy()
-    require_suited(settled, task, strategy)
-    checks.require_workable(strategy)
+    strategy = new_strategy(private_parts=client_privacy.parts if client_privacy else None)
+    traits.add(
+        declarations.of_network(network, dataset, settled),
+        declarations.of_strategy(strategy, method, settled),
+    )
+    checks.require_room_for_cohort(strategy)
+    # A stored run must still open, and whoever pairs two classes by name may mean it.
+    checks.require_methods_client(
+        kind, method, strategy, new and is_declared(settled.strategy.name)
+    )
 
+    # The partition.
     filtered = checks.needs_server_set(strategy)
     if partition is None:
-        per_class = partitioning.server_per_class(settled.partition, dataset, filtered)
-        partition = partitioning.draw_partition(settled.partition, dataset, seed, per_class)
+        per_class = partitioning.server_per_class(settled.partition, dataset, groups[0], filtered)
+        partition = partitioning.draw_partition(
+            settled.partition, dataset, groups[0], seed, per_class
+        )
     if own is None:
         checks.require_sufficient(
             partition, settled.partition, settled.evaluation, len(dataset.labels), filtered
@@ -207,47 +265,78 @@ def _assemble(
     sizes = own.sizes if own else ()
     labels, noisy = partitioning.noisy_labels(settled.partition, dataset, partition, seed, sizes)
 
-    client_spec = ClientSpec(
+    # The clients.
+    local = read_tensors(network.model, network.layout.names(Role.LOCAL))
+    spec = ClientSpec(
         method=settled.strategy.name,
         task=settled.task,
         client=settled.client,
         data=settled.data,
-        model=spec,
+        model=network.spec,
         dataset=dataset,
         labels=labels,
         partition=partition,
         seed=seed,
         rounds=settled.rounds,
         evaluation=settled.evaluation,
-        initial_local=to_device(read_tensors(model, layout.names(Role.LOCAL)), torch.device("cpu")),
+        initial_local=to_device(local, torch.device("cpu")),
         options=SpeedOptions(deterministic=False),  # The model may not allow it.
         updates=Updates(settled.transforms, settled.attack, settled.compression),
         dp_sgd=dp_sgd_of(settled, strategy),
-        terms=strategy._terms if isinstance(strategy, ComposedStrategy) else (),
+        terms=strategy.loss_terms if isinstance(strategy, ComposedStrategy) else (),
     )
-    factory = ClientFactory(client_spec, device, model)
-    if own is not None and not own.is_stand_in and factory.client_class.holds_all_data:
-        raise KeyProblem(
-            "strategy", "it needs all the data in one place, but sites bring their own"
-        )
-    # A stored run must still open, and whoever pairs two classes by name may mean it.
-    strict = new and is_declared(settled.strategy.name)
-    checks.require_methods_client(factory.client_class, method, strategy, strict)
-    checks.require_fit_for_terms(factory)
-    chain = build_chain(settled, strategy, factory)
-    checks.try_out(factory)
-    checks.require_room_for_filter(factory, settled.clients_per_round * filtered)
-    options = choose_speed_options(
-        settled.runtime, settled.clients_per_round, factory, SelfCheck(factory, new_strategy)
-    )
+    maker = build_maker(spec, network)
+    data = maker.data
+    traits.add(declarations.of_examples(data.pool))
+    checks.require_test_set_for_trigger(data)
+    if filtered:
+        outputs, cohort = network.spec.classes, settled.clients_per_round
+        checks.require_room_for_filter(data.splits()["server"], outputs, cohort)
+    plain_engine = build_engine(maker, spec.options, spec.dp_sgd)
+    if kind.needs_features or any(term.needs_features for term in spec.terms):
+        checks.try_features(network, dataset)
+    checks.try_client(plain_engine, partition)
+
+    # The server.
+    ledger = client_privacy.ledger if client_privacy else Ledger()
+    if spec.dp_sgd is not None:
+        ledger = example_ledger(spec.dp_sgd, maker.settings)
+    server = build_server(settled, strategy, maker, ledger, noise_source)
+
+    # The options for speed.
+    subject, check = Subject(maker, spec.terms, traits), SelfCheck(maker, spec.dp_sgd, new_strategy)
+    options = choose_speed_options(settled.runtime, settled.clients_per_round, subject, check)
     if simulated and settled.runtime.fast and settled.privacy.is_on:
         options = with_device_noise(options, device)
-        chain.noise_source.on_device = options.device_noise
-    factory = factory.like(replace(client_spec, options=options))
-    code = plugins.source_files(import_paths(settled))
-    experiment = Experiment(config, settled, dataset, partition, noisy, chain, factory, code)
-    experiment.score_plan  # noqa: B018 (a wrong evaluation.select is bad input)
+    if options.device_noise:
+        noise_source.draw_on_device()
+
+    experiment = Experiment(
+        config=config,
+        settled=settled,
+        dataset=dataset,
+        groups=groups,
+        noisy_clients=noisy,
+        server=server,
+        network=network,
+        data=data,
+        engine=build_engine(maker, options, spec.dp_sgd),
+        client_spec=replace(spec, options=options),
+        user_code=plugins.source_files(import_paths(settled)),
+    )
+    experiment.score_plan  # noqa: B018 (a wrong metric or evaluation.select is bad input)
     return experiment
+
+
+def _given_partition(
+    config: Config, stored: Partition | None, own: OwnData | None
+) -> Partition | None:
+    """None if one is to be drawn."""
+    if own is not None:
+        return own.partition(config.partition.clients)
+    if stored is None and config.partition.file is not None:
+        return partitioning.read_partition(Path(config.partition.file))
+    return stored
 
 
 def _with_clients(clients: int, config: Config) -> Config:
@@ -257,3 +346,21 @@ def _with_clients(clients: int, config: Config) -> Config:
             f"{config.clients_per_round} is more than the {clients} clients of the partition",
         )
     return load_config(config, {"partition.clients": clients})
+
+
+def _build_network(
+    config: Config,
+    dataset: Dataset,
+    task: Task,
+    kind: type[Client],
+    device: torch.device,
+    new: bool,
+) -> Network:
+    spec = ModelSpec.of(config.model, dataset, task, config.seed)
+    probe = ModelProbe(spec, dataset, task, device, not declares(kind, "uses_model_plainly"))
+    facts = probe.traits(config.runtime.channels_last and kind is not FlowerClientAdapter)
+    network = Network.build(replace(spec, traits=facts), device)
+    # Local tensors never come from the server, so everyone needs their start.
+    if new or network.layout.names(Role.LOCAL):
+        load_start(network.model, config.model, optional=facts.self_changing)
+    return network

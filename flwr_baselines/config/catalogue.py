@@ -16,7 +16,10 @@ from flwr_baselines.config.values import SCHEMA_LIMITS, read_as
 Schema = dict[str, Any]
 
 FILE = Path(__file__).with_name("catalogue.json")
-FROM_THE_CONFIG = ("model", "clients", "clients_per_round", "seed", "layout", "server_set")
+FROM_THE_CONFIG = (
+    *("model", "clients", "clients_per_round", "seed", "layout"),
+    *("server_set", "private_parts"),
+)
 METHODS, PARTS = json.loads(FILE.read_bytes()).values()
 _DECLARED = ("summary", "paper", "defaults")
 _TYPES = {"number": float, "integer": int, "boolean": bool, "string": str}

@@ -37,15 +37,15 @@ def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> C
 @contextmanager
 def building(config: Config) -> Iterator[None]:
     """The user's modules can be found, and a fault is traced to where its key was set."""
-    plugins.search_also([*reversed(config._origins.folders), Path.cwd()])
+    plugins.search_also([*reversed(config.origins.folders), Path.cwd()])
     try:
         yield
     except KeyProblem as problem:
-        raise config._origins.locate(problem) from None
+        raise config.origins.locate(problem) from None
 
 
 def name_of(config: Config) -> str:
-    source = Path(config._origins.source)
+    source = Path(config.origins.source)
     return source.stem if source.suffix else config.strategy.name.rpartition(":")[2]
 
 
@@ -87,8 +87,8 @@ class Layers:
     def add_source(self, source: Source) -> None:
         if isinstance(source, Config):
             self.values = source.model_dump(exclude_unset=True)
-            self._source, self._places = source._origins.source, dict(source._origins.places)
-            self._folders += source._origins.folders
+            self._source, self._places = source.origins.source, dict(source.origins.places)
+            self._folders += source.origins.folders
         elif isinstance(source, Mapping):
             self.add_extending(source, lambda path: "config", Path(), ())
         else:
@@ -139,7 +139,7 @@ class Layers:
             config = Config.model_validate(self.values)
         except ValidationError as error:
             raise origins.locate(_first_problem(error)) from None
-        config._origins = origins
+        config.note_origins(origins)
         return config
 
     def add_extending(

@@ -49,7 +49,7 @@ _FOR_TABLES = (*_FOR_LEAF, "target", "owner", "text", "ignore", "categorical", "
 
 
 class DataConfig(Section):
-    selector, _optional = "name", (*_FOR_TABLES, "subset")
+    selector, optional_keys = "name", (*_FOR_TABLES, "subset")
     name: Annotated[str, one_of(*registry.DATASETS, or_import=True)] = "cifar10"
     """cifar10, cifar100, mnist, fmnist, digits, folder, npz, tiny_imagenet, table, leaf, hf:NAME,
     or module:Name. A server whose sites bring their own data may have none."""
@@ -99,7 +99,9 @@ class DataConfig(Section):
     def _keys_suit_the_reader(self) -> Self:
         if self.name in registry.NEED_A_ROOT and self.root is None:
             raise KeyProblem("name", f"{self.name} needs data.root, the place of your data")
-        taken = {"table": _FOR_TABLES, "leaf": _FOR_LEAF, "none": self._optional}.get(self.name, ())
+        taken = {"table": _FOR_TABLES, "leaf": _FOR_LEAF, "none": self.optional_keys}.get(
+            self.name, ()
+        )
         for key in (
             key for key in self.further if self.name in registry.DATASETS and key not in taken
         ):
@@ -108,7 +110,7 @@ class DataConfig(Section):
 
 
 class PartitionConfig(Section):
-    selector, _rule = "kind", Rule.SITES_AGREE
+    selector, default_rule = "kind", Rule.SITES_AGREE
     kind: Annotated[str, one_of(*registry.PARTITIONS, or_import=True)] = "dirichlet"
     """iid, dirichlet, dirichlet_per_class, shards, natural (one client per site), or
     module:Name, which may be a partitioner of flwr-datasets."""
@@ -154,13 +156,13 @@ class PartitionConfig(Section):
             raise KeyProblem(
                 "quantity_beta", f"{self.kind} decides the clients' sizes itself; remove this key"
             )
-        if self.cap_sizes and self.kind != "dirichlet_per_class" and not self._names_own_code:
+        if self.cap_sizes and self.kind != "dirichlet_per_class" and not self.names_own_code:
             raise KeyProblem("cap_sizes", f"is for dirichlet_per_class, not {self.kind}")
         return self
 
 
 class ModelConfig(Section):
-    selector, _rule, _optional = "name", Rule.SITES_AGREE, ("lora",)
+    selector, default_rule, optional_keys = "name", Rule.SITES_AGREE, ("lora",)
     name: Annotated[str, one_of(*registry.MODELS, or_import=True)] = "resnet18"
     """lenet, lenet_norm, cnn, simple_cnn, vgg11, resnet18, 20, 34, 50, 101 or 152, vit, swin,
     linear, mlp, lstm, timm:NAME, torchvision:NAME, hf:NAME, or module:Name."""
@@ -187,13 +189,13 @@ class ModelConfig(Section):
 
     @model_validator(mode="after")
     def _lora_is_for_the_hub(self) -> Self:
-        if self.lora and not (self._names_own_code or self.name.startswith(registry.HUB)):
+        if self.lora and not (self.names_own_code or self.name.startswith(registry.HUB)):
             raise KeyProblem("lora", f"is for hf:NAME, not for {self.name}")
         return self
 
 
 class ClientConfig(Section):
-    selector, _rule = "name", Rule.SITES_AGREE
+    selector, default_rule = "name", Rule.SITES_AGREE
     checked_by_config = True  # A user's method may bring a client with keys of its own.
     name: Annotated[str, one_of("auto", or_import=True)] = "auto"
     """module:Name of a Client subclass, or of Flower's NumPyClient or client_fn; auto is the
@@ -238,7 +240,7 @@ _Terms = Annotated[list[Any], list_of(_Term)]
 
 
 class _Strategy(Section):
-    selector, _rule = "name", Rule.SITES_AGREE
+    selector, default_rule = "name", Rule.SITES_AGREE
     name: Annotated[str, one_of(*registry.METHODS, or_import=True)] = "fedavg"
     """A method, or module:Name. A key below that is left out has the method's default."""
 
@@ -333,7 +335,7 @@ class EvaluationConfig(Section):
 
 
 class TrackingConfig(Section):
-    _rule = _ANYWHERE
+    default_rule = _ANYWHERE
     tensorboard: bool = False
     """Write TensorBoard events into the run folder."""
     wandb: bool = False
@@ -349,13 +351,13 @@ class TrackingConfig(Section):
 
 
 class CheckpointConfig(Section):
-    _rule = _ANYWHERE
+    default_rule = _ANYWHERE
     every: Count | None = None
     """Rounds between checkpoints. By default they go by the clock, about twice a minute."""
 
 
 class RuntimeConfig(Section):
-    selector, _rule = "engine", Rule.MAY_CHANGE | Rule.SPEED_ONLY
+    selector, default_rule = "engine", Rule.MAY_CHANGE | Rule.SPEED_ONLY
     engine: Annotated[str, one_of("auto", "ray", "local"), _ANYWHERE] = "auto"
     """ray, or local for one process. auto is local on a single GPU, unless address or workers is
     set; else it is Ray, with one worker to a GPU."""
@@ -407,7 +409,7 @@ class RuntimeConfig(Section):
 
 
 class DeploymentConfig(Section):
-    _rule = _ANYWHERE
+    default_rule = _ANYWHERE
     round_seconds: Annotated[float, Field(gt=0, le=10**7)] = 600
     """The deadline for a client's answer."""
     min_answers: Count = 1
@@ -456,7 +458,15 @@ class Config(Section):
     _origins: Origins = pydantic.PrivateAttr(default_factory=Origins)
 
     @property
-    def _rests_on_rounds(self) -> str | None:
+    def origins(self) -> Origins:
+        """Where each key was set."""
+        return self._origins
+
+    def note_origins(self, origins: Origins) -> None:
+        self._origins = origins
+
+    @property
+    def laid_out_for_rounds(self) -> str | None:
         """What is laid out for the number of rounds, so that a resume cannot change it."""
         if self.client.lr_schedule == "cosine":
             return "the cosine schedule"
@@ -470,7 +480,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        if not (self.client._names_own_code or self.strategy._names_own_code):
+        if not (self.client.names_own_code or self.strategy.names_own_code):
             refuse_further_keys(self.client, "client.")
         stated = not self.partition.data_decides_clients
         if stated and self.clients_per_round > self.partition.clients:
@@ -489,7 +499,7 @@ class Config(Section):
 
 
 SECTIONS = sections_of(Config)
-Section._whole = Config
+Section.whole_config = Config
 
 
 def rule_of(key: str) -> Rule:
@@ -497,4 +507,4 @@ def rule_of(key: str) -> Rule:
     home, _, name = key.partition(".")
     section, name = (SECTIONS[home], name) if home in SECTIONS and name else (Config, key)
     stated = section.model_fields[name].metadata if name in section.model_fields else []
-    return next((each for each in stated if isinstance(each, Rule)), section._rule)
+    return next((each for each in stated if isinstance(each, Rule)), section.default_rule)

@@ -21,37 +21,37 @@ class Section(pydantic.BaseModel):
     selector: ClassVar[str | None] = None
     """The key that a bare word in place of the section sets."""
     checked_by_config: ClassVar[bool] = False
-    _rule: ClassVar[Rule] = Rule.NONE
+    default_rule: ClassVar[Rule] = Rule.NONE
     """Of each key that states none of its own."""
-    _optional: ClassVar[tuple[str, ...]] = ()
+    optional_keys: ClassVar[tuple[str, ...]] = ()
     """Keys for some of our own choices. A user's code gets them unchecked, as any other key, and
     they are in no saved config unless they are given."""
-    _whole: ClassVar[type["Section"]]
+    whole_config: ClassVar[type["Section"]]
     """The config that it is part of, where a misplaced key may be at home."""
 
     @property
     def further(self) -> dict[str, Any]:
-        given = {key: getattr(self, key) for key in self._optional if self._is_given(key)}
+        given = {key: getattr(self, key) for key in self.optional_keys if self._is_given(key)}
         return given | (self.model_extra or {})
 
     def _is_given(self, key: str) -> bool:
-        stated = key in self.model_fields_set and self._names_own_code
+        stated = key in self.model_fields_set and self.names_own_code
         return stated or getattr(self, key) is not None
 
     @model_serializer(mode="wrap")
     def _without_absent_options(self, serialise: Any) -> Any:
-        absent = [key for key in self._optional if not self._is_given(key)]
+        absent = [key for key in self.optional_keys if not self._is_given(key)]
         return {key: value for key, value in serialise(self).items() if key not in absent}
 
     @property
-    def _names_own_code(self) -> bool:
+    def names_own_code(self) -> bool:
         return self.selector is not None and _is_own_code(getattr(self, self.selector))
 
     @pydantic.field_validator("*", mode="wrap")
     @classmethod
     def _in_any_spelling(cls, value: Any, handler: Any, info: Any) -> Any:
         field = cls.model_fields[info.field_name]
-        if info.field_name in cls._optional and _is_own_code(info.data.get(cls.selector)):
+        if info.field_name in cls.optional_keys and _is_own_code(info.data.get(cls.selector)):
             return value
         if isinstance(field.default, Section) or any(type(m) is Checked for m in field.metadata):
             return handler(value)
@@ -63,7 +63,7 @@ class Section(pydantic.BaseModel):
 
     @model_validator(mode="after")
     def _refuse_unknown_keys(self) -> Self:
-        if not self._names_own_code and not self.checked_by_config:
+        if not self.names_own_code and not self.checked_by_config:
             refuse_further_keys(self, "")
         return self
 
@@ -98,9 +98,9 @@ def refuse_further_keys(section: Section, prefix: str) -> None:
 
 
 def _likely_key(key: str, section: type[Section]) -> str:
-    sections = sections_of(Section._whole)
+    sections = sections_of(Section.whole_config)
     homes = [f"{name}.{key}" for name, other in sections.items() if key in other.model_fields]
-    if key in Section._whole.model_fields:
+    if key in Section.whole_config.model_fields:
         homes.append(f"{key}, not indented")
     if homes:
         return f"did you mean {' or '.join(homes)}?"

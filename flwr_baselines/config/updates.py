@@ -27,7 +27,7 @@ _FOR_CLIENTS = ("clip_quantile", "count_noise", "noise_cohort", "population")
 
 
 class PrivacyConfig(OptionalSection):
-    selector, _rule = "level", Rule.SITES_AGREE
+    selector, default_rule = "level", Rule.SITES_AGREE
     level: Annotated[str, one_of("client", "example")] = "client"
     """Whom ε protects: a whole client (DP-FedAvg), or each example (DP-SGD)."""
     clip: Positive = 1.0
@@ -73,7 +73,7 @@ def _compressor(value: Any) -> Any:
 
 
 class CompressionConfig(OptionalSection):
-    selector, _rule = "up", Rule.SITES_AGREE
+    selector, default_rule = "up", Rule.SITES_AGREE
     up: Annotated[Named, Checked(_compressor)] = "none"
     """From the clients: topk or randk (share), quantise (bits), sign, float16, or module:Name."""
     down: Annotated[Named, Checked(_compressor)] = "none"
@@ -82,12 +82,16 @@ class CompressionConfig(OptionalSection):
     """Add what was lost to the next change. auto does for topk and sign."""
 
     @property
-    def _names_own_code(self) -> bool:
+    def names_own_code(self) -> bool:
         return False  # A compressor's keys are beside its name.
 
 
 class AttackConfig(OptionalSection):
-    selector, _rule, _optional = "name", Rule.SITES_AGREE, ("scale", "target", "poisoned")
+    selector, default_rule, optional_keys = (
+        "name",
+        Rule.SITES_AGREE,
+        ("scale", "target", "poisoned"),
+    )
     name: Annotated[str, one_of("none", *registry.ATTACKS, or_import=True)] = "none"
     """label_flip, sign_flip, noise, alie, ipm, backdoor, or module:Name."""
     share: Fraction = 0.2

@@ -1,6 +1,7 @@
 """Rows of inputs and targets, from any source, made into a dataset."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,12 +18,15 @@ from flwr_baselines.datasets.common.encoding import (
     too_many_categories,
 )
 from flwr_baselines.datasets.common.names import unify
+from flwr_baselines.datasets.common.target_arrays import TargetArrays
 from flwr_baselines.datasets.common.targets import encode_targets, summarise_targets
 from flwr_baselines.datasets.text.tokens import Texts
+from flwr_baselines.errors import InputError
 from flwr_baselines.host.resources import free_memory
 from partitions.sizes import exact
 
 NOBODY = -1
+TEST_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -38,8 +42,8 @@ class Ready:
 @dataclass(frozen=True)
 class Records:
     inputs: Mapping[str, Column] | Texts | Ready
-    targets: Mapping[str, Column] | NDArray[np.int64]
-    """Columns; or the next tokens of inputs that are ready."""
+    targets: Mapping[str, Column] | TargetArrays | NDArray[np.int64]
+    """Columns; an array for each row; or the next tokens of inputs that are ready."""
     uses: NDArray[np.int8]
     owners: NDArray[Any] | None = None
     """Counted from 0. A test row may be `NOBODY`'s."""
@@ -50,6 +54,26 @@ class Records:
     @property
     def groups(self) -> NDArray[Any]:
         return np.zeros(len(self.uses), np.int8) if self.owners is None else self.owners + 1
+
+
+def with_test(records: Records, test: float | str | None) -> Records:
+    """A share is drawn unless the data has its own test rows."""
+    if (records.uses == TEST).any():
+        if isinstance(test, float) and test:
+            records.notes.append("No share is drawn for data.test: the data has its own test rows.")
+        return records
+    share = TEST_SHARE if test is None else 0 if isinstance(test, str) else test
+    return with_test_drawn(records, share) if share else records
+
+
+@contextmanager
+def blamed_on_source(source: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"{source}: {error}") from None
 
 
 def with_test_drawn(records: Records, share: float) -> Records:
@@ -80,14 +104,16 @@ def to_dataset(records: Records, form: Format) -> Dataset:
         inputs, uses = Ready(windows, False), uses[firsts]
         owners = None if owners is None else owners[firsts]
         columns = {name: column.at(firsts) for name, column in columns.items()}
+    elif isinstance(records.targets, TargetArrays):
+        labels = records.targets.encoded(encoding)
+        notes += records.targets.doubts(encoding)
     else:
         given = records.targets
         labels = given if isinstance(given, np.ndarray) else encode_targets(given, encoding)
     if isinstance(inputs, Texts):
         tokens, cut = inputs.each_alone(encoding)
-        notes += [f"{cut:,} texts are cut to {tokens.shape[1]}; data.window takes more."] * bool(
-            cut
-        )
+        if cut:
+            notes.append(f"{cut:,} texts are cut to {tokens.shape[1]}; data.window takes more.")
         inputs = Ready(tokens, False)
 
     held = uses != TEST if owners is None else owners != NOBODY
@@ -129,8 +155,11 @@ def _profile(records: Records, form: Format) -> Profile:
         return Profile("given", vocabulary=vocabulary, wanted="token", **form_of)
     if not (records.targets or isinstance(inputs, Texts)):
         raise ValueError("it has no target, and no text to learn from itself")
-    targets = summarise_targets(records.targets, form.targets, training, groups)
-    facts: Any = {"targets": targets, "wanted": form.targets}
+    if isinstance(records.targets, TargetArrays):
+        facts = records.targets.facts()
+    else:
+        targets = summarise_targets(records.targets, form.targets, training, groups)
+        facts = {"targets": targets, "wanted": form.targets}
     if isinstance(inputs, Texts):
         return inputs.profile(training, **facts)
     if not isinstance(inputs, Ready):

@@ -5,46 +5,60 @@ The order is then the network's and the sites', so a run does not repeat.
 
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from clients.protocol import Assignment, Failure, Update
 from flwr_baselines.runtimes.base import Absence
 from strategies import AsyncStrategy
 from strategies.timing.devices import Devices
-from strategies.timing.flights import Flights
-from strategies.timing.schedule import Plan, Step
+from strategies.timing.flights import Buffer, Flights
+from strategies.timing.schedule import Arrivals, Available, Draw
+from strategies.transforms.ledger import Ledger
 
 Launch = Callable[[Assignment], Future[Update | Failure]]
 
 
+@dataclass(kw_only=True)
+class _BufferWithReplies(Buffer):
+    replies: list[Update | Failure] = field(default_factory=list)
+
+
 class RealFlights(Flights):
-    def __init__(self, strategy: AsyncStrategy, devices: Devices, launch: Launch) -> None:
+    """A client starts to train as it takes off, and so is entered in the ledger then."""
+
+    def __init__(
+        self, strategy: AsyncStrategy, devices: Devices, ledger: Ledger, launch: Launch
+    ) -> None:
         super().__init__(strategy, devices)
-        self._launch = launch
+        self._ledger, self._launch = ledger, launch
         self._awaited: dict[int, Future[Update | Failure]] = {}
 
-    def plan(self, server_round: int, encode: Step, hand_over: Step) -> Plan:
-        step, replies = self._begin(server_round), list[Update | Failure]()
-        while len(step.arrived) < self._strategy.buffer:
-            self._take_off(step)
+    def draw(self, server_round: int, available: Available) -> Buffer:
+        step = _BufferWithReplies(**vars(self.begin_step(server_round, available)))
+        while len(step.arrived) < self.strategy.buffer:
+            self.take_off(step)
             # After a resume, those who were in flight are asked again.
-            for flight in (each for each in self._flying if each.client_id not in self._awaited):
-                (assignment,) = hand_over([self._assignment(flight)])
+            for flight in (each for each in self.flying if each.client_id not in self._awaited):
+                (assignment,), _ = self._ledger.enter(server_round, [self.assignment_of(flight)])
                 self._awaited[flight.client_id] = self._launch(assignment)
-            if not self._flying:
+            if not self.flying:
                 break
             wait(self._awaited.values(), return_when=FIRST_COMPLETED)
-            landed = (each for each in self._flying if self._awaited[each.client_id].done())
-            self._flying.remove(flight := min(landed, key=lambda each: each.round))
-            replies.append(reply := self._awaited.pop(flight.client_id).result())
+            landed = (each for each in self.flying if self._awaited[each.client_id].done())
+            self.flying.remove(flight := min(landed, key=lambda each: each.round))
+            step.replies.append(reply := self._awaited.pop(flight.client_id).result())
             if isinstance(reply, Absence):  # It is not drawn again in this step.
                 step.dropped.append(flight.client_id)
             else:
                 step.arrived.append(flight)
-        self._free[step.dropped] = True
-        hand_over([])
-        return replace(self._end(step), replies=sorted(replies, key=lambda each: each.client_id))
+        self.free[step.dropped] = True
+        return step
+
+    def arrivals(self, server_round: int, draw: Draw, sent: list[Assignment]) -> Arrivals:
+        assert isinstance(draw, _BufferWithReplies)
+        replies = sorted(draw.replies, key=lambda each: each.client_id)
+        return replace(self.end_step(draw), replies=replies)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)

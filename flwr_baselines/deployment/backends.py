@@ -12,6 +12,8 @@ from functools import partial
 import torch
 
 from clients import StateStore
+from clients.compatibility.table import conflict_of
+from clients.compatibility.traits import Trait
 from flwr_baselines import registry
 from flwr_baselines.assembly.building.data import (
     DataSource,
@@ -27,7 +29,6 @@ from flwr_baselines.config.schema import Config
 from flwr_baselines.datasets.common import rules
 from flwr_baselines.datasets.common.dataset import Dataset, Format
 from flwr_baselines.deployment import handshake
-from flwr_baselines.deployment.arrivals import RealFlights
 from flwr_baselines.deployment.handshake import (
     Description,
     Hello,
@@ -47,7 +48,7 @@ from flwr_baselines.runtimes.simulation import LocalPool, Simulation
 from flwr_baselines.storage.files import to_json, write_whole
 from flwr_baselines.storage.folder import FORMAT, RunFolder
 from partitions import Partition
-from strategies import AsyncStrategy, TensorStrategy
+from strategies import TensorStrategy
 
 _log = logging.getLogger(__name__)
 
@@ -88,8 +89,8 @@ class ServerAlone(Backend):
             return read_dataset(DataSource.of(self._config))
 
     def _own_runtime(self, experiment: Experiment, folder: RunFolder) -> Runtime:
-        factory = experiment.factory
-        return Simulation(factory, LocalPool(factory), StateStore(folder.client_states))
+        engine, data, store = experiment.engine, experiment.data, StateStore(folder.client_states)
+        return Simulation(engine, data, experiment.server.uplink, LocalPool(engine, data), store)
 
     def _assemble_on(
         self, terms: Terms, data: Dataset | None, device: torch.device, stored: Partition | None
@@ -155,9 +156,8 @@ class Deployed(ServerAlone):
             terms.noise_sizes = sizes
         self._strategy = experiment.strategy
         if self._config.privacy.is_on and self._config.privacy.level == "client":
-            experiment.chain.noise_source.secret = secret_in(
-                folder.checkpoints, folder.has_rounds()
-            )
+            secret = secret_in(folder.checkpoints, folder.has_rounds())
+            experiment.server.noise_source.use_secret(secret)
         self._roster.question = Question(data_rules=terms.data_rules, run=terms.run)
         holdings = [holding.model_dump() for holding in self._holdings]
         sites = {"format": FORMAT, "terms": terms.model_dump(), "clients": holdings}
@@ -166,12 +166,7 @@ class Deployed(ServerAlone):
             # A resumed run waits for everyone too, but goes on without those who stay away.
             self._wait_for_all()
         own = self._own_runtime(experiment, folder)
-        config, chain = self._config.deployment, experiment.chain
-        remote = Remote(experiment.factory, config, self._roster, terms, sizes, own)
-        if config.arrival == "real":
-            assert isinstance(chain.strategy, AsyncStrategy) and chain.schedule.devices
-            chain.schedule = RealFlights(chain.strategy, chain.schedule.devices, remote.launch)
-        yield remote
+        yield Remote(experiment, self._config.deployment, self._roster, terms, sizes, own)
 
     def _try_out(self, device: torch.device) -> None:
         """Find the config's faults before anyone is kept waiting."""
@@ -260,17 +255,19 @@ class Deployed(ServerAlone):
         if shared is None:
             return "the server has no dataset to share out, so it needs --data" * (not holding.own)
         if holding.own is None:
-            size = len(shared.factory.client(client_id).data)
+            size = len(shared.engine.client(client_id).data)
             differs = (holding.sha256, holding.examples) != (handshake.share_sha256(shared), size)
             return "its copy of the dataset or the partition differs from the server's" * differs
-        if shared.factory.client_class.holds_all_data:
-            return "this method needs all the data in one place, so it cannot use --data"
+        if shared.data.pooled:
+            return conflict_of(Trait.POOLS_DATA, Trait.SITES_BRING_DATA).explain(
+                "this method", "it"
+            )
         try:
             handshake.common_encoding([shared.dataset.profile, holding.own.profile])
         except ValueError as error:
             return f"its data is unlike the server's: {error}"
         strange = sorted(set(holding.own.classes) - set(shared.dataset.classes))
-        if strange and shared.dataset.targets in ("class", "labels"):
+        if strange and shared.task.target_kind.names_classes:
             return f"it has the class {strange[0]}, which the server's data lacks"
         if len(holding.own.moments) not in (1, shared.dataset.channels):
             return f"its images do not have the server's {shared.dataset.channels} channels"

@@ -16,7 +16,7 @@ from flwr.common import Parameters, Scalar
 from clients import Role, StateStore, protocol
 from clients.vector import Frozen
 from clients.weights import read_tensors
-from flwr_baselines.assembly.building.clients import ClientFactory
+from flwr_baselines.assembly.building.network import Network
 
 WANTED, DELIVERY = "it lacks the frozen tensors", "frozen_delivery"
 _DELIVERY_SECONDS = 60
@@ -38,20 +38,20 @@ class FrozenShelf:
         self._held: Frozen | None = None
         self._asked, self._arrived = threading.Lock(), threading.Event()
 
-    def fetch(self, config: Mapping[str, Scalar], factory: ClientFactory, folder: Path) -> Frozen:
-        names = factory.layout.names(Role.FROZEN)
-        self._held = self._held or Frozen.copy_of(read_tensors(factory.model, names))
+    def fetch(self, config: Mapping[str, Scalar], network: Network, folder: Path) -> Frozen:
+        names = network.layout.names(Role.FROZEN)
+        self._held = self._held or Frozen.copy_of(read_tensors(network.model, names))
         if self._held.sha256 != config[protocol.FROZEN]:
             with suppress(OSError):
                 stored = _store(config, folder).load(0, 1)
-                self._held = Frozen.copy_of({n: stored[n].to(factory.device) for n in names})
+                self._held = Frozen.copy_of({n: stored[n].to(network.device) for n in names})
         if self._held.sha256 != config[protocol.FROZEN]:
             raise FrozenWanted
         return self._held
 
-    def take(self, ins: common.EvaluateIns, factory: ClientFactory, folder: Path) -> None:
-        own, arrays = factory.model.state_dict(), common.parameters_to_ndarrays(ins.parameters)
-        named = zip(factory.layout.names(Role.FROZEN), arrays, strict=True)
+    def take(self, ins: common.EvaluateIns, network: Network, folder: Path) -> None:
+        own, arrays = network.model.state_dict(), common.parameters_to_ndarrays(ins.parameters)
+        named = zip(network.layout.names(Role.FROZEN), arrays, strict=True)
         _store(ins.config, folder).save(0, 1, {n: torch.as_tensor(a).to(own[n]) for n, a in named})
         self._arrived.set()
 

@@ -10,8 +10,11 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BaseModel, Field
 
+from clients.compatibility.traits import Declaration, Trait
 from flwr_baselines.assembly.building.method import find_method, import_paths, settle
 from flwr_baselines.assembly.experiment import Experiment
+from flwr_baselines.assembly.refusals import declarations
+from flwr_baselines.assembly.refusals.conflicts import RunTraits
 from flwr_baselines.config import plugins
 from flwr_baselines.config.fields import Rule
 from flwr_baselines.config.loader import building, flatten
@@ -29,7 +32,7 @@ from flwr_baselines.datasets.common.encoding import Encoding, Profile
 from flwr_baselines.datasets.common.names import in_class_order, unify
 from flwr_baselines.datasets.images.conform import relabel
 from flwr_baselines.datasets.images.decoding import MAX_SIDE
-from flwr_baselines.errors import InputError, KeyProblem, RunError, suggest
+from flwr_baselines.errors import InputError, RunError, suggest
 from flwr_baselines.host import terminal
 from flwr_baselines.version import VERSION
 
@@ -196,19 +199,15 @@ def _common_classes(sites: Sequence[Description], test: Dataset | None) -> list[
 
 def require_deployable(config: Config) -> None:
     with building(config):
-        if config.attack.is_on:
-            raise KeyProblem("attack", "is for simulation, where it tests defences; remove it")
-        for key in ("noise_cohort", "population"):
-            if getattr(config.privacy, key):
-                problem = "is for simulation: real sites would get a false ε; remove it"
-                raise KeyProblem(f"privacy.{key}", problem)
+        deployed = Declaration(Trait.DEPLOYMENT, "deployment", "deployment")
+        RunTraits().add(declarations.of_config(config), [deployed])
 
 
 def shared_settings(config: Config) -> dict[str, Any]:
     """The part of a config that decides what a client computes."""
     flat = flatten(settle(config, find_method(config.strategy.name)))
     keys = [key for key in flat if Rule.SITES_AGREE in rule_of(key)]
-    if config._rests_on_rounds:
+    if config.laid_out_for_rounds:
         keys.append("rounds")
     return {key: flat[key] for key in keys}
 

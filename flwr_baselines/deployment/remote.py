@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,14 +19,17 @@ from clients import Layout, protocol
 from clients.protocol import Assignment, Failure, Instruction, Tensors, Update
 from clients.scoring import Tally
 from clients.vector import Frozen, frozen_in
-from flwr_baselines.assembly.building.clients import ClientFactory
 from flwr_baselines.assembly.building.virtual_proxy import VirtualProxy
+from flwr_baselines.assembly.experiment import Experiment
 from flwr_baselines.config.schema import DeploymentConfig
+from flwr_baselines.deployment.arrivals import RealFlights
 from flwr_baselines.deployment.catching_up import BEHIND, short_message
 from flwr_baselines.deployment.frozen import DELIVERY, WANTED, as_parameters
 from flwr_baselines.deployment.handshake import KEEP, STATE_HASH, TERMS, Terms, printable
 from flwr_baselines.deployment.roster import Roster
 from flwr_baselines.runtimes.base import Absence, Runtime
+from strategies import AsyncStrategy
+from strategies.server import Server
 
 _log = logging.getLogger(__name__)
 
@@ -35,7 +39,7 @@ Call = Callable[[Parameters, dict[str, Scalar], ClientProxy, float], Any]
 class Remote(Runtime):
     def __init__(
         self,
-        factory: ClientFactory,
+        experiment: Experiment,
         config: DeploymentConfig,
         roster: Roster,
         terms: Terms,
@@ -44,10 +48,13 @@ class Remote(Runtime):
     ) -> None:
         """`own` runs models on the server's own examples."""
         self._roster = roster
-        self._factory, self._config, self._sizes, self._own = factory, config, sizes, own
+        self._config, self._sizes, self._own = config, sizes, own
+        self._make_client, self._layout = experiment.engine.client, experiment.network.layout
+        uplink = experiment.server.uplink
+        self._compressed = uplink is not None and uplink.codec is not None
         self.min_answers = self._config.min_answers
         self._terms = terms.model_dump_json()
-        self._blank_tally = factory.blank_tally()
+        self._blank_tally = experiment.score_plan.blank_tally
         self._keep: dict[int, str] = {}
         self._turns: list[Any] = [
             threading.Lock() if config.arrival == "real" else nullcontext() for _ in sizes
@@ -55,7 +62,7 @@ class Remote(Runtime):
 
     def meet(self) -> tuple[list[ClientProxy], list[int]]:
         # Connections come and go, so a strategy gets stand-ins that only carry the id.
-        return [VirtualProxy(k, self._factory.client) for k in range(len(self._sizes))], self._sizes
+        return [VirtualProxy(k, self._make_client) for k in range(len(self._sizes))], self._sizes
 
     def train(self, assignments: Sequence[Assignment]) -> Iterator[Update | Failure]:
         replies = self._ask_all(assignments, _fit)
@@ -65,15 +72,21 @@ class Remote(Runtime):
     def ask(self, assignments: Sequence[Assignment]) -> Iterator[Update | Failure]:
         return self.train(assignments)  # The instruction says that it is a question.
 
-    def launch(self, assignment: Assignment) -> Future[Update | Failure]:
+    def adapt(self, server: Server) -> Server:
+        if self._config.arrival != "real":
+            return server
+        assert isinstance(server.strategy, AsyncStrategy) and server.schedule.devices
+        flights = RealFlights(server.strategy, server.schedule.devices, server.ledger, self._launch)
+        return replace(server, schedule=flights)
+
+    def _launch(self, assignment: Assignment) -> Future[Update | Failure]:
         return in_thread(lambda: next(self.train([assignment])))
 
     def _read_update(self, assignment: Assignment, reply: Any) -> Update | Failure:
-        client_id, uplink = assignment.client_id, self._factory.uplink
-        layout = protocol.holding(self._factory.layout, frozen_in(assignment.instruction.tensors))
+        client_id = assignment.client_id
+        layout = protocol.holding(self._layout, frozen_in(assignment.instruction.tensors))
         if not isinstance(reply, Absence):
-            encoded = uplink is not None and uplink.codec is not None
-            only_extras = encoded or protocol.QUESTION in assignment.instruction.config
+            only_extras = self._compressed or protocol.QUESTION in assignment.instruction.config
             reply = protocol.read_reply(client_id, reply, Layout({}) if only_extras else layout)
         if isinstance(reply, Failure):
             return type(reply)(client_id, printable(reply.reason))
@@ -118,7 +131,7 @@ class Remote(Runtime):
 
     def _ask_all(self, assignments: Sequence[Assignment], call: Call) -> Iterator[tuple[int, Any]]:
         """All at once, under one deadline. The replies come in id order."""
-        messages = list(protocol.to_messages(assignments, whole=False))
+        messages = list(protocol.to_messages(assignments, for_sites=self._layout))
         deadline = time.monotonic() + self._config.round_seconds
         futures, shortcuts = {}, {id(a.shortcut): a for a in assignments if a.shortcut}
         short = {

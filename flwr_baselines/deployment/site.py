@@ -16,17 +16,17 @@ from flwr.client import Client as FlowerClient
 from flwr.common import Code, Scalar, Status
 
 from clients import Client, StateStore, protocol
-from clients.engine.plain import describe_error
+from clients.faults import describe_error
 from clients.protocol import FROZEN, STATE_VERSION
+from clients.steps.dp_sgd import PrivateStepper
 from clients.transforms.codec import Codec
 from clients.transforms.flattener import Flattener
 from flwr_baselines import registry
-from flwr_baselines.assembly.building.clients import ClientFactory
 from flwr_baselines.assembly.building.data import DataSource, read_dataset
 from flwr_baselines.assembly.building.numerics import Determinism
 from flwr_baselines.assembly.building.partition import site_share
 from flwr_baselines.assembly.building.transforms import build_codec
-from flwr_baselines.assembly.experiment import OwnData, assemble
+from flwr_baselines.assembly.experiment import Experiment, OwnData, assemble
 from flwr_baselines.config.loader import building, load_config
 from flwr_baselines.config.schema import Config, DataConfig
 from flwr_baselines.datasets.common import rules
@@ -66,7 +66,7 @@ class Site:
         self._turn, self._frozen = threading.Lock(), FrozenShelf()
         self._source = None if data is None else self._own_source(data)
         self._terms: Terms | None = None
-        self._factory: ClientFactory | None = None
+        self._experiment: Experiment | None = None
         self._reading, self._rules = threading.Lock(), rules.LATEST
         self._read()
         with building(config):
@@ -85,8 +85,8 @@ class Site:
     def hello(self, client_id: int, instance: str, question: Question) -> Hello:
         self._follow(question.data_rules)
         if self._source is None:
-            assert self._factory is not None
-            client, own = self._factory.client(client_id), None
+            assert self._experiment is not None
+            client, own = self._experiment.engine.client(client_id), None
             examples, tested = len(client.data), bool(client.test)
         else:
             described = self._own if question.form is None else self._in_form(question.form)
@@ -115,15 +115,16 @@ class Site:
 
     def _act(self, client_id: int, config: dict[str, Scalar], action: Callable[[Client], T]) -> T:
         with self._turn:
-            factory, folder = self._on_terms(config, client_id)
-            held = self._frozen.fetch(config, factory, folder) if FROZEN in config else None
+            experiment, folder = self._on_terms(config, client_id)
+            engine, network = experiment.engine, experiment.network
+            held = self._frozen.fetch(config, network, folder) if FROZEN in config else None
             _, keep, _ = (config.pop(key, "") for key in (handshake.TERMS, handshake.KEEP, FROZEN))
             store = StateStore(folder, durable=True)
-            if factory.spec.dp_sgd is not None:
-                factory.noise_source.secret = secret_in(folder / f"privacy-{client_id}")
+            if isinstance(engine.stepper, PrivateStepper):
+                engine.stepper.noise_source.use_secret(secret_in(folder / f"privacy-{client_id}"))
             if keep:
                 store.prune(client_id, [*json.loads(str(keep)), int(config[STATE_VERSION])])
-            with factory.engine.hosting(client_id, store) as client:
+            with engine.hosting(client_id, store) as client:
                 client.layout = protocol.holding(client.layout, held)
                 determinism = Determinism(required=self._config.runtime.deterministic is True)
                 return determinism.attempt(lambda: action(client))
@@ -139,16 +140,17 @@ class Site:
 
     def take_frozen(self, client_id: int, ins: common.EvaluateIns) -> None:
         with self._turn:
-            self._frozen.take(ins, *self._on_terms(ins.config, client_id))
+            experiment, folder = self._on_terms(ins.config, client_id)
+            self._frozen.take(ins, experiment.network, folder)
 
     def close(self) -> None:
         """Wait for the client at work, if any: a process that exits inside torch aborts."""
         self._turn.acquire()
-        if self._factory is not None:
-            self._factory.engine.close()
+        if self._experiment is not None:
+            self._experiment.engine.close()
 
-    def _on_terms(self, config: dict[str, Scalar], client_id: int) -> tuple[ClientFactory, Path]:
-        """The clients, and the folder for the run's state."""
+    def _on_terms(self, config: dict[str, Scalar], client_id: int) -> tuple[Experiment, Path]:
+        """The experiment, and the folder for the run's state."""
         terms = Terms.model_validate_json(str(config[handshake.TERMS]))
         self._follow(terms.data_rules)
         if self._source is not None and terms != self._terms:
@@ -156,10 +158,10 @@ class Site:
                 _log.warning("This site's images are resized to the run's %d×%d.", *terms.size)
             dataset = terms.apply(with_test_share(self._in_form(terms.form)))
             own = OwnData(dataset, {client_id: self._own_share(client_id)}, sizes=terms.noise_sizes)
-            self._factory = assemble(self._config, self._device, own=own, starts=False).factory
+            self._experiment = assemble(self._config, self._device, own=own, starts=False)
             self._terms = terms
-        assert self._factory is not None
-        return self._factory, self._state / terms.run
+        assert self._experiment is not None
+        return self._experiment, self._state / terms.run
 
     def _follow(self, data_rules: int) -> None:
         with self._reading:
@@ -171,7 +173,7 @@ class Site:
         with rules.following(self._rules), building(self._config):
             if self._source is None:
                 experiment = assemble(self._config, self._device, starts=False)
-                self._config, self._factory = experiment.config, experiment.factory
+                self._config, self._experiment = experiment.config, experiment
                 self._sha256 = handshake.share_sha256(experiment)
                 return
             own = read_dataset(self._source)

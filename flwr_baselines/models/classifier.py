@@ -9,7 +9,8 @@ Size = tuple[int, int]
 class Classifier(nn.Module):
     """`head(features(x))`. Methods may swap the head, or read the features."""
 
-    _is_head_of_features = True
+    is_head_of_features = True
+    """Whether `forward` is exactly `head(features(x))`. A subclass must state it again."""
 
     def __init__(self, body: nn.Module, width: int, classes: int) -> None:
         super().__init__()

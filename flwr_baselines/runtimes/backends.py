@@ -4,6 +4,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 
 import torch
 
@@ -74,9 +75,10 @@ class Simulated(Backend):
 
     @contextmanager
     def connect(self, experiment: Experiment, folder: RunFolder) -> Iterator[Runtime]:
-        factory, config = experiment.factory, self._config
+        engine, data, config = experiment.engine, experiment.data, self._config
+        simulation = partial(Simulation, engine, data, experiment.server.uplink)
         if not self._on_ray:
-            yield Simulation(factory, LocalPool(factory), self.store(folder))
+            yield simulation(LocalPool(engine, data), self.store(folder))
             return
         placement = Placement(
             config.address, tuple(self._workers), config.threads, self._cluster_gpus
@@ -89,8 +91,8 @@ class Simulated(Backend):
                 bool(config.address),
             )
             home = surroundings(experiment.user_code, named, config.threads, on_cluster)
-            with RayPool(factory, team, home) as pool:
-                yield Simulation(factory, pool, self.store(folder))
+            with RayPool(experiment.client_spec, engine.factory.changing_bytes, team, home) as pool:
+                yield simulation(pool, self.store(folder))
 
     def _place_on_cluster(self, address: str) -> list[torch.device]:
         resources = cluster_resources(address)

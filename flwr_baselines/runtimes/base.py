@@ -9,6 +9,7 @@ from torch import Tensor
 from clients.protocol import Assignment, Failure, Tensors, Update
 from clients.scoring import Tally
 from clients.update_stack import StackReply
+from strategies.server import Server
 
 
 class Absence(Failure):
@@ -28,9 +29,17 @@ class Runtime(ABC):
     def train(self, assignments: Sequence[Assignment]) -> Iterator[Update | Failure]:
         """One reply for each assignment, in their order."""
 
-    def train_in_stacks(self, assignments: Sequence[Assignment]) -> Iterator[StackReply] | None:
-        """The same, with one reply for all clients of a stack. None if there are no such stacks."""
-        return None
+    def can_stack(self, assignments: Sequence[Assignment]) -> bool:
+        """Whether `train_in_stacks` would give whole stacks for those assignments."""
+        return False
+
+    def train_in_stacks(self, assignments: Sequence[Assignment]) -> Iterator[StackReply]:
+        """`train`, with one reply for all clients of a stack."""
+        return self.train(assignments)
+
+    def adapt(self, server: Server) -> Server:
+        """The server as it is to run with these clients."""
+        return server
 
     @abstractmethod
     def ask(self, assignments: Sequence[Assignment]) -> Iterator[Update | Failure]:

@@ -66,7 +66,6 @@ class Actor:
 
         import torch
 
-        from flwr_baselines.assembly.building.clients import ClientFactory
         from flwr_baselines.config import objects
         from flwr_baselines.runtimes import hardware, wire
         from flwr_baselines.runtimes.worker import Worker
@@ -76,7 +75,7 @@ class Actor:
         vars(sys.modules["__main__"]).update(ray.cloudpickle.loads(surroundings.from_main))
         objects.adopt(surroundings.given)
         spec = wire.attach_data(ray.cloudpickle.loads(packed), arrays)
-        self._worker = Worker(ClientFactory(spec, self._device))
+        self._worker = Worker.from_spec(spec, self._device)
         self._token: int | None = None
         self._frozen: dict[Any, Any] = {}
         # A full collection would walk all that the imports made, for as long as a small round.

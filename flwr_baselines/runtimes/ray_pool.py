@@ -16,7 +16,7 @@ import torch
 from ray import exceptions
 
 from clients.vector import Frozen
-from flwr_baselines.assembly.building.clients import ClientFactory
+from flwr_baselines.assembly.building.clients import ClientSpec
 from flwr_baselines.config import objects, plugins
 from flwr_baselines.errors import Diverged, RunError
 from flwr_baselines.runtimes import wire
@@ -39,11 +39,11 @@ _WINDOW_PER_WORKER = 5
 class RayPool:
     remote = True
 
-    def __init__(self, factory: ClientFactory, team: Team, home: Surroundings) -> None:
+    def __init__(self, spec: ClientSpec, model_bytes: int, team: Team, home: Surroundings) -> None:
         self.size, self._team, self._actors = len(team.devices), team, team.actors
-        light, arrays = wire.detach_data(factory.spec, same_machine=home.same_machine)
+        light, arrays = wire.detach_data(spec, same_machine=home.same_machine)
         self._setup = home, ray.put(ray.cloudpickle.dumps(light)), ray.put(arrays)
-        self._small_model = factory.engine.factory.changing_bytes < 10**6
+        self._small_model = model_bytes < 10**6
         self._frozen: tuple[Frozen | None, list[Any]] = None, []
         self._tokens = itertools.count()
         self._starting: dict[Any, int] = {}

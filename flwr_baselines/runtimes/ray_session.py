@@ -62,7 +62,7 @@ def private_ray(cpus: int) -> Iterator[None]:
         private = {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}
         with _environment(_QUIET | private), _starting_ray():
             # Read at import, which a caller may have done long ago.
-            ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+            ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # noqa: SLF001
             ray.init(
                 address="local",
                 num_cpus=cpus,

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, islice
 from typing import Any, Protocol
@@ -12,16 +12,15 @@ import torch
 from flwr.server.client_proxy import ClientProxy
 from torch import Tensor
 
-from clients import StateStore
-from clients.engine import streams
-from clients.engine.plain import Order, Start, Trained, describe_error, is_machine_fault
+from clients import StateStore, devices
+from clients.engine.plain import Engine, Order, Start, Trained
 from clients.engine.stacks import StackEngine
 from clients.protocol import Assignment, Failure, Tensors, Update, without_transforms
 from clients.scoring import Tally
 from clients.transforms.uplink import Uplink
 from clients.update_stack import StackReply
 from clients.vector import Vector, frozen_in
-from flwr_baselines.assembly.building.clients import ClientFactory
+from flwr_baselines.assembly.building.client_data import ClientData
 from flwr_baselines.assembly.building.virtual_proxy import VirtualProxy
 from flwr_baselines.runtimes.base import Runtime
 from flwr_baselines.runtimes.bundling import bundle, turns_per_job
@@ -50,8 +49,8 @@ class LocalPool:
     size = 1
     remote = False
 
-    def __init__(self, factory: ClientFactory) -> None:
-        self._worker = Worker(factory)
+    def __init__(self, engine: Engine, data: ClientData) -> None:
+        self._worker = Worker(engine, data)
 
     def map(self, jobs: Sequence[Job]) -> Iterator[Done]:
         for job in jobs:
@@ -61,42 +60,46 @@ class LocalPool:
 class Simulation(Runtime):
     """Client state travels with each job, so workers need no disk and are interchangeable."""
 
-    def __init__(self, factory: ClientFactory, pool: Pool, store: StateStore) -> None:
-        self._factory, self._pool, self._store = factory, pool, store
-        self._shares = factory.spec.partition.clients
-        self._splits = factory.splits()
+    def __init__(
+        self, engine: Engine, data: ClientData, uplink: Uplink | None, pool: Pool, store: StateStore
+    ) -> None:
+        """`engine` is this process's own. It trains only if it is also the pool's."""
+        self._engine, self._uplink, self._pool, self._store = engine, uplink, pool, store
+        self._shares, self._splits = data.partition.clients, data.splits()
+        self._scoring, self._device = engine.factory.scoring, data.pool.labels.device
         self._told: set[str] = set()
-        self._model_bytes = factory.engine.factory.changing_bytes
+        self._model_bytes = engine.factory.changing_bytes
 
     def meet(self) -> tuple[list[ClientProxy], list[int] | None]:
-        make_client = partial(self._factory.client, store=self._store)
+        make_client = partial(self._engine.client, store=self._store)
         everyone = range(len(self._shares))
         sizes = [len(make_client(client_id).data) for client_id in everyone]
         return [VirtualProxy(client_id, make_client) for client_id in everyone], sizes
 
     def train(self, assignments: Sequence[Assignment]) -> Iterator[Update | Failure]:
-        size = self._factory.engine.group_size(len(assignments), self._pool.size)
+        size = self._engine.group_size(len(assignments), self._pool.size)
         results = self._visit("train", assignments, size)
-        if (uplink := self._factory.uplink) is not None:
-            results = self._sent(uplink, assignments, results)
-            if streams.has_graphs(uplink.device):
+        if (uplink := self._uplink) is not None:
+            # Here and not on the workers, since attackers may have to see the whole cohort.
+            results = uplink.send_cohort(assignments, results, self._stored_state)
+            if devices.has_graphs(uplink.device):
                 results = _fetched_together(results, size, uplink.device)
         for assignment, (reply, state) in zip(assignments, results, strict=True):
             if state:
                 self._store.save(assignment.client_id, assignment.instruction.round, state)
             yield reply
 
-    def train_in_stacks(self, assignments: Sequence[Assignment]) -> Iterator[StackReply] | None:
-        engine = self._factory.engine
-        if not isinstance(engine, StackEngine) or self._factory.uplink is not None:
-            return None
-        instructions = {id(each.instruction): each.instruction for each in assignments}
-        if len(instructions) != 1 or any(each.state_version for each in assignments):
-            return None
-        (instruction,) = instructions.values()
-        if not engine.trains_as_matrix(instruction):
-            return None
-        size = engine.group_size(len(assignments), self._pool.size)
+    def can_stack(self, assignments: Sequence[Assignment]) -> bool:
+        if not isinstance(self._engine, StackEngine) or self._uplink is not None:
+            return False
+        if len({id(each.instruction) for each in assignments}) != 1:
+            return False
+        has_state = any(each.state_version for each in assignments)
+        return not has_state and self._engine.trains_as_matrix(assignments[0].instruction)
+
+    def train_in_stacks(self, assignments: Sequence[Assignment]) -> Iterator[StackReply]:
+        instruction = assignments[0].instruction
+        size = self._engine.group_size(len(assignments), self._pool.size)
         groups = torch.tensor([each.client_id for each in assignments]).split(size)
         # Several small stacks share a call to a Ray worker, as long as no worker is left idle.
         per_job = turns_per_job(self._model_bytes * size) if self._pool.remote else 1
@@ -107,27 +110,6 @@ class Simulation(Runtime):
         ]
         return chain.from_iterable(self._results(jobs))
 
-    def _sent(
-        self, uplink: Uplink, assignments: Sequence[Assignment], results: Iterable[Trained]
-    ) -> Iterator[Trained]:
-        """Here and not on the workers, since attackers may have to see the whole cohort."""
-        honest = None
-        if attackers := uplink.colluding([each.client_id for each in assignments]):
-            both = zip(assignments, results := list(results), strict=True)
-            cohort = [(a.instruction, reply) for a, (reply, _) in both if isinstance(reply, Update)]
-            honest = uplink.honest_changes(cohort) if cohort else None
-        for each, (reply, state) in zip(assignments, results, strict=True):
-            if isinstance(reply, Update) and uplink.alters(each.client_id):
-                stored = self._store.load(each.client_id, each.state_version)
-                try:
-                    reply, further = uplink.send(each.instruction, reply, stored, honest, attackers)
-                except Exception as error:
-                    if is_machine_fault(error):
-                        raise
-                    reply, further = Failure(each.client_id, describe_error(error)), {}
-                state = state | further
-            yield reply, state
-
     def ask(self, assignments: Sequence[Assignment]) -> Iterator[Update | Failure]:
         return self._visit("answer", assignments, size=1)
 
@@ -137,15 +119,17 @@ class Simulation(Runtime):
 
     def score_holdouts(self, server_round: int, weights: Tensors) -> dict[int, Tally]:
         """In large batches across clients: a dozen examples at a time would waste the device."""
-        if not self._splits["holdout"]:
+        if not (holdouts := self._splits["holdout"]):
             return {}
-        logits, labels = self.predict([weights], "holdout")[0], self._splits["holdout"].own_labels
-        sizes, scoring = [len(share.holdout) for share in self._shares], self._factory.scoring
-        return dict(enumerate(self._factory.task._tallies(logits, labels, sizes, scoring.metrics)))
+        rows, sizes = self.predict([weights], "holdout")[0], [len(s.holdout) for s in self._shares]
+        metrics = self._scoring.metrics
+        return dict(
+            enumerate(holdouts.task.tally_examples(rows, holdouts.own_labels, sizes, metrics))
+        )
 
     def predict(self, models: Sequence[Tensors], split: str) -> Tensor:
         # Pieces are whole batches, so the batches are the same for any number of workers.
-        examples, batch = len(self._splits[split]), self._factory.scoring.batch_size
+        examples, batch = len(self._splits[split]), self._scoring.batch_size
         pieces = math.ceil(_PIECES_PER_WORKER * self._pool.size / len(models))
         step = examples if self._pool.size == 1 else batch * math.ceil(examples / batch / pieces)
         jobs = [
@@ -153,8 +137,8 @@ class Simulation(Runtime):
             for weights in models
             for start in range(0, examples, step)
         ]
-        logits = torch.cat([piece for piece, *_ in self._pool.map(jobs)]).to(self._factory.device)
-        return logits.view(len(models), -1, logits.shape[-1])
+        logits = torch.cat([piece for piece, *_ in self._pool.map(jobs)]).to(self._device)
+        return logits.view(len(models), -1, *logits.shape[1:])
 
     def state_hashes(self, versions: Mapping[int, int]) -> list[str | None]:
         return [self._store.sha256(*each) for each in versions.items()]
@@ -176,7 +160,7 @@ class Simulation(Runtime):
 
     def _mixes(self, assignments: Sequence[Assignment]) -> bool:
         """Whether a job should have clients of several models: to fill lanes, or to save calls."""
-        options, frozen = self._factory.spec.options, (a.instruction.tensors for a in assignments)
+        options, frozen = self._engine.options, (a.instruction.tensors for a in assignments)
         pays = turns_per_job(self._model_bytes) > 1 if self._pool.remote else options.lanes > 0
         return pays and options.batch_clients == 1 and len({id(frozen_in(t)) for t in frozen}) == 1
 
@@ -230,10 +214,12 @@ class Simulation(Runtime):
 
     def _starts(self, groups: list[list[Assignment]]) -> list[list[Start]]:
         def start(each: Assignment) -> Start:
-            stored = self._store.load(each.client_id, each.state_version)
-            return each.client_id, without_transforms(stored)
+            return each.client_id, without_transforms(self._stored_state(each))
 
         return [list(map(start, own)) for own in groups]
+
+    def _stored_state(self, assignment: Assignment) -> Tensors:
+        return self._store.load(assignment.client_id, assignment.state_version)
 
 
 def _fetched_together(

@@ -5,14 +5,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from clients.engine.plain import Order, Start, Trained
+from clients.engine.plain import Engine, Order, Start, Trained
 from clients.engine.stacks import StackEngine
 from clients.protocol import Failure, Instruction, Tensors, Update
 from clients.scoring import Tally
 from clients.update_stack import StackReply
-from flwr_baselines.assembly.building.clients import ClientFactory
+from flwr_baselines.assembly.building.client_data import ClientData
+from flwr_baselines.assembly.building.clients import ClientSpec, build_maker
+from flwr_baselines.assembly.building.engine import build_engine
+from flwr_baselines.assembly.building.network import Network
 
 Done = tuple[Any, float, list[str]]
 """A job's result, the seconds that it took, and the engine's setbacks meanwhile."""
@@ -31,9 +35,15 @@ class Job:
 
 
 class Worker:
-    def __init__(self, factory: ClientFactory) -> None:
-        self._engine, self._batch_size = factory.engine, factory.scoring.batch_size
-        self._splits = factory.splits()
+    def __init__(self, engine: Engine, data: ClientData) -> None:
+        self._engine, self._splits = engine, data.splits()
+        self._batch_size = engine.factory.scoring.batch_size
+
+    @classmethod
+    def from_spec(cls, spec: ClientSpec, device: torch.device) -> "Worker":
+        """In another process than the server's."""
+        maker = build_maker(spec, Network.build(spec.model, device))
+        return cls(build_engine(maker, spec.options, spec.dp_sgd), maker.data)
 
     def do(self, method: str, shared: Any, own: Any) -> Done:
         started = time.perf_counter()
@@ -73,8 +83,8 @@ class Worker:
         client = self._engine.client
         return [[client(k).assess(instruction, state) for k, state in starts] for starts in groups]
 
-    def predict(self, weights: Tensors, span: tuple[str, int, int]) -> Tensor:
-        name, start, stop = span
+    def predict(self, weights: Tensors, piece: tuple[str, int, int]) -> Tensor:
+        name, start, stop = piece
         split = self._splits[name]
         assert split.indices is not None
         examples = replace(split, indices=split.indices[start:stop])

@@ -61,7 +61,7 @@ def prepare(plan: Plan) -> list[list[Setting]]:
             experiment = _try_out(row, replace(candidate, config=config))
             label = row.label(candidate)
             settings.append(Setting(label, config, _fingerprint(label, experiment)))
-    if experiment.factory.task.main_score == "accuracy":
+    if experiment.task.main_score == "accuracy":
         require_fraction(plan.report.target)
     each = iter(settings)
     return [[next(each) for _ in row.candidates] for row in plan.rows]
@@ -96,7 +96,8 @@ def _server_examples(experiment: Experiment) -> int:
     if not len(experiment.dataset.labels):
         return 0
     filtered = needs_server_set(experiment.strategy)
-    return server_per_class(experiment.config.partition, experiment.dataset, filtered)
+    config, (groups, _) = experiment.config.partition, experiment.groups
+    return server_per_class(config, experiment.dataset, groups, filtered)
 
 
 def _fingerprint(label: str, experiment: Experiment) -> str:
@@ -110,7 +111,7 @@ def _fingerprint(label: str, experiment: Experiment) -> str:
             del named[key]
     hashes = [plugins.file_sha256(Path(file)) for file in files if file]
     facts = [label, named, hashes, experiment.dataset.sha256]
-    facts += [devices.sha256] if (devices := experiment.chain.schedule.devices) else []
+    facts += [devices.sha256] if (devices := experiment.server.schedule.devices) else []
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:8]
 
 

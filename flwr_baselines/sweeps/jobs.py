@@ -15,6 +15,7 @@ from flwr_baselines.config.loader import flatten, load_config
 from flwr_baselines.config.schema import Config
 from flwr_baselines.errors import Diverged, InputError, RunError
 from flwr_baselines.runtimes import hardware
+from flwr_baselines.training.launch import simulate
 from flwr_baselines.training.request import Request
 
 Outcome = tuple[str, bool]
@@ -87,7 +88,7 @@ def _run_in_slot(run: Run, slot: int) -> Outcome:
 
 def run_one(run: Run) -> Outcome:
     try:
-        summary = Request.of(run.config, run.folder, True, False, run.shown).simulate()
+        summary = simulate(Request.of(run.config, run.folder, True, False, run.shown))
     except Diverged as error:
         return f"diverged in round {error.round}", False
     except (InputError, RunError) as error:

@@ -15,12 +15,13 @@ from clients.scoring import Tally
 from flwr_baselines.assembly.building.scores import ScorePlan
 from flwr_baselines.runtimes.base import Runtime
 from flwr_baselines.storage.folder import ATTACK_SUCCESS
-from strategies.round import Chain
+from strategies.server import Server
 
 
 class Evaluator:
-    def __init__(self, chain: Chain, runtime: Runtime, plan: ScorePlan) -> None:
-        self._chain, self._strategy, self._runtime, self.plan = chain, chain.strategy, runtime, plan
+    def __init__(self, server: Server, runtime: Runtime, plan: ScorePlan) -> None:
+        self._server, self._strategy = server, server.strategy
+        self._runtime, self.plan = runtime, plan
 
     def score(
         self,
@@ -49,7 +50,8 @@ class Evaluator:
         labels, wanted = self.plan.labels["test"], tests_if is None or tests_if(scores | own)
         if self.plan.has_global_model and len(labels) and wanted:
             logits = self._runtime.predict([weights], "test")[0]
-            (tally,) = self.plan.task._tallies(logits, labels, [len(labels)], self.plan.metrics)
+            metrics = self.plan.scoring.metrics
+            (tally,) = self.plan.task.tally_examples(logits, labels, [len(labels)], metrics)
             scores |= self._named("test", tally)
             if self.plan.scores_an_attack:
                 said = self._runtime.predict([weights], "triggered")[0].argmax(-1)
@@ -64,7 +66,7 @@ class Evaluator:
         found = [each for each in tallies if each.keys() >= {"holdout", "personalised"}]
         task = self.plan.task
         pairs = [
-            [task._scores_of(e[when])[task.main_score] for when in ("holdout", "personalised")]
+            [task.scores_of_tally(e[when])[task.main_score] for when in ("holdout", "personalised")]
             for e in found
         ]
         pairs = [pair for pair in pairs if all(map(math.isfinite, pair))]
@@ -81,11 +83,11 @@ class Evaluator:
         self, holdouts: Mapping[int, Tally], after_training: NDArray[np.int64] | None
     ) -> Iterator[dict[str, Any]]:
         """The lines of clients.jsonl."""
-        records = {"train": self.plan.class_counts, **self._chain.client_records()}
+        records = {"train": self.plan.class_counts, **self._server.client_records()}
         if after_training is not None:
             records |= {"own_examples": after_training[:, 0], "own_correct": after_training[:, 1]}
         columns = {name: column.tolist() for name, column in records.items()}
-        by_class = self.plan.task.targets == "class"
+        by_class = self.plan.task.target_kind.has_classes
         nothing, noisy = (
             [0] * (self.plan.class_counts.shape[1] if by_class else 1),
             set(self.plan.noisy_clients),
@@ -115,6 +117,7 @@ class Evaluator:
     def _named(self, split: str, tally: Tally) -> dict[str, float]:
         if not tally.count:
             return {}
-        scores = self.plan.task._scores_of(tally)
-        scores |= {m.name: float(m.value(tally.statistics[m.name])) for m in self.plan.metrics}
+        scores = self.plan.task.scores_of_tally(tally)
+        for metric in self.plan.scoring.metrics:
+            scores[metric.name] = float(metric.value(tally.statistics[metric.name]))
         return {f"{split}_{name}": v for name, v in scores.items() if math.isfinite(v)}

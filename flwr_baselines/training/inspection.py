@@ -13,7 +13,6 @@ from clients.protocol import Tensors
 from flwr_baselines.assembly.experiment import assemble
 from flwr_baselines.config.loader import building
 from flwr_baselines.config.schema import Config
-from flwr_baselines.datasets.strata import strata_names
 from flwr_baselines.errors import InputError
 from flwr_baselines.reports.figures.run import draw_partition
 from flwr_baselines.runtimes import hardware
@@ -21,8 +20,9 @@ from flwr_baselines.runtimes.backends import Backend, Simulated
 from flwr_baselines.storage.checkpoints import Checkpoints, Progress
 from flwr_baselines.storage.files import write_whole
 from flwr_baselines.storage.folder import RunFolder, writable
-from flwr_baselines.training.attachment import Attachment
 from flwr_baselines.training.evaluation import Evaluator
+from flwr_baselines.training.link import ClientLink
+from flwr_baselines.training.profile import Profile
 from flwr_baselines.training.reopening import reopen
 from partitions import Partition
 from strategies import ComposedStrategy, TensorStrategy
@@ -36,7 +36,7 @@ def write_partition(config: Config, folder: RunFolder) -> Partition:
         folder.path.mkdir(parents=True, exist_ok=True)
         write_whole(folder.partition_file, experiment.partition_json)
         counts = experiment.score_plan.class_counts
-        draw_partition(counts, strata_names(experiment.dataset), folder.partition_figure)
+        draw_partition(counts, experiment.groups[1], folder.partition_figure)
     return experiment.partition
 
 
@@ -46,7 +46,7 @@ def score_stored_run(folder: RunFolder, config: Config, deployed: Backend | None
         experiment = reopen(folder, config, device, backend, any_code=True)
         progress = _last_checkpoint(folder, backend, device)
         if progress is not None:
-            experiment.strategy.state_versions = progress.state_versions
+            experiment.strategy.adopt_state_versions(progress.state_versions)
         elif not folder.summary_file.exists():
             raise InputError(f"{folder.path} has no model yet")
         elif not experiment.score_plan.has_global_model:
@@ -56,17 +56,17 @@ def score_stored_run(folder: RunFolder, config: Config, deployed: Backend | None
             )
         elif experiment.score_plan.has_personal_scores and not deployed:
             _log.warning("The personal scores need the last round's %s.", folder.checkpoints)
-        with closing(experiment.factory.engine), backend.connect(experiment, folder) as runtime:
-            evaluator, scores = Evaluator(experiment.chain, runtime, experiment.score_plan), {}
+        with closing(experiment.engine), backend.connect(experiment, folder) as runtime:
+            evaluator, scores = Evaluator(experiment.server, runtime, experiment.score_plan), {}
             finished = folder.summary_file.exists()
             if (
                 progress
                 and not (deployed and finished)
                 and _scores_by_its_state(experiment.strategy)
             ):
-                attachment = Attachment(experiment.chain, runtime, experiment.score_plan)
-                attachment.start()
-                attachment.go_back_to(progress)
+                link = ClientLink(experiment.server, runtime, experiment.score_plan, Profile())
+                link.start()
+                link.go_back_to(progress)
                 if not finished:
                     model = experiment.strategy.model_to_score(progress.round)
                     progress = replace(progress, weights=model)

@@ -2,17 +2,16 @@
 
 import logging
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import astuple, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
-from flwr.server import History, Server, SimpleClientManager
+from flwr.server import History, SimpleClientManager
+from flwr.server import Server as FlowerServer
 
-from clients.protocol import AFTER_TRAINING, Tensors, Update, bytes_in
-from clients.update_stack import StackReply, UpdateStack
-from clients.vector import changing_bytes
+from clients.protocol import Tensors
 from flwr_baselines.assembly.building.numerics import Determinism
 from flwr_baselines.errors import Diverged, RunError
 from flwr_baselines.runtimes.base import Absence, Runtime
@@ -27,23 +26,21 @@ from flwr_baselines.storage.folder import (
 )
 from flwr_baselines.storage.retention import StateRetention
 from flwr_baselines.storage.trees import copy_tree
-from flwr_baselines.training.attachment import Attachment
 from flwr_baselines.training.evaluation import Evaluator
+from flwr_baselines.training.link import ClientLink
 from flwr_baselines.training.profile import Profile
 from flwr_baselines.training.request import Listener
 from strategies import RoundReport, TensorStrategy
-from strategies.round import Chain
+from strategies.round import Outcome, run_round
 from strategies.screening import NotFinite, first_not_finite
-from strategies.timing.schedule import Plan
+from strategies.server import Server
 
 _log = logging.getLogger(__name__)
-
-Reply = TypeVar("Reply", bound=StackReply)
 
 _RESERVED = ("round", "clients", "seconds", "bytes_", "kept", "failed", *SCORES)
 
 
-class RoundLoop(Server):
+class RoundLoop(FlowerServer):
     """Flower's own loop starts at round 1, sends clients singly and holds every result.
 
     This one starts from a checkpoint, hands the runtime whole cohorts and averages as a stream.
@@ -53,7 +50,7 @@ class RoundLoop(Server):
 
     def __init__(
         self,
-        chain: Chain,
+        server: Server,
         runtime: Runtime,
         evaluator: Evaluator,
         folder: RunFolder,
@@ -61,23 +58,23 @@ class RoundLoop(Server):
         listeners: Sequence[Listener],
         determinism: Determinism,
     ) -> None:
-        super().__init__(client_manager=SimpleClientManager(), strategy=chain.strategy)
-        self.chain = chain
+        super().__init__(client_manager=SimpleClientManager(), strategy=server.strategy)
+        self.server = server
         self._evaluator, self._plan = evaluator, evaluator.plan
         self._runtime, self._folder, self._checkpoints = runtime, folder, checkpoints
         self._listeners, self.determinism = listeners, determinism
         self.profile = Profile()
         self._line: dict[str, Any] = {}
         self._result: Progress | None = None
-        self._attachment = Attachment(chain, runtime, self._plan)
+        self._link = ClientLink(server, runtime, self._plan, self.profile)
         self._states = StateRetention(checkpoints, runtime.keep_states)
 
     def start_from(self, saved: Progress | None) -> None:
-        self._attachment.start()
+        self._link.start()
         if saved is None:
             shape = self.strategy.clients, 2, self._plan.class_counts.shape[1]
             own = np.zeros(shape, np.int64) if self._plan.config.after_training else None
-            state = copy_tree(self.chain.state_dict())
+            state = copy_tree(self.server.state_dict())
             saved = Progress(0, self.strategy.weights, state, after_training=own)
         self._go_back_to(saved)
         self.progress = replace(saved, weights=self.strategy.weights)
@@ -114,17 +111,17 @@ class RoundLoop(Server):
         return History(), self.progress.seconds
 
     def fit_round(self, server_round: int, timeout: float | None) -> None:
+        """One round, which is run again if too few answer and the absent come back."""
         first_try = time.monotonic()
         while True:
             started = time.monotonic()
-            self._attachment.take_bytes()
+            self._link.take_bytes()
             with self.profile.phase("sampling"):
-                plan = self.chain.plan(server_round)
-            sizes_up: list[int] = []
-            report = self._train_and_absorb(server_round, plan, sizes_up)
-            needed = min(self._runtime.min_answers, len(plan.due) or len(report.failed))
+                outcome = run_round(self.server, self._link, server_round)
+            report, arrivals = outcome.report, outcome.arrivals
+            needed = min(self._runtime.min_answers, len(arrivals.due) or len(report.failed))
             absent = [each.client_id for each in report.failed if isinstance(each, Absence)]
-            if len(report.answered) >= needed or (plan.may_fail and not absent):
+            if len(report.answered) >= needed or (arrivals.may_fail and not absent):
                 break
             if not (absent and self._runtime.await_return(absent, first_try)):
                 raise _too_few_answers(server_round, report, needed)
@@ -133,38 +130,33 @@ class RoundLoop(Server):
             _log.warning("Round %d: client %d is left out: %s.", server_round, *astuple(f))
         if culprit := first_not_finite(self.strategy.weights, self.progress.weights):
             raise _diverged(server_round, f"the global {culprit} is not finite")
-        taken = (*plan.noted, *[ATTACK_SUCCESS] * self._plan.scores_an_attack)
-        asked_up, asked_down = self._attachment.take_bytes()
-        self._line = {
+        for client_id, tally in self._link.take_tallies().items():
+            if (table := self._after_training) is not None and tally.shape == table.shape[1:]:
+                table[client_id] = tally.cpu().long().numpy()
+        self._line = self._line_of(server_round, outcome, time.monotonic() - started)
+
+    def _line_of(self, server_round: int, outcome: Outcome, seconds: float) -> dict[str, Any]:
+        """The round's line of metrics, without its scores."""
+        report, noted = outcome.report, outcome.arrivals.noted | outcome.privacy
+        taken = {*noted, ATTACK_SUCCESS} if self._plan.scores_an_attack else set(noted)
+        bytes_up, asked_down = self._link.take_bytes()
+        line = {
             "round": server_round,
             "clients": list(self.strategy.cohort),
             **{
                 f"logged_{name}" if name.startswith(_RESERVED) or name in taken else name: value
                 for name, value in report.logs.items()
             },
-            **plan.noted,
-            "seconds": time.monotonic() - started,
-            "bytes_up": asked_up + sum(sizes_up),
-            "bytes_down": asked_down + plan.bytes_down,
+            **noted,
+            "seconds": seconds,
+            "bytes_up": bytes_up,
+            "bytes_down": asked_down + outcome.bytes_down,
         }
         if report.kept is not None:
-            self._line["kept"] = report.kept
+            line["kept"] = report.kept
         if report.failed:
-            self._line["failed"] = [failure.client_id for failure in report.failed]
-
-    def _train_and_absorb(self, server_round: int, plan: Plan, sizes_up: list[int]) -> RoundReport:
-        """In whole stacks, if the runtime has those and nothing has to see single updates."""
-        with self.profile.phase("waiting for clients"):
-            whole = plan.replies is None and self.chain.takes_stacks
-            stacks = self._runtime.train_in_stacks(plan.due) if whole else None
-        if stacks is not None:
-            with self.profile.phase("aggregation"):
-                noted = self._noted(self.profile.waiting_for(stacks), sizes_up)
-                return self.chain.absorb_stacks(server_round, noted)
-        come = self._runtime.train(plan.due) if plan.replies is None else iter(plan.replies)
-        with self.profile.phase("aggregation"):
-            replies = self._noted(self.profile.waiting_for(come), sizes_up)
-            return self.chain.absorb(server_round, plan.due, replies)
+            line["failed"] = [failure.client_id for failure in report.failed]
+        return line
 
     def time_per_round(self) -> dict[str, float]:
         """By phase, over this request's rounds. Workers train while the server does the rest."""
@@ -175,19 +167,7 @@ class RoundLoop(Server):
 
     def _go_back_to(self, progress: Progress) -> None:
         self._after_training = copy_tree(progress.after_training)
-        self._attachment.go_back_to(progress)
-
-    def _noted(self, replies: Iterable[Reply], sizes: list[int]) -> Iterator[Reply]:
-        """Takes note of each update's size, and takes out the tally that is not the strategy's."""
-        for reply in replies:
-            if isinstance(reply, UpdateStack):
-                sizes.append(changing_bytes(reply.tensors))
-            elif isinstance(reply, Update):
-                sizes.append(bytes_in(reply))
-                tally, table = reply.extras.pop(AFTER_TRAINING, None), self._after_training
-                if tally is not None and table is not None and tally.shape == table.shape[1:]:
-                    table[reply.client_id] = tally.cpu().long().numpy()
-            yield reply
+        self._link.go_back_to(progress)
 
     def result(self) -> Progress:
         """The last round with all its scores, as metrics.jsonl then has them too."""
@@ -201,7 +181,7 @@ class RoundLoop(Server):
             self.progress,
             round=self._line["round"],
             weights=self.strategy.weights,
-            strategy=copy_tree(self.chain.state_dict()),
+            strategy=copy_tree(self.server.state_dict()),
             after_training=copy_tree(self._after_training),
             scores={},
             scored=None,
@@ -237,13 +217,13 @@ class RoundLoop(Server):
 
     def _model_to_score(self, progress: Progress) -> tuple[Tensors, dict[str, int]]:
         """With the bytes that it has cost, if any. The strategy is at the end of that round."""
-        self._attachment.take_bytes()
+        self._link.take_bytes()
         model = self.strategy.model_to_score(progress.round)
         if model is self.strategy.weights:
             model = progress.weights
         elif culprit := first_not_finite(model, progress.weights):
             raise _diverged(progress.round, f"the {culprit} of the model to score is not finite")
-        spent = zip(BYTES_TO_SCORE.values(), self._attachment.take_bytes(), strict=True)
+        spent = zip(BYTES_TO_SCORE.values(), self._link.take_bytes(), strict=True)
         return model, {name: count for name, count in spent if count}
 
     def _patience_spent(self, progress: Progress) -> bool:
@@ -284,5 +264,6 @@ def _too_few_answers(server_round: int, report: RoundReport, needed: int) -> Run
     problem = f"{outcome}; client {first.client_id}: {first.reason}"
     if isinstance(first.reason, NotFinite):
         return _diverged(server_round, problem)
-    advice = ". Once they are back, repeat the command with --resume" * isinstance(first, Absence)
-    return RunError(f"round {server_round}: {problem}{advice}")
+    if isinstance(first, Absence):
+        problem += ". Once they are back, repeat the command with --resume"
+    return RunError(f"round {server_round}: {problem}")

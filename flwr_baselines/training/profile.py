@@ -17,18 +17,28 @@ class Profile:
         self.seconds: dict[str, float] = defaultdict(float)
         self.rounds = 0
         self._open: list[str] = []
+        self._since = 0.0
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        started = time.perf_counter()
+        self._charge()
         self._open.append(name)
         try:
             yield
         finally:
-            spent = time.perf_counter() - started
-            self.seconds[self._open.pop()] += spent
-            if self._open:
-                self.seconds[self._open[-1]] -= spent
+            self._charge()
+            self._open.pop()
+
+    def move_on_to(self, name: str) -> None:
+        """The rest of the phase that is open counts under that name."""
+        self._charge()
+        self._open[-1] = name
+
+    def _charge(self) -> None:
+        now = time.perf_counter()
+        if self._open:
+            self.seconds[self._open[-1]] += now - self._since
+        self._since = now
 
     def waiting_for(self, replies: Iterator[T]) -> Iterator[T]:
         """Charges the time that each reply takes to arrive, but not what is done with it."""

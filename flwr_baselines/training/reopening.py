@@ -80,5 +80,5 @@ def with_best_restored(saved: Progress, folder: RunFolder, device: torch.device)
 
 
 def provenance_of(experiment: Experiment) -> dict[str, Any]:
-    machine = hardware.describe(experiment.factory.device)
+    machine = hardware.describe(experiment.network.device)
     return provenance.record(experiment.facts(), experiment.user_code, machine)

@@ -11,7 +11,6 @@ from flwr_baselines.config.fields import Rule
 from flwr_baselines.config.loader import flatten
 from flwr_baselines.config.schema import Config, rule_of
 from flwr_baselines.errors import InputError
-from flwr_baselines.host.shadowing import require_own_packages
 from flwr_baselines.storage.folder import RunFolder
 
 _log = logging.getLogger(__name__)
@@ -42,18 +41,6 @@ class Request:
         if folder:
             folder.require_unused()
         return cls(config, folder, False, *further)
-
-    def simulate(self) -> dict[str, Any]:
-        if (folder := self.folder) and folder.sites_file.exists():
-            raise InputError(
-                f"{folder.path} was run by a server; continue it with "
-                f"`server {folder.config_file} --out {folder.path} --resume`"
-            )
-        objects.require_at_hand(flatten(self.config))
-        require_own_packages()
-        from flwr_baselines.training.run import train_run
-
-        return train_run(self)
 
 
 def differences(saved: Config, wanted: Config) -> dict[str, tuple[object, object]]:
@@ -88,7 +75,7 @@ def require_continuable(
             f"{folder.path} holds another run: its {listed}. Only rounds and the runtime, "
             "checkpoint, deployment and tracking keys may change; else choose another --out"
         )
-    if "rounds" in changed and (laid_out := saved._rests_on_rounds):
+    if "rounds" in changed and (laid_out := saved.laid_out_for_rounds):
         raise InputError(
             f"rounds: {laid_out} of {folder.path} was laid out for {saved.rounds} "
             "rounds, so that number cannot change; start a new run"

@@ -6,13 +6,11 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any
 
-from clients.engine.plain import is_out_of_memory
-from clients.steps.kernels.library import NoKernel
+from clients.faults import NoKernel, is_out_of_memory
 from flwr_baselines.assembly.building.numerics import Determinism
 from flwr_baselines.assembly.building.task import name_of as name_of_task
 from flwr_baselines.assembly.experiment import Experiment
 from flwr_baselines.config.loader import building, name_of, to_yaml
-from flwr_baselines.datasets.strata import strata_names
 from flwr_baselines.errors import Diverged, InputError, RunError
 from flwr_baselines.host.signals import interruptible
 from flwr_baselines.reports.figures.run import draw_curves, draw_partition
@@ -51,7 +49,7 @@ def train_run(request: Request, backend: Backend | None = None) -> dict[str, Any
             folder.require_unused()
             require_absent(*map(folder.further_model_file, experiment.strategy.further_models()))
 
-        stack.callback(experiment.factory.engine.close)
+        stack.callback(experiment.engine.close)
         checkpoints = Checkpoints(folder, backend.store(folder), backend.checkpoint_every)
         stack.enter_context(closing(checkpoints))
         # A finished run may have been tidied. It cannot go further, but is still finished.
@@ -61,7 +59,7 @@ def train_run(request: Request, backend: Backend | None = None) -> dict[str, Any
             done = saved.round if (saved := checkpoints.load(device)) else 0
         if done > config.rounds:
             raise InputError(f"rounds: {config.rounds} is fewer than the {done} already run")
-        display = stack.enter_context(Display(request.progress, experiment.factory.task.main_score))
+        display = stack.enter_context(Display(request.progress, experiment.task.main_score))
         if _is_finished(folder, done, config.rounds):
             summary = folder.summary()
         else:
@@ -71,18 +69,18 @@ def train_run(request: Request, backend: Backend | None = None) -> dict[str, Any
             saved = saved and with_best_restored(saved, folder, device)
             _prepare_folder(folder, experiment, saved)
             if saved:  # A site is let in only with its state.
-                experiment.strategy.state_versions = saved.state_versions.copy()
+                experiment.strategy.adopt_state_versions(saved.state_versions)
             title = f"{_title(experiment)} {backend.where}"
             display.announce(title, folder.path, done, config.rounds)
             trackers = stack.enter_context(closing(Trackers(config.tracking, folder)))
             listeners = [display.round, trackers.log, *filter(None, [request.on_round])]
             with backend.connect(experiment, folder) as runtime:
-                chain = experiment.chain
-                evaluator = Evaluator(chain, runtime, experiment.score_plan)
+                server = runtime.adapt(experiment.server)
+                evaluator = Evaluator(server, runtime, experiment.score_plan)
                 required = config.runtime.deterministic is True
                 determinism = Determinism(required, partial(_note_as_unrepeatable, folder))
                 loop = RoundLoop(
-                    chain, runtime, evaluator, folder, checkpoints, listeners, determinism
+                    server, runtime, evaluator, folder, checkpoints, listeners, determinism
                 )
                 loop.start_from(saved)
                 loop.fit(config.rounds, timeout=None)
@@ -106,7 +104,7 @@ def _prepare_folder(folder: RunFolder, experiment: Experiment, saved: Progress |
     if not done:
         write_whole(folder.partition_file, experiment.partition_json, durable=True)
         if (counts := experiment.score_plan.class_counts).any():
-            draw_partition(counts, strata_names(experiment.dataset), folder.partition_figure)
+            draw_partition(counts, experiment.groups[1], folder.partition_figure)
     write_whole(folder.provenance_file, to_json(provenance_of(experiment), 2), durable=True)
     folder.rewind(done)
     if saved and done:
@@ -142,10 +140,10 @@ def _finish(
         "left_out": sum(len(line.get("failed", ())) for line in metrics),
         "wall_seconds": progress.seconds,
     }
-    if loop.chain.schedule.devices and "clock" in metrics[-1]:
+    if loop.server.schedule.devices and "clock" in metrics[-1]:
         summary["clock"] = metrics[-1]["clock"]
-    if (ledger := loop.chain.ledger) is not None:
-        summary |= {"epsilon": metrics[-1]["epsilon"], "privacy": ledger.facts()}
+    if loop.server.is_private:
+        summary |= {"epsilon": metrics[-1]["epsilon"], "privacy": loop.server.ledger.facts()}
     if evaluator.plan.has_personal_scores:
         summary["states_sha256"] = evaluator.states_sha256()
     if profiled:
@@ -196,7 +194,7 @@ def _faults_explained(folder: RunFolder) -> Iterator[None]:
 
 
 def _title(experiment: Experiment) -> str:
-    config, task = experiment.config, name_of_task(experiment.factory.task)
+    config, task = experiment.config, name_of_task(experiment.task)
     named = f" ({task})" if experiment.dataset.encoding else ""
     return (
         f"{config.strategy.name}, {config.model.name} on {config.data.name}{named}: "

@@ -29,7 +29,7 @@ class Adagrad(ServerOptimizer, name="adagrad"):
         self.v: Tensors = {}
 
     def step(self, weights: Tensors, gradient: Tensors) -> Tensors:
-        return self._apply(
+        return self.apply_rule(
             self._rule, weights, gradient, m=0.0, v=0.0 if self.keras else self.eps**2
         )
 

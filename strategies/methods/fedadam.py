@@ -48,7 +48,7 @@ class Adam(ServerOptimizer, name="adam"):
     def step(self, weights: Tensors, gradient: Tensors) -> Tensors:
         self.t += 1
         first_v = 0.0 if self.bias_correction else self.eps**2
-        return self._apply(self._rule, weights, gradient, m=0.0, v=first_v)
+        return self.apply_rule(self._rule, weights, gradient, m=0.0, v=first_v)
 
     def _rule(self, w: Tensor, g: Tensor, m: Tensor, v: Tensor) -> tuple[Tensor, ...]:
         g = g + self.weight_decay * w

@@ -19,7 +19,7 @@ class Sgd(ServerOptimizer, name="sgd"):
         self.lr = lr
 
     def step(self, weights: Tensors, gradient: Tensors) -> Tensors:
-        return self._apply(lambda w, g: [w.sub(g, alpha=self.lr)], weights, gradient)
+        return self.apply_rule(lambda w, g: [w.sub(g, alpha=self.lr)], weights, gradient)
 
     def advance(self, weights: Tensors, average: Tensors) -> Tensors:
         # Skipping five passes over the model matters when clients are quick.

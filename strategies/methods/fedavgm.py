@@ -27,7 +27,7 @@ class Momentum(ServerOptimizer, name="momentum"):
         self.v: Tensors = {}
 
     def step(self, weights: Tensors, gradient: Tensors) -> Tensors:
-        return self._apply(self._rule, weights, gradient, v=0.0)
+        return self.apply_rule(self._rule, weights, gradient, v=0.0)
 
     def _rule(self, w: Tensor, g: Tensor, v: Tensor) -> tuple[Tensor, ...]:
         v = self.momentum * v + g

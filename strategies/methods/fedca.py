@@ -32,6 +32,9 @@ _log = logging.getLogger(__name__)
 
 
 class _SubsetFilter(Filter):
+    needs_output_rows = True
+    only_reads_updates = True
+
     def __init__(self, exhaustive_up_to: Annotated[int, Field(ge=1, le=20)] = 12) -> None:
         if not 1 <= exhaustive_up_to <= 20:
             raise ValueError(f"exhaustive_up_to must be from 1 to 20, not {exhaustive_up_to}")
@@ -73,6 +76,8 @@ class LossFilter(_SubsetFilter, name="loss"):
 
 
 class AccuracyFilter(_SubsetFilter, name="accuracy"):
+    needs_classes = True
+
     @staticmethod
     def cost(logits: Tensor, labels: Tensor) -> Tensor:
         return (logits.max(dim=1).indices != labels).sum(dim=1)

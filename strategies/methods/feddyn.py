@@ -33,11 +33,12 @@ class _DynamicStep(ServerOptimizer):
             h = h + self.alpha * share * g
             return w - g - h / self.alpha, h
 
-        return self._apply(rule, weights, gradient, h=0.0)
+        return self.apply_rule(rule, weights, gradient, h=0.0)
 
 
 class FedDyn(ComposedStrategy):
     optimizer: _DynamicStep
+    only_reads_updates = True
 
     def __init__(self, model: nn.Module, *, alpha: Alpha = 0.01, **options: Any) -> None:
         if options.keys() & {"sampler", "filter"}:

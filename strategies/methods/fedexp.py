@@ -29,6 +29,7 @@ Smoothed = Annotated[bool, Field(description="Score the mean of the last two glo
 class Extrapolated(Samples, name="fedexp"):
     rate: Tensor | float = 1.0
     """The last η."""
+    only_reads_updates = True
 
     def __init__(self, eps: Eps = 1e-3) -> None:
         self.eps = eps
@@ -55,6 +56,7 @@ class Extrapolated(Samples, name="fedexp"):
 class FedExP(FedAvg):
     remembered = ("previous",)
     weighting: Extrapolated
+    only_reads_updates = True
 
     def __init__(
         self, model: nn.Module, *, eps: Eps = 1e-3, smoothed: Smoothed = True, **options: Any

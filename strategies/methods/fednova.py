@@ -23,6 +23,7 @@ from strategies.parts import Weighting
 
 class _NormalisedAverage(Weighting):
     weighs_by_size = True
+    only_reads_updates = True
 
     def average(self, updates: Iterable[Update], current: Tensors) -> Tensors:
         # There is no distance from a buffer's infinity, and its mean needs none.
@@ -45,6 +46,8 @@ class _NormalisedAverage(Weighting):
 
 
 class FedNova(FedAvg):
+    only_reads_updates = True
+
     def __init__(self, model: nn.Module, **options: Any) -> None:
         super().__init__(model, weighting=_NormalisedAverage(), **options)
 

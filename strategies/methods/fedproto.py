@@ -24,6 +24,7 @@ Lambda = Annotated[NonNegative, Field(description="The pull towards FedProto's p
 class FedProto(ComposedStrategy):
     remembered = ("prototypes", "known")
     briefs_for_scores = True
+    only_reads_updates = True
 
     def __init__(self, model: nn.Module, *, lam: Lambda = 0.1, **options: Any) -> None:
         super().__init__(model, **options)

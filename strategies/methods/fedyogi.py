@@ -37,7 +37,7 @@ class Yogi(ServerOptimizer, name="yogi"):
 
     def step(self, weights: Tensors, gradient: Tensors) -> Tensors:
         self.t += 1
-        return self._apply(
+        return self.apply_rule(
             self._rule, weights, gradient, m=0.0, v=0.0 if self.keras else self.eps**2
         )
 

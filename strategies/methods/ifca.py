@@ -33,6 +33,7 @@ Clusters = Annotated[int, Field(ge=1, le=100, description="The number of IFCA's 
 class Ifca(ComposedStrategy):
     remembered = ("models", "trained", "members")
     polls = sends_several_models = True
+    only_reads_updates = True
 
     def __init__(
         self,

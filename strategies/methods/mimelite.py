@@ -24,6 +24,7 @@ Beta = Annotated[BelowOne, Field(description="Under mimelite, the clients' steps
 
 class MimeLite(FedAvg):
     remembered = ("m",)
+    only_reads_updates = True
 
     def __init__(self, model: nn.Module, *, momentum: Beta = 0.9, **options: Any) -> None:
         super().__init__(model, **options)

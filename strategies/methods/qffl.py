@@ -31,6 +31,8 @@ _LARGEST_LOSS = 1e10
 
 
 class _Fair(WeightedMean):
+    only_reads_updates = True
+
     def __init__(self, q: float) -> None:
         self.q = q
 
@@ -62,6 +64,8 @@ def _loss(update: Update) -> float:
 
 
 class QFfl(FedAvg):
+    only_reads_updates = True
+
     def __init__(
         self, model: nn.Module, *, q: Q = 1.0, sampler: str | Sampler = "by_size", **options: Any
     ) -> None:

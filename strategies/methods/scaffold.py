@@ -21,6 +21,8 @@ from strategies.parts import Weighting
 
 
 class Scaffold(FedAvg):
+    only_reads_updates = True
+
     def __init__(
         self, model: nn.Module, *, weighting: str | Weighting = "equal", **options: Any
     ) -> None:

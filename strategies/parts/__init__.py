@@ -1,7 +1,7 @@
 """The four kinds of part in a strategy: sampler → filter → weighting → server optimiser."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from clients.batch import Batch
 from clients.protocol import Tensors, Update
 from clients.tasks.base import Task
 from clients.update_stack import UpdateStack
@@ -28,6 +29,8 @@ class ServerSet:
     logits: Callable[[Sequence[Tensors]], Tensor]
     task: Task | None = None
     """Whose outputs and labels those are, if they are not of classes."""
+    batches: Callable[..., Iterator[Batch]] | None = None
+    """`batches(batch_size=250)` gives the examples in order, ready for a model, not augmented."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class Federation:
     server_set: ServerSet | None = None
     poll_losses: Callable[[int, Iterable[int]], dict[int, float]] | None = None
     """`TensorStrategy.poll_losses`, for a sampler to call before it draws."""
+    round_seconds: NDArray[np.float64] | None = None
+    """Each client's simulated time for a round, if the run has a clock."""
 
     def total_examples(self) -> int:
         if not self.sizes.all():
@@ -87,13 +92,13 @@ class Sampler(Part, ABC):
     draws_by_size: ClassVar[bool] = False
     needs_rewards: ClassVar[bool] = False
     polls: ClassVar[bool] = False
-    """That it calls `poll_losses`, which privacy does not cover."""
+    """Whether it calls `poll_losses`, which privacy does not cover."""
+    needs_losses: ClassVar[bool] = False
+    """Whether `observe` is to be called. The clients then also log `train_loss_square`, the mean
+    of their examples' squared losses. Privacy does not cover that."""
     largest_cohort: int | None = None
     available_clients: NDArray[np.bool_] | None = None
     """Who can be drawn now, unless all can. Anyone else that it draws does not answer."""
-    _durations: NDArray[np.float64] | None = None
-    """Each client's simulated time for a round, where there is a clock."""
-    _reads_losses: ClassVar[bool] = False
 
     @abstractmethod
     def sample(self, server_round: int, count: int, rng: np.random.Generator) -> Iterable[int]:
@@ -102,8 +107,12 @@ class Sampler(Part, ABC):
     def reward(self, client_id: int, kept: bool) -> None:
         """Called for each client that answered, when there is a filter."""
 
-    def _learn(self, update: Update) -> None:
-        """Sees each sound update, if it `_reads_losses`."""
+    def observe(self, update: Update) -> None:
+        """Sees each sound update with its logs, if the sampler declares `needs_losses`."""
+
+    def restrict_to(self, available: NDArray[np.bool_] | None) -> None:
+        """Called before a draw, with the new value of `available_clients`."""
+        self.available_clients = available
 
     def estimates(self) -> NDArray[np.float64] | None:
         """What the sampler has learnt of each client, for the run folder."""
@@ -112,6 +121,10 @@ class Sampler(Part, ABC):
 
 class Filter(Part, ABC):
     needs_server_set: ClassVar[bool] = True
+    needs_classes: ClassVar[bool] = False
+    """Whether it needs a task with one class for each example."""
+    needs_output_rows: ClassVar[bool] = False
+    """Whether it needs a model's outputs as rows, and so cannot take masks or other arrays."""
 
     @abstractmethod
     def select(self, updates: Sequence[Update]) -> Sequence[Update]:
@@ -121,12 +134,14 @@ class Filter(Part, ABC):
 class Weighting(Part, ABC):
     weighs_by_size: ClassVar[bool] = False
     streams: ClassVar[bool] = True
-    """That it does not keep the updates."""
-    _least_cohort = 1
-    _kept: list[int] | None = None
-    """The clients that its last average chose, if it chooses."""
-    _private: ClassVar[bool] = False
-    """That it steps even when nobody answers, and that nothing else is taken from the clients."""
+    """Whether it reads the updates one by one, and does not keep them."""
+    smallest_cohort = 1
+    """A smaller `clients_per_round` is refused."""
+    kept_clients: list[int] | None = None
+    """The clients that its last average chose, if it chooses. They are logged as `kept`."""
+    adds_noise: ClassVar[bool] = False
+    """Whether it adds noise for privacy. The server then takes a step even in a round where no
+    client answers, and takes no integer buffer from the clients."""
 
     @abstractmethod
     def average(self, updates: Iterable[Update], current: Tensors) -> Tensors:
@@ -153,7 +168,7 @@ class ServerOptimizer(Part, ABC):
         w, g = elementwise(lambda w, a: (w := w.double(), w - a), weights, average)
         return self.step(w, g)
 
-    def _apply(self, rule: Rule, w: Tensors, g: Tensors, **first: float) -> Tensors:
+    def apply_rule(self, rule: Rule, w: Tensors, g: Tensors, **first: float) -> Tensors:
         """One step on whole vectors: `rule(w, g, *moments)` gives the next w and moments.
 
         The moments are the attributes that `first` names, with the values that they start at.

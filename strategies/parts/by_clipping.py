@@ -25,6 +25,7 @@ class NormBound(Weighting, name="norm_bound"):
     """w + mean clip(Δ_k, bound) (Sun et al. 2019)"""
 
     streams = False
+    only_reads_updates = True
 
     def __init__(self, bound: Radius = 1.0) -> None:
         self._radius = bound

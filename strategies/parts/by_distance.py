@@ -25,18 +25,19 @@ class Krum(Equal, name="krum"):
     squared distances (Blanchard et al. 2017). It needs n ≥ 2f + 3."""
 
     streams = False
+    only_reads_updates = True
 
     def __init__(
         self, attackers: Attackers | None = None, keep: Annotated[int, Field(ge=1)] = 1
     ) -> None:
         self.attackers, self.keep = attackers, keep
-        self._least_cohort = max(2 * (attackers or 0) + 3, keep)
+        self.smallest_cohort = max(2 * (attackers or 0) + 3, keep)
 
     def average(self, updates: Iterable[Update], current: Tensors) -> Tensors:
         held = list(updates)
         scores = _krum_scores(_distances(held, current), _resisted(self.attackers, len(held), 2))
         chosen = [held[i] for i in sorted(np.argsort(scores, kind="stable")[: self.keep])]
-        self._kept = [update.client_id for update in chosen]
+        self.kept_clients = [update.client_id for update in chosen]
         return super().average(chosen, current)
 
 
@@ -45,9 +46,10 @@ class Bulyan(Equal, name="bulyan"):
     of theirs that are nearest to their median (El Mhamdi et al. 2018). It needs n ≥ 4f + 3."""
 
     streams = False
+    only_reads_updates = True
 
     def __init__(self, attackers: Attackers | None = None) -> None:
-        self.attackers, self._least_cohort = attackers, 4 * (attackers or 0) + 3
+        self.attackers, self.smallest_cohort = attackers, 4 * (attackers or 0) + 3
 
     def average(self, updates: Iterable[Update], current: Tensors) -> Tensors:
         held = list(updates)
@@ -56,7 +58,7 @@ class Bulyan(Equal, name="bulyan"):
         while len(left) > 2 * f:
             del left[int(_krum_scores(distances[np.ix_(left, left)], f).argmin())]
         chosen = [update for place, update in enumerate(held) if place not in left]
-        self._kept, count, average = [update.client_id for update in chosen], len(chosen), {}
+        self.kept_clients, count, average = [update.client_id for update in chosen], len(chosen), {}
         for name, like in current.items():
             values = torch.stack([real(update.tensors[name]) for update in chosen]).double()
             ordered = values.sort(dim=0).values
@@ -74,6 +76,7 @@ class GeometricMedian(Equal, name="geometric_median"):
     """
 
     streams = False
+    only_reads_updates = True
 
     def __init__(
         self,

@@ -26,7 +26,7 @@ _DECAY, _CUT, _WINDOW, _PACE = 0.98, 0.95, 20, 5
 
 class Oort(Sampler, name="oort"):
     remembered = ("utility", "last", "percentile", "earned", "window")
-    _reads_losses = True
+    needs_losses = True
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class Oort(Sampler, name="oort"):
         self.earned, self.window = [0.0, 0.0], 0
         """The U of the window before, and of this one."""
 
-    def _learn(self, update: Update) -> None:
+    def observe(self, update: Update) -> None:
         # A client with a loss of its own may have logged only its mean.
         square = update.logs.get(LOSS_SQUARE, update.logs.get("train_loss", 0) ** 2)
         if 0 <= square < math.inf:
@@ -89,7 +89,8 @@ class Oort(Sampler, name="oort"):
         return np.nan_to_num(self.utility)
 
     def _seconds(self) -> NDArray[np.float64]:
-        return np.ones(len(self.last)) if self._durations is None else self._durations
+        seconds = self.federation.round_seconds
+        return np.ones(len(self.last)) if seconds is None else seconds
 
 
 def _by_weight(

@@ -17,6 +17,7 @@ from strategies.parts import Weighting
 
 class _MiddleMean(Weighting):
     streams = False
+    only_reads_updates = True
 
     @abstractmethod
     def _cut(self, count: int) -> int:

@@ -22,6 +22,8 @@ _log = logging.getLogger(__name__)
 class WeightedMean(Weighting):
     """Σ weight_k · w_k / Σ weight_k. Buffers always take this; `rescale` may alter the rest."""
 
+    only_reads_updates = True
+
     @abstractmethod
     def weight(self, update: Update) -> float: ...
 
@@ -65,6 +67,8 @@ class WeightedMean(Weighting):
 class Equal(WeightedMean, name="equal"):
     """Σ_K w_k / |K|"""
 
+    only_reads_updates = True
+
     def weight(self, update: Update) -> float:
         return 1
 
@@ -76,6 +80,7 @@ class Samples(WeightedMean, name="samples"):
     """Σ_K n_k w_k / Σ_K n_k"""
 
     weighs_by_size = True
+    only_reads_updates = True
 
     def weight(self, update: Update) -> float:
         return update.examples

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from clients.protocol import Assignment, bytes_in, generator
 from clients.settings import LocalTraining
+from clients.weights import Layout
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,10 +46,10 @@ class Devices:
         seconds: NDArray[np.float64] = examples / self.speed + self.bytes_up / self.up
         return seconds
 
-    def seconds_to_receive(self, assignment: Assignment) -> float:
+    def seconds_to_receive(self, assignment: Assignment, layout: Layout) -> float:
         if (bandwidth := self.down[assignment.client_id]) == math.inf:
             return 0.0
-        return float(bytes_in(assignment.shortcut or assignment.instruction) / bandwidth)
+        return float(bytes_in(assignment.shortcut or assignment.instruction, layout) / bandwidth)
 
     def online(self, server_round: int) -> NDArray[np.bool_] | None:
         """None if everyone is."""

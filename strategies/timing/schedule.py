@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
@@ -10,52 +10,73 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from clients.protocol import Assignment, Failure, Instruction, Update, bytes_in, generator
+from clients.protocol import Assignment, Failure, Update, generator, model_bytes
 from strategies.base import RoundReport, TensorStrategy
-from strategies.composed import ComposedStrategy
-from strategies.parts import Part
+from strategies.parts import Federation, Part
 from strategies.timing.devices import Devices
 
+Available = NDArray[np.bool_] | None
+"""For each client, whether it can be reached. None if all can."""
 Replies = Iterable[Update | Failure]
-Step = Callable[[list[Assignment]], list[Assignment]]
 
 
 @dataclass
-class Plan:
+class Draw:
+    """The clients that are sent a model in this round."""
+
+    assignments: list[Assignment] = field(default_factory=list)
+    dropped: list[int] = field(default_factory=list)
+    """Those who were drawn, and are known by now not to answer."""
+
+
+@dataclass(frozen=True)
+class Arrivals:
+    """The clients whose updates count in this round."""
+
     due: list[Assignment]
-    """What is trained for this round, in id order."""
-    bytes_down: int
-    """Also to those who do not answer in it."""
+    """What each of them was asked to do, in id order."""
     noted: dict[str, Any] = field(default_factory=dict)
-    """For its line of metrics."""
-    replies: Replies | None = None
-    """If they have come already."""
+    """For the round's line of metrics."""
+    replies: list[Update | Failure] | None = None
+    """Their replies, if those have come already."""
     may_fail: bool = False
-    """That the run goes on even if all of them do."""
+    """Whether the run goes on even if all of them fail."""
+
+    @property
+    def to_train(self) -> list[Assignment]:
+        return self.due if self.replies is None else []
 
 
 class Schedule(Part):
-    """Without a clock."""
+    """Without a clock: everyone is available, and everyone who is drawn answers in time."""
 
     devices: Devices | None = None
+    discounts = False
+    """Whether `discount` changes updates."""
 
     def __init__(self, strategy: TensorStrategy) -> None:
-        self._strategy = strategy
+        self.strategy = strategy
 
-    def prepare(self, sizes: NDArray[np.int64]) -> None:
-        """Before the strategy starts."""
+    def round_seconds(self, sizes: NDArray[np.int64]) -> NDArray[np.float64] | None:
+        """How long each client would take for a round, if there is a clock."""
+        return None
 
-    def plan(self, server_round: int, encode: Step, hand_over: Step) -> Plan:
-        """`encode` is for all that is sent, and `hand_over` for what is trained."""
-        sent = encode(self._strategy.plan(server_round))
-        return Plan(hand_over(sent), bytes_down(sent))
+    def available(self, server_round: int) -> Available:
+        return self.devices.online(server_round) if self.devices else None
 
-    def absorb(self, server_round: int, due: Sequence[Assignment], replies: Replies) -> Replies:
-        """The decoded replies, as the strategy is to see them."""
+    def draw(self, server_round: int, available: Available) -> Draw:
+        return Draw(self.strategy.plan(server_round))
+
+    def arrivals(self, server_round: int, draw: Draw, sent: list[Assignment]) -> Arrivals:
+        """`sent` are the draw's assignments as they travel, which may be compressed."""
+        return Arrivals(sent)
+
+    def discount(self, server_round: int, due: Sequence[Assignment], replies: Replies) -> Replies:
+        """The decoded replies as the strategy is to see them, which matters if they are stale."""
         return replies
 
     def conclude(self, report: RoundReport) -> None:
-        """The strategy has stepped."""
+        """Called after the server's step."""
 
 
 class Clocked(Schedule):
@@ -66,17 +87,19 @@ class Clocked(Schedule):
         super().__init__(strategy)
         self.devices, self.clock = devices, 0.0
 
-    def prepare(self, sizes: NDArray[np.int64]) -> None:
-        self._seconds = self.devices.seconds_after_receipt(sizes)
-        strategy = self._strategy
-        if isinstance(strategy, ComposedStrategy) and strategy.sampler._reads_losses:
-            model = bytes_in(Instruction(0, strategy.weights))
-            strategy.sampler._durations = self._seconds + model / self.devices.down
+    def start(self, federation: Federation) -> None:
+        super().start(federation)
+        self._seconds_after_receipt = self.devices.seconds_after_receipt(federation.sizes)
 
-    def _answer(self, server_round: int, each: Assignment, attempt: int = 0) -> tuple[float, bool]:
+    def round_seconds(self, sizes: NDArray[np.int64]) -> NDArray[np.float64]:
+        model = model_bytes(self.strategy.weights, self.strategy.layout)
+        return self.devices.seconds_after_receipt(sizes) + model / self.devices.down
+
+    def wait_for(self, server_round: int, each: Assignment, attempt: int = 0) -> tuple[float, bool]:
         """After how long the server stops waiting for that client, and whether it has answered."""
         devices = self.devices
-        seconds = devices.seconds_to_receive(each) + float(self._seconds[each.client_id])
+        seconds = devices.seconds_to_receive(each, self.strategy.layout)
+        seconds += float(self._seconds_after_receipt[each.client_id])
         if seconds > devices.deadline or devices.drops_out(server_round, each.client_id, attempt):
             return seconds if devices.deadline == math.inf else devices.deadline, False
         return seconds, True
@@ -91,17 +114,19 @@ class Synchronous(Clocked):
         drawn = math.ceil(strategy.clients_per_round * Fraction(str(over_select)))
         self._drawn = min(drawn, strategy.clients)
 
-    def plan(self, server_round: int, encode: Step, hand_over: Step) -> Plan:
-        strategy, online = self._strategy, self.devices.online(server_round)
-        if isinstance(strategy, ComposedStrategy):
-            strategy.sampler.available_clients, strategy._to_draw = online, self._drawn
-        drawn = strategy.plan(server_round)
-        sent = encode([each for each in drawn if online is None or online[each.client_id]])
-        answers = [self._answer(server_round, each) for each in sent]
+    def draw(self, server_round: int, available: Available) -> Draw:
+        drawn = self.strategy.plan_among(server_round, available, self._drawn)
+        if available is None:
+            return Draw(drawn)
+        reached = [each for each in drawn if available[each.client_id]]
+        return Draw(reached, [each.client_id for each in drawn if not available[each.client_id]])
+
+    def arrivals(self, server_round: int, draw: Draw, sent: list[Assignment]) -> Arrivals:
+        answers = [self.wait_for(server_round, each) for each in sent]
         # Ties must not always go to the lower id.
-        order = generator(strategy.seed, "arrival", server_round).permutation(len(sent))
+        order = generator(self.strategy.seed, "arrival", server_round).permutation(len(sent))
         times = np.array([seconds for seconds, _ in answers])
-        kept, count, waited, draws = set(), 0, 0.0, Counter(strategy.cohort)
+        kept, count, waited, draws = set(), 0, 0.0, Counter(self.strategy.cohort)
         for place in order[np.argsort(times[order], kind="stable")]:
             if count >= self._wanted:
                 break
@@ -110,11 +135,6 @@ class Synchronous(Clocked):
                 kept.add(client_id := sent[place].client_id)
                 count += draws[client_id]
         self.clock += waited
-        noted = {"clock": self.clock, "dropped": sorted({a.client_id for a in drawn} - kept)}
-        return Plan(hand_over([a for a in sent if a.client_id in kept]), bytes_down(sent), noted)
-
-
-def bytes_down(sent: Iterable[Assignment]) -> int:
-    messages = [each.shortcut or each.instruction for each in sent]
-    counts, distinct = Counter(map(id, messages)), {id(message): message for message in messages}
-    return sum(counts[key] * bytes_in(message) for key, message in distinct.items())
+        dropped = {*draw.dropped, *(each.client_id for each in sent)} - kept
+        noted = {"clock": self.clock, "dropped": sorted(dropped)}
+        return Arrivals([each for each in sent if each.client_id in kept], noted)

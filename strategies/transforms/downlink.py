@@ -15,13 +15,25 @@ import numpy as np
 from clients.protocol import Assignment, Instruction, Tensors
 from clients.transforms.base import TransformContext
 from clients.transforms.codec import CODE, REST, Codec, nbytes, own_extras, prefixed, under
-from clients.vector import Vector, copy_into
+from clients.vector import Vector, copy_into, frozen_in
 from strategies.parts import Federation, Part
 
 _STEPS = "compressed_steps"
 
 
 class Downlink(Part):
+    """Without compression: each client gets the whole model."""
+
+    def encode(self, assignments: list[Assignment], weights: Tensors) -> list[Assignment]:
+        """The assignments as they travel. `weights` is the global model."""
+        return assignments
+
+    def step(self, server_round: int, old: Tensors, new: Tensors, had: Iterable[int]) -> Tensors:
+        """The next global weights, in place of `new`. Those clients `had` the old ones."""
+        return new
+
+
+class CompressedDownlink(Downlink):
     remembered = ("codes", "steps", "held", "state")
 
     def __init__(self, codec: Codec) -> None:
@@ -35,7 +47,7 @@ class Downlink(Part):
         self.held = np.full(len(federation.sizes), -1)
         """After how many steps each client last got the model."""
 
-    def shorten(self, assignments: list[Assignment], weights: Tensors) -> list[Assignment]:
+    def encode(self, assignments: list[Assignment], weights: Tensors) -> list[Assignment]:
         instructions = {id(each.instruction): each.instruction for each in assignments}
 
         @cache
@@ -54,19 +66,20 @@ class Downlink(Part):
         ]
 
     def step(self, server_round: int, old: Tensors, new: Tensors, had: Iterable[int]) -> Tensors:
-        """The next global weights, in place of `new`. Those clients `had` the old ones."""
         self.held[list(had)] = self.steps
         if new is old:
             return old
         flattener, seed = self._codec.flattener, self.federation.seed
-        passage = TransformContext(
-            round=server_round, seed=seed, state=self.state, _purpose="downlink"
+        passage = TransformContext.for_purpose(
+            "downlink", round=server_round, seed=seed, state=self.state
         )
         code = self._codec.encode(flattener.read(new).sub_(flattener.read(old)), passage)
         self.codes, self.steps, self.state = [*self.codes, code], self.steps + 1, passage.state
         while sum(map(nbytes, self.codes)) >= flattener.nbytes:
             del self.codes[0]
-        return flattener.moved(old, self._codec.decode(code), flattener.rest_of(new))
+        moved = flattener.moved(old, self._codec.decode(code), flattener.rest_of(new))
+        # The strategy may have changed the frozen tensors, which travel by themselves.
+        return Vector.over(moved, moved.parts, frozen_in(new)) if moved.frozen else moved
 
 
 def follow(codec: Codec, held: Tensors, shortcut: Instruction) -> Instruction:

@@ -49,7 +49,8 @@ class Adaptation:
 
 class PrivateMean(Weighting):
     remembered = ("clip", "rounds")
-    _private = True
+    adds_noise = True
+    only_reads_updates = True
 
     def __init__(
         self,

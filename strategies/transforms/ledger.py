@@ -1,7 +1,5 @@
 """The ε that a run has spent so far, at either level."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,20 +12,26 @@ from clients.transforms.budget import Budget, Exposure
 from strategies.parts import Federation, Part
 from strategies.transforms.dp_fedavg import PrivateMean
 
+Entered = tuple[list[Assignment], dict[str, Any]]
 
-class Ledger(Part, ABC):
-    level: str
+
+class Ledger(Part):
+    """Without privacy, there is nothing to count."""
+
+    level: str | None = None
     budget: Budget
     multiplier: float
     simulated = False
-    """That ε is of a larger cohort or population than the run has."""
+    """Whether ε is of a larger cohort or population than the run has."""
 
-    def instruct(self, assignments: list[Assignment]) -> list[Assignment]:
-        return assignments
+    def enter(self, server_round: int, assignments: list[Assignment]) -> Entered:
+        """Count a round that those clients are about to train.
 
-    @abstractmethod
-    def enter(self, server_round: int, asked: Sequence[int]) -> dict[str, Any]:
-        """Count a round that is about to be trained. Returns what its line of metrics gets."""
+        Returns:
+            The assignments with what the clients must know of the noise, and what the round's line
+            of metrics gets.
+        """
+        return assignments, {}
 
     def facts(self) -> dict[str, Any]:
         return {
@@ -48,10 +52,10 @@ class ClientLedger(Ledger):
         self.budget, self.multiplier, self.simulated = budget, multiplier, simulated
         self._rate, self._mean = rate, mean
 
-    def enter(self, server_round: int, asked: Sequence[int]) -> dict[str, Any]:
+    def enter(self, server_round: int, assignments: list[Assignment]) -> Entered:
         spent = self.budget.spent(self.multiplier, Exposure(self._rate, server_round))
         label = {"epsilon_simulated": True} if self.simulated else {}
-        return {"epsilon": spent, **label, "clip": self._mean.clip}
+        return assignments, {"epsilon": spent, **label, "clip": self._mean.clip}
 
 
 class ExampleLedger(Ledger):
@@ -71,7 +75,7 @@ class ExampleLedger(Ledger):
         exposures = (Exposure.of_example(size, self._settings, most) for size in sizes)
         self.multiplier = self.budget.multiplier(exposures)
 
-    def instruct(self, assignments: list[Assignment]) -> list[Assignment]:
+    def _with_multiplier(self, assignments: list[Assignment]) -> list[Assignment]:
         if self.budget.epsilon is None:
             return assignments
         each = {id(a.instruction): a.instruction for a in assignments}
@@ -81,10 +85,11 @@ class ExampleLedger(Ledger):
         }
         return [replace(a, instruction=told[id(a.instruction)]) for a in assignments]
 
-    def enter(self, server_round: int, asked: Sequence[int]) -> dict[str, Any]:
+    def enter(self, server_round: int, assignments: list[Assignment]) -> Entered:
+        asked = [each.client_id for each in assignments]
         np.add.at(self.rounds, np.array(asked, int), 1)
         self.largest = max([self.largest, *map(self.spent_by, asked)])
-        return {"epsilon": self.largest}
+        return self._with_multiplier(assignments), {"epsilon": self.largest}
 
     def spent_by(self, client_id: int) -> float:
         size, rounds = int(self.federation.sizes[client_id]), int(self.rounds[client_id])

@@ -26,7 +26,7 @@ def trained(task, overrides=None):
     """The summary, the last model, and the test set's inputs and labels."""
     summary = made_up.run(task, "out", overrides)
     experiment = assemble(made_up.config(task, overrides), CPU)
-    (model := experiment.factory.model.eval()).load_state_dict(load_file("out/model.safetensors"))
+    (model := experiment.network.model.eval()).load_state_dict(load_file("out/model.safetensors"))
     x, y = (torch.tensor(experiment.dataset.arrays[f"{name}_test"]) for name in "xy")
     return summary, model.requires_grad_(False), x, y
 
@@ -98,7 +98,7 @@ def test_one_client_with_one_batch_takes_a_plain_loops_steps(task, micro_batches
     overrides |= {"client": {"batch_size": 1000, "micro_batches": micro_batches, "clip_norm": 0.2}}
     made_up.run(task, "out", overrides)
     experiment = assemble(made_up.config(task, overrides), CPU)
-    model, rows = experiment.factory.model, experiment.partition.clients[0].train
+    model, rows = experiment.network.model, experiment.partition.clients[0].train
     x, y = (torch.tensor(experiment.dataset.arrays[f"{name}_train"][rows]) for name in "xy")
     optimiser = torch.optim.SGD(model.parameters(), 0.1)
     for _ in range(3):

@@ -81,7 +81,8 @@ def tied(classes):
 def outcome(name, uncounted=0):
     """Hashes of all that the run found. The weights alone would miss what stays at a client.
 
-    The first release also counted frozen tensors, as `uncounted` bytes in each message.
+    The first release also counted frozen tensors, and tied ones twice: `uncounted` bytes in
+    each message.
     """
     with tempfile.TemporaryDirectory() as out:
         summary = flwr_baselines.run(BASE, out, overrides=CASES[name], progress=False)

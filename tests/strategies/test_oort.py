@@ -18,11 +18,10 @@ SECONDS = np.arange(1.0, 11.0)
 
 def oort(losses=(), **options):
     sampler = Oort(**options)
-    sampler._durations = SECONDS
-    sampler.start(Federation(np.full(10, 4), 0, Layout({})))
+    sampler.start(Federation(np.full(10, 4), 0, Layout({}), round_seconds=SECONDS))
     for k, loss in enumerate(losses):
         sampler.last[k] = k + 1
-        sampler._learn(Update(k, {}, 4, logs={"train_loss_square": loss**2}))
+        sampler.observe(Update(k, {}, 4, logs={"train_loss_square": loss**2}))
     return sampler
 
 
@@ -30,12 +29,12 @@ def oort(losses=(), **options):
 def test_the_utility_is_the_size_times_the_root_mean_square_of_the_examples_losses(runtime):
     keys = updates.GROUPED | {"model.dropout": 0, "data.augment": False, "client.batch_size": 999}
     tiny.run("out", keys | {"strategy.sampler": "oort", "rounds": 1, "runtime": runtime})
-    factory = updates.experiment(keys).factory
+    made = updates.experiment(keys)
     for k in tiny.lines("out")[0]["clients"]:
-        (batch,) = factory.client(k).data.in_order(999)
+        (batch,) = made.engine.client(k).data.in_order(999)
         with torch.no_grad():
             each = functional.cross_entropy(
-                factory.model(batch.inputs), batch.labels, reduction="none"
+                made.network.model(batch.inputs), batch.labels, reduction="none"
             )
         expected = len(each) * float(each.square().mean().sqrt())
         assert tiny.lines("out", "clients.jsonl")[k]["estimate"] == pytest.approx(
@@ -74,7 +73,7 @@ def test_the_pacer_relaxes_when_the_utility_falls():
     for number in range(1, 82):
         for k in sampler.sample(number, 2, rng):
             loss = [2, 3, 1, 0.5, 0][(number - 1) // 20]
-            sampler._learn(Update(k, {}, 4, logs={"train_loss": loss}))
+            sampler.observe(Update(k, {}, 4, logs={"train_loss": loss}))
         seen.setdefault(sampler.percentile, number)
     assert seen == {30: 1, 35: 61, 40: 81}
 

@@ -12,11 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from clients.faults import NoKernel
+
 REAL = {torch.float32: "float", torch.float64: "double"}
-
-
-class NoKernel(RuntimeError):
-    """The kernel cannot be built on this machine."""
 
 
 @cache

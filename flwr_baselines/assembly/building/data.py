@@ -19,7 +19,7 @@ from flwr_baselines.datasets.arrays.from_torch import from_torch
 from flwr_baselines.datasets.arrays.named import from_arrays
 from flwr_baselines.datasets.common import rules
 from flwr_baselines.datasets.common.dataset import Dataset, Format
-from flwr_baselines.datasets.common.encoding import Encoding
+from flwr_baselines.datasets.common.encoding import IMAGE_SIDES, Encoding
 from flwr_baselines.datasets.images.conform import conform
 from flwr_baselines.errors import KeyProblem
 from flwr_baselines.models import libraries
@@ -82,6 +82,8 @@ def stand_in(config: DataSource) -> Dataset:
         [(0, 1)] * 2,
         vocabulary=2 * of_text,
         dtype="int32",
+        target_shape=IMAGE_SIDES if targets == "mask" else (),
+        target_dtype="uint8",
     )
     return Dataset.empty(["0", "1"], (32, 32), 3, encoding)
 
@@ -147,7 +149,7 @@ def normalised(dataset: Dataset, config: DataSource) -> Dataset:
 
 
 def require_as_stated(dataset: Dataset, config: DataConfig) -> None:
-    if dataset.targets == "class" and len(dataset.classes) < 2:
+    if dataset.targets in ("class", "mask") and len(dataset.classes) < 2:
         raise KeyProblem("data", f"there is only one class, {dataset.classes[0]}, to tell apart")
     for key, found in (("classes", len(dataset.classes)), ("channels", dataset.channels)):
         if (stated := getattr(config, key)) not in (None, found):

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from clients import Batch, Examples, Normalise, Task
 from clients.batch import Inputs
+from clients.examples import as_in_a_batch
+from clients.tasks.targets import KINDS
 from flwr_baselines.assembly.building.model import ModelFacts
 from flwr_baselines.datasets.common.dataset import Dataset, tokens_in
 
@@ -64,10 +66,10 @@ def sample_batch(dataset: Dataset, traits: ModelFacts, side: int | None = None) 
         if dataset.depth and not dataset.depth.whole:  # Bytes may be far off their scale.
             raw = (raw - 128.0) * 2 * dataset.std + 255 * np.array(dataset.mean)
     labels = np.zeros(2, np.int64)
-    if encoding and dataset.targets != "class":
+    if encoding and not KINDS[dataset.targets].has_classes:
         labels = encoding.blank_labels(raw if (tokens := tokens_in(raw)) is None else tokens)
     inputs = preparation(dataset, traits)(_on(torch.device("cpu"), raw))
-    return Batch(inputs, torch.from_numpy(labels))
+    return Batch(inputs, as_in_a_batch(torch.from_numpy(labels)))
 
 
 def _on(device: torch.device, array: NDArray[Any]) -> Inputs:

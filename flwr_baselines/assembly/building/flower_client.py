@@ -72,7 +72,7 @@ class _Rows(Dataset[_Example]):
 
     def __getitems__(self, positions: list[int]) -> list[_Example]:
         assert self._examples.indices is not None
-        batch = self._examples._take(self._examples.indices[positions], self._rng)
+        batch = self._examples.batch_of_rows(self._examples.indices[positions], self._rng)
         # As in any Flower app, a dataset yields tensors on the host.
         inputs, labels = for_each(batch.inputs, Tensor.cpu), batch.labels.cpu()
         return [_Example(rows_of(inputs, k), label) for k, label in enumerate(labels)]

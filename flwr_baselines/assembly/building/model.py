@@ -30,7 +30,7 @@ _NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm
 
 @dataclass(frozen=True)
 class ModelFacts:
-    """What a rehearsal has shown of a model. The defaults are those of our own."""
+    """What the probe has shown of a model. The defaults are those of our own."""
 
     channels_last: bool = True
     dtype: torch.dtype | None = None
@@ -41,6 +41,8 @@ class ModelFacts:
     """What `head` means, if no layer has that name."""
     self_changing: tuple[str, ...] = ()
     """Tensors that it moves without a gradient, and that would not count as buffers."""
+    output_shape: tuple[int, ...] = ()
+    """Of one example, for a task that leaves it open."""
     sample: Inputs | None = field(default=None, compare=False)
     """Inputs from which lazy layers learn their sizes."""
 
@@ -66,10 +68,12 @@ class ModelSpec:
     traits: ModelFacts = field(default_factory=ModelFacts)
     other_inputs: OtherInputs | None = None
     """None for images."""
+    output_axes: int = 2
+    """Of a batch's logits. They are found by that among whatever else the model returns."""
 
     @classmethod
     def of(cls, config: ModelConfig, dataset: Dataset, task: Task, seed: int) -> "ModelSpec":
-        x, per_token, other = dataset.arrays["x_train"], task.targets == "token", None
+        x, per_token, other = dataset.arrays["x_train"], task.target_kind.follows_text, None
         if not dataset.has_images:
             masked = (
                 "attention_mask" in (x.dtype.names or ())
@@ -81,7 +85,10 @@ class ModelSpec:
                 math.prod(x.shape[1:]) * plain, dataset.vocabulary, masked, per_token
             )
         outputs = task.outputs(dataset.vocabulary if per_token else len(dataset.classes))
-        return cls(config, outputs, dataset.channels, dataset.size, seed, other_inputs=other)
+        target_shape = dataset.labels.shape[1:]
+        shape = task.required_output_shape(target_shape, outputs) or (outputs, *target_shape[-2:])
+        form = dataset.channels, dataset.size
+        return cls(config, outputs, *form, seed, other_inputs=other, output_axes=1 + len(shape))
 
     @property
     def outputs(self) -> int:
@@ -132,8 +139,7 @@ class ModelSpec:
 
     def finish(self, model: nn.Module, device: torch.device) -> nn.Module:
         self._make_holdable(model)
-        per_token = self.other_inputs is not None and self.other_inputs.per_token
-        expect_classes(model, self.classes, axes=2 + per_token)
+        expect_classes(model, self.classes, self.output_axes)
         if self.config.head == "etf":
             self._fit_etf_head(model)
         if len(self.traits.head) == 1:
@@ -184,7 +190,13 @@ class ModelSpec:
     def _require_fit_for_inputs(self) -> None:
         """Of the models that we know. A user's own is simply tried."""
         name, other = self.config.name, self.other_inputs
-        fitting = ["linear", "mlp", *registry.IMAGE_MODELS, *registry.LIBRARY_MODELS]
+        fitting = [
+            "linear",
+            "mlp",
+            *registry.IMAGE_MODELS,
+            *registry.PIXEL_MODELS,
+            *registry.LIBRARY_MODELS,
+        ]
         if other:
             fitting = ["linear", "mlp"] * bool(other.in_features) + ["lstm"] * bool(
                 other.vocabulary

@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 from torch.backends import cuda, cudnn
 
-from clients.engine.plain import lacking_determinism
+from clients.faults import lacking_determinism
 from flwr_baselines.errors import RunError
 
 _log = logging.getLogger(__name__)

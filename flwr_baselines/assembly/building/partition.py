@@ -14,7 +14,6 @@ from flwr_baselines.config import plugins
 from flwr_baselines.config.schema import PartitionConfig
 from flwr_baselines.datasets.common.columns import Column
 from flwr_baselines.datasets.common.dataset import TEST, TRAIN, VAL, Dataset, Labels
-from flwr_baselines.datasets.strata import strata
 from flwr_baselines.errors import KeyProblem
 from partitions import Partition, Share, corrupt_labels, split
 from partitions.partition import Rule, cut_share, deal_by_class, server_set
@@ -23,10 +22,12 @@ from partitions.sizes import Indices
 _log = logging.getLogger(__name__)
 
 
-def server_per_class(config: PartitionConfig, dataset: Dataset, needs_server_set: bool) -> int:
+def server_per_class(
+    config: PartitionConfig, dataset: Dataset, groups: Labels, needs_server_set: bool
+) -> int:
     if config.server_per_class != "auto":
         return config.server_per_class
-    counts = np.unique(strata(dataset)[dataset.uses == TRAIN], return_counts=True)[1]
+    counts = np.unique(groups[dataset.uses == TRAIN], return_counts=True)[1]
     return min(500, int(counts.min()) // 10) if needs_server_set else 0
 
 
@@ -41,9 +42,10 @@ def count_sites(dataset: Dataset) -> int:
 
 
 def draw_partition(
-    config: PartitionConfig, dataset: Dataset, seed: int, per_class: int
+    config: PartitionConfig, dataset: Dataset, labels: Labels, seed: int, per_class: int
 ) -> Partition:
-    labels, rng = strata(dataset), generator(seed, "partition")
+    """`labels` are the classes, or the task's groups that stand in for them."""
+    rng = generator(seed, "partition")
     train, supplied = (np.flatnonzero(dataset.uses == use) for use in (TRAIN, VAL))
     if config.kind == registry.BY_SITE:
         with plugins.blamed_on("partition"):
@@ -74,11 +76,6 @@ def draw_partition(
 
 
 def _rule(config: PartitionConfig, dataset: Dataset, train: Indices, per_class: int) -> Rule:
-    if dataset.targets == "token" and config.kind in registry.PARTITIONS.keys() - {"iid"}:
-        problem = (
-            f"{config.kind} skews by class, and a text has none; choose iid, or set data.owner"
-        )
-        raise KeyProblem("partition.kind", problem)
     target = plugins.resolve(registry.PARTITIONS.get(config.kind, config.kind), "partition.kind")
     if flower_partitioner.is_partitioner(target):
         columns = {name: column.at(train) for name, column in dataset.columns.items()}

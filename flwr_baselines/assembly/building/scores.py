@@ -1,23 +1,27 @@
 """The metrics of a config, and the score that `best` is chosen by."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from clients import Metric, Scoring, Task
+from clients import Examples, Metric, Scoring, Task
+from clients.examples import as_in_a_batch
 from clients.scoring import Tally
 from flwr_baselines import registry
 from flwr_baselines.assembly.building.method import name_and_keys
-from flwr_baselines.assembly.building.task import name_of
+from flwr_baselines.assembly.building.model import ModelSpec
 from flwr_baselines.config import plugins
 from flwr_baselines.config.schema import EvaluationConfig
 from flwr_baselines.datasets.common.dataset import Dataset
 from flwr_baselines.errors import KeyProblem, suggest
 
-# A batch of long sequences over a large vocabulary would take gigabytes of logits.
+# A batch of long sequences or of large masks would take gigabytes of logits.
 _MOST_LOGITS = 2**25
 
 
@@ -40,12 +44,14 @@ class ScorePlan:
 
     config: EvaluationConfig
     task: Task
-    metrics: Sequence[Metric]
+    scoring: Scoring
     has_global_model: bool
     has_personal_scores: bool
     selection: Selection
-    labels: Mapping[str, Tensor]
-    """Of the `server` and the `test` split."""
+    blank_tally: Tally
+    """A tally of the form that all have. One from a site is checked against it."""
+    splits: Mapping[str, Examples]
+    """What a global model is run on."""
     class_counts: NDArray[np.int64]
     """Each client's training examples of each class, or of what stands in for classes."""
     noisy_clients: Sequence[int]
@@ -54,17 +60,20 @@ class ScorePlan:
 
     @property
     def scores_an_attack(self) -> bool:
-        return "triggered" in self.labels
+        return "triggered" in self.splits
+
+    @cached_property
+    def labels(self) -> dict[str, Tensor]:
+        """Of each split."""
+        return {name: split.own_labels for name, split in self.splits.items()}
 
 
-def build_scoring(config: EvaluationConfig, task: Task, dataset: Dataset) -> Scoring:
+def build_scoring(
+    config: EvaluationConfig, task: Task, dataset: Dataset, model: ModelSpec
+) -> Scoring:
     metrics: list[Metric] = []
     key = "evaluation.metrics"
     for name, keys in map(name_and_keys, config.metrics):
-        if task.targets == "token" or (task.targets != "class" and name in registry.METRICS):
-            raise KeyProblem(
-                key, f"{name} needs each example's class, and {name_of(task)} has its own scores"
-            )
         target = plugins.resolve(registry.METRICS.get(name, name), key)
         metric = plugins.construct(target, key, keys)
         if not isinstance(metric, Metric) or not hasattr(metric, "name"):
@@ -72,10 +81,25 @@ def build_scoring(config: EvaluationConfig, task: Task, dataset: Dataset) -> Sco
         if metric.name in ("accuracy", "loss", *(other.name for other in metrics)):
             raise KeyProblem(key, f"there is a score named {metric.name} already")
         metrics.append(metric)
-    size = config.batch_size
-    if task.targets == "token":
-        size = min(size, max(_MOST_LOGITS // (dataset.labels.shape[1] * dataset.vocabulary), 1))
+    size, shape = config.batch_size, _output_shape(task, dataset.labels.shape[1:], model)
+    if len(shape) > 1:
+        size = min(size, max(_MOST_LOGITS // math.prod(shape), 1))
     return Scoring(batch_size=size, metrics=metrics, after_training=config.after_training)
+
+
+def blank_tally(examples: Examples, model: ModelSpec, metrics: Sequence[Metric]) -> Tally:
+    """A tally of the form that all tallies of the experiment have."""
+    task, stored = examples.task, examples.labels
+    labels = as_in_a_batch(stored.new_zeros((1, *stored.shape[1:]), device="cpu"))
+    if task.target_kind.follows_text:
+        labels = labels[:, :1]
+    outputs = torch.zeros(1, *_output_shape(task, labels.shape[1:], model))
+    return task.tally_examples(task.condense_outputs(outputs, labels), labels, [1], metrics)[0]
+
+
+def _output_shape(task: Task, target_shape: Sequence[int], model: ModelSpec) -> tuple[int, ...]:
+    required = task.required_output_shape(tuple(target_shape), model.outputs)
+    return model.traits.output_shape if required is None else required
 
 
 def choose_selection(
@@ -87,7 +111,9 @@ def choose_selection(
     has_personal: bool,
 ) -> Selection:
     with plugins.blamed_on("task"):
-        lower = {name: name in ("loss", *task.lower_is_better) for name in task._scores_of(blank)}
+        lower = {
+            name: name in ("loss", *task.lower_is_better) for name in task.scores_of_tally(blank)
+        }
         if task.main_score not in lower:
             raise ValueError(f"its main_score {task.main_score} is not among {', '.join(lower)}")
     lower |= {metric.name: metric.lower_is_better for metric in metrics}

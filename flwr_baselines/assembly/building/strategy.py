@@ -18,17 +18,22 @@ from flwr_baselines.config.schema import StrategyConfig
 from flwr_baselines.errors import KeyProblem
 from strategies import ComposedStrategy, Method, TensorStrategy
 from strategies.adapters import FLOWER_KINDS, FlowerAdapter, MessageAdapter
+from strategies.connection import PrivateParts
 
 # With Flower's defaults.
 _COHORT_KEYS = {"fraction_fit": 1, "min_fit_clients": 2, "fraction_train": 1, "min_train_nodes": 2}
 
 
 def build_strategy(
-    config: StrategyConfig, method: Method, model: nn.Module, **facts: Any
+    config: StrategyConfig,
+    method: Method,
+    model: nn.Module,
+    private_parts: PrivateParts | None = None,
+    **facts: Any,
 ) -> TensorStrategy:
-    """`facts` are the keyword arguments of `TensorStrategy`."""
+    """`facts` are the other keyword arguments of `TensorStrategy`."""
     given = config.options
-    for key in given.keys() & {*facts, "model"}:
+    for key in given.keys() & {*facts, "model", "private_parts"}:
         raise KeyProblem(f"strategy.{key}", "comes from the rest of the config; remove it here")
     for key in given.keys() & method.without:
         raise KeyProblem(f"strategy.{key}", f"{config.name} decides this itself; remove it")
@@ -37,10 +42,15 @@ def build_strategy(
     if "terms" in given and _takes_our_terms(method.strategy):
         given["terms"] = list(map(_build_term, listed(given["terms"])))
     offered = {"model": model, **facts, **_as_flower_names_them(model, **facts)}
+    if private_parts is not None:
+        offered["private_parts"] = private_parts
     made = isinstance(method.strategy, FLOWER_KINDS)
     strategy = _construct(method.strategy, "strategy", given, offered)
     if isinstance(strategy, TensorStrategy):
-        return _fitted(strategy, model, facts) if made else strategy
+        strategy = _fitted(strategy, model, facts) if made else strategy
+        if private_parts is not None and strategy.private_parts is not private_parts:
+            strategy.use_private_parts(private_parts)
+        return strategy
     if made and (start := getattr(strategy, "initial_parameters", None)):
         with plugins.blamed_on("strategy"):  # Its moments are of these, as under Flower's loop.
             arrays = parameters_to_ndarrays(start)

@@ -1,25 +1,15 @@
-"""The task of a config, and what does not go with it."""
+"""The task of a config."""
 
-from typing import Any
+import numpy as np
 
 from clients import Regression, Task
-from clients.tasks.base import Targets
+from clients.tasks.targets import KINDS, Groups, Targets
 from flwr_baselines import registry
 from flwr_baselines.assembly.building.method import name_and_keys
 from flwr_baselines.config import plugins
 from flwr_baselines.config.fields import Named
-from flwr_baselines.config.schema import Config
 from flwr_baselines.datasets.common.dataset import Dataset
 from flwr_baselines.errors import KeyProblem
-from strategies import ComposedStrategy, TensorStrategy
-from strategies.methods.fedca import AccuracyFilter
-
-_FOR_TARGETS = {
-    "class": "classification",
-    "labels": "multilabel",
-    "standardised": "regression",
-    "token": "next_token",
-}
 
 
 def wanted_targets(config: Named) -> Targets | None:
@@ -29,9 +19,9 @@ def wanted_targets(config: Named) -> Targets | None:
 
 def build_task(config: Named, dataset: Dataset) -> Task:
     name, keys = name_and_keys(config)
-    task = _built({"name": _FOR_TARGETS[dataset.targets], **keys} if name == "auto" else config)
+    suited = _usual_task(dataset.targets)
+    task = _built({"name": suited, **keys} if name == "auto" else config)
     if task.targets != dataset.targets:
-        suited = _FOR_TARGETS.get(dataset.targets)
         raise KeyProblem(
             "task", f"this data is for {suited}; a table or an npz may have other targets"
         )
@@ -45,27 +35,22 @@ def name_of(task: Task) -> str:
     return next(ours, type(task).__name__)
 
 
-def require_suited(config: Config, task: Task, strategy: TensorStrategy | None = None) -> None:
-    """`config` is settled, so a method's own choices count too."""
-    if task.targets == "class":
-        return
-    composed: Any = strategy if isinstance(strategy, ComposedStrategy) else None
-    needing = {
-        "model.head": (
-            config.model.head == "etf",
-            "FedETF's head has one direction for each class",
-        ),
-        "client.wsm": (config.client.wsm, "WSM weighs the softmax by a client's classes"),
-        "strategy.filter": (
-            composed and isinstance(composed.filter, AccuracyFilter),
-            "the accuracy filter counts the right classes; the loss filter needs none",
-        ),
-        "partition.noisy_clients": (config.partition.noisy_clients, "label noise swaps classes"),
-        "evaluation.after_training": (config.evaluation.after_training, "it counts by class"),
-    }
-    for key, (used, reason) in needing.items():
-        if used:
-            raise KeyProblem(key, f"{name_of(task)} has no classes, but {reason}")
+def groups_of(task: Task, dataset: Dataset) -> Groups | None:
+    """What a partition may skew by."""
+    with plugins.blamed_on("task"):
+        groups = task.partition_groups(np.asarray(dataset.labels), dataset.classes)
+        if groups is None:
+            return None
+        ids, names = np.asarray(groups[0], np.int64), list(groups[1])
+        if ids.shape != (len(dataset.labels),) or ((ids < 0) | (ids >= len(names))).any():
+            raise ValueError("its partition_groups must give each example the index of a name")
+        return ids, names
+
+
+def _usual_task(targets: Targets) -> str | None:
+    """The first of our tasks that takes such targets."""
+    kinds = {name: plugins.resolve(path, "task").targets for name, path in registry.TASKS.items()}
+    return next((name for name, kind in kinds.items() if kind == targets), None)
 
 
 def _built(config: Named) -> Task:
@@ -73,4 +58,8 @@ def _built(config: Named) -> Task:
     task = plugins.construct(plugins.resolve(registry.TASKS.get(name, name), "task"), "task", keys)
     if not isinstance(task, Task):
         raise KeyProblem("task", f"{name} is not a subclass of clients.Task")
+    if task.targets not in KINDS:
+        raise KeyProblem(
+            "task", f"its targets are {task.targets!r}; choose from {', '.join(KINDS)}"
+        )
     return task

@@ -24,29 +24,28 @@ from flwr_baselines.errors import KeyProblem
 from partitions import Partition
 
 
-def flattener_for(key: str, model: nn.Module, layout: Layout) -> Flattener:
-    if not (flattener := Flattener.trainable(model, layout)).size:
-        raise KeyProblem(key, "acts on the weights that clients send, and this method sends none")
-    return flattener
-
-
 def build_uplink(
     config: Updates, model: nn.Module, layout: Layout, clients: int, seed: int
 ) -> Uplink | None:
     attacked, compressed = config.attack.is_on, config.compression.up != "none"
     if not (attacked or compressed or config.transforms):
         return None
-    key = "attack" if attacked else "compression" if compressed else "transforms"
-    flattener, device = flattener_for(key, model, layout), next(model.parameters()).device
+    flattener, device = Flattener.trainable(model, layout), next(model.parameters()).device
     own = [_build(each, "transforms", {}, Transform) for each in config.transforms]
     uplink = Uplink(
         flattener, device, seed, own, codec=build_codec(config.compression, "up", flattener)
     )
     if not attacked:
         return uplink
-    named = {"name": config.attack.name, **config.attack.further}
-    attack = _build(named, "attack", registry.ATTACKS, Attack)
-    return replace(uplink, attack=attack, attackers=_attackers(config.attack, clients, seed))
+    attackers = _attackers(config.attack, clients, seed)
+    return replace(uplink, attack=build_attack(config.attack), attackers=attackers)
+
+
+def build_attack(config: AttackConfig) -> Attack:
+    attack: Attack = _build(
+        {"name": config.name, **config.further}, "attack", registry.ATTACKS, Attack
+    )
+    return attack
 
 
 def build_codec(config: CompressionConfig, way: str, flattener: Flattener) -> Codec | None:

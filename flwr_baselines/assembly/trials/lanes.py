@@ -6,12 +6,11 @@ from dataclasses import replace
 
 import torch
 
-from clients import Client
-from clients.engine import streams
+from clients import devices
+from clients.compatibility.traits import Trait
 from clients.engine.lanes import MOST_LANES
-from clients.engine.plain import declares
 from clients.steps.options import SpeedOptions
-from flwr_baselines.assembly.building.clients import ClientFactory
+from flwr_baselines.assembly.refusals.conflicts import RunTraits
 from flwr_baselines.assembly.trials.self_check import TRIAL_LANES, SelfCheck
 from flwr_baselines.config.schema import RuntimeConfig
 
@@ -25,11 +24,11 @@ def with_lanes(
     options: SpeedOptions,
     runtime: RuntimeConfig,
     cohort: int,
-    factory: ClientFactory,
+    device: torch.device,
+    traits: RunTraits,
     check: SelfCheck,
 ) -> SpeedOptions:
-    device = factory.device
-    on_gpu, wanted, key = streams.has_graphs(device), runtime.lanes, "lanes"
+    on_gpu, wanted, key = devices.has_graphs(device), runtime.lanes, "lanes"
     if runtime.cuda_graphs is True and not on_gpu:
         _log.warning("runtime.cuda_graphs stays off: there is no GPU.")
     # `auto` is to be the default once `make gpu-check` has passed on a real GPU.
@@ -42,7 +41,7 @@ def with_lanes(
     count = min(MOST_LANES if wanted == "auto" else wanted, cohort, MOST_LANES)
     trial = replace(options, lanes=count, cuda_graphs=on_gpu and runtime.cuda_graphs is not False)
     room = _gauge(device)
-    if obstacle := _obstacle(trial, factory) or check.disagreement(options, trial):
+    if obstacle := _obstacle(trial, traits) or check.disagreement(options, trial):
         _log.warning("runtime.%s stays off: %s.", key, obstacle)
         return options
     if wanted == "auto":
@@ -51,21 +50,13 @@ def with_lanes(
     return trial
 
 
-def _obstacle(trial: SpeedOptions, factory: ClientFactory) -> str | None:
-    kind = factory.client_class
+def _obstacle(trial: SpeedOptions, traits: RunTraits) -> str | None:
     if trial.batch_clients > 1:
-        return "the clients train in stacks"
-    if factory.spec.dp_sgd:
-        return "DP-SGD takes its own steps"
-    if not (declares(kind, "replayable") or declares(kind, "stackable")):
-        return f"{kind.__name__} does not declare itself replayable"
-    if kind.run_round is not Client.run_round:
-        return f"{kind.__name__} has its own run_round"
-    if trial.cuda_graphs and factory.pool.lengths is not None and factory.task.targets != "token":
-        return "a graph needs batches of one shape, and these texts differ in length"
-    if trial.cuda_graphs and factory.settings.optimizer != "sgd" and not trial.fused_adam:
-        return "the form of Adam that a graph can hold rounds differently; runtime.fast takes it"
-    return None
+        return traits.obstacle_to(Trait.LANES, Trait.STACKS)
+    wanted = [Trait.LANES]
+    if trial.cuda_graphs:
+        wanted += [Trait.GRAPHS] if trial.fused_adam else [Trait.GRAPHS, Trait.EXACT_GRAPHS]
+    return traits.obstacle_to(*wanted)
 
 
 def _gauge(device: torch.device) -> Callable[[], int]:

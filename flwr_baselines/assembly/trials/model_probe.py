@@ -1,6 +1,6 @@
 """What a model that we did not write takes, gives and does, found by a few steps on a copy of it.
 
-The first rehearsal is as in plain PyTorch. Channels-last is chosen only if a second one agrees.
+The first probe is as in plain PyTorch. Channels-last is chosen only if a second one agrees.
 """
 
 import logging
@@ -15,10 +15,11 @@ from torch import Tensor, nn
 
 from clients import Batch, Layout, Task
 from clients.batch import Inputs, for_each, tensors_in
-from clients.engine.plain import describe_error, is_machine_fault
+from clients.faults import describe_error, is_machine_fault
 from clients.outputs import call, likely_logits, logits_of
 from clients.protocol import generator, seed_globals
 from clients.steps.weight_loader import WeightLoader
+from clients.tasks.targets import widened
 from clients.weights import aliases, tensors_of
 from flwr_baselines import registry
 from flwr_baselines.assembly.building.examples import sample_batch
@@ -46,11 +47,12 @@ class ModelProbe:
     task: Task
     device: torch.device
     own_steps: bool
-    """That the user's client calls the model in training, maybe not as `model(x)`."""
+    """Whether the client may call the model in training otherwise than as `model(inputs)`."""
 
     def traits(self, channels_last: bool) -> ModelFacts:
         """`channels_last` says whether it may be chosen."""
-        if self.spec.config.name in registry.MODELS and self.dataset.has_images:
+        is_known = self.spec.config.name in registry.MODELS.keys() - registry.PIXEL_MODELS
+        if is_known and self.dataset.has_images and self.spec.output_axes == 2:
             return ModelFacts(channels_last)
         may_change = channels_last and self.dataset.has_images
         try:
@@ -75,7 +77,7 @@ class ModelProbe:
         for dtype in dict.fromkeys([torch.float32, *own]):
             try:
                 traits = ModelFacts(False, None if dtype is torch.float32 else dtype)
-                return self._rehearse(self.spec.begin() if errors else model, traits)
+                return self._probe(self.spec.begin() if errors else model, traits)
             except Exception as error:
                 if isinstance(error, InputError) or is_machine_fault(error):
                     raise
@@ -90,10 +92,10 @@ class ModelProbe:
     def _in_channels_last(self, dtype: torch.dtype | None) -> _Findings | None:
         with suppress(Exception):
             if not _risks_channels_last(model := self.spec.begin()):
-                return self._rehearse(model, ModelFacts(True, dtype))
+                return self._probe(model, ModelFacts(True, dtype))
         return None
 
-    def _rehearse(self, model: nn.Module, traits: ModelFacts) -> _Findings:
+    def _probe(self, model: nn.Module, traits: ModelFacts) -> _Findings:
         sample, classes = sample_batch(self.dataset, traits), self.spec.classes
         traits = replace(traits, sample=sample.inputs if has_lazy_tensors(model) else None)
         # What `head` means is not known yet.
@@ -125,26 +127,32 @@ class ModelProbe:
                 "run will not repeat on other workers or after a resume. Make it a buffer."
             )
         own = tuple(name for name in moved if name in tensors)
-        more = logits.shape[1] if self.task.targets == "class" and logits.shape[1] > classes else 0
-        traits = replace(traits, outputs=more, head=head, self_changing=own)
+        has_more = self.task.target_kind.has_classes and logits.shape[1] > classes
+        traits = replace(
+            traits,
+            outputs=logits.shape[1] if has_more else 0,
+            head=head,
+            self_changing=own,
+            output_shape=tuple(widened(logits).shape[1:]),
+        )
         return _Findings(traits, logits, _risks_channels_last(model), warnings)
 
     def _require_shape(self, outputs: Tensor, labels: Tensor) -> None:
         """A model may know more classes or tokens than the data has."""
-        kind, width = self.task.targets, self.spec.classes
-        *rows, found = self.task._in_rows(outputs).shape or (0,)
-        wanted = [*labels.shape[: 1 + (kind == "token")]]
-        if rows != wanted or found < width or (found > width and kind not in ("class", "token")):
-            needed = (
-                f"the data has {width} classes"
-                if kind == "class"
-                else f"this task needs {(*wanted, width)}"
-            )
-            examples = "images" if self.dataset.has_images else "examples"
-            raise KeyProblem(
-                "model.name",
-                f"gives {tuple(outputs.shape)} for {len(labels)} {examples}, but {needed}",
-            )
+        wanted = self.task.required_output_shape(tuple(labels.shape[1:]), self.spec.classes)
+        kind, (count, *found) = self.task.target_kind, widened(outputs).shape or (0,)
+        if wanted and found and kind.scored_by_softmax:
+            found[-1] = min(found[-1], wanted[-1])
+        if count == len(labels) and wanted in (None, tuple(found)):
+            return
+        needed = f"this task needs {(len(labels), *(wanted or ['…']))}"
+        if kind.has_classes:
+            needed = f"the data has {self.spec.classes} classes"
+        elif labels.ndim > 2 and len(found) < 2:
+            needed += f"; {' or '.join(registry.PIXEL_MODELS)} has an output for each pixel"
+        examples = "images" if self.dataset.has_images else "examples"
+        problem = f"gives {tuple(outputs.shape)} for {len(labels)} {examples}, but {needed}"
+        raise KeyProblem("model.name", problem)
 
     def _frozen_but_the_head(self, model: nn.Module) -> list[str]:
         unknown = () if hasattr(model, "head") else ("head", "all_but_head")
@@ -200,12 +208,12 @@ def _doubts(
     model: nn.Module, inputs: Inputs, logits: Tensor, classes: int, task: Task
 ) -> Iterator[str]:
     sums_to_one = (logits >= 0).all() and (logits.float().sum(-1) - 1).abs().max() < 0.01
-    if task.targets in ("class", "token") and sums_to_one:
+    if task.target_kind.scored_by_softmax and sums_to_one:
         yield (
             "The model seems to end in a softmax. The loss applies one too, so it will learn "
             "slowly; return the scores before it."
         )
-    if task.targets == "class" and logits.shape[1] > classes:
+    if task.target_kind.has_classes and logits.shape[1] > classes:
         yield f"The model has {logits.shape[1]} outputs, and the data only {classes} classes."
     with torch.no_grad():
         if len(likely_logits(model, call(model, for_each(inputs, torch.clone)))) > 1:
@@ -246,7 +254,7 @@ def _same(old: Any, new: Any) -> bool:
 
 
 def _risks_channels_last(model: nn.Module) -> bool:
-    """What no rehearsal can show: the layout would part two parameters over one memory; and
+    """What no probe can show: the layout would part two parameters over one memory; and
     PyTorch 2.14 corrupts the heap in a narrow, strided 1×1 convolution."""
     for conv in (layer for layer in model.modules() if isinstance(layer, nn.Conv2d)):
         narrow = conv.in_channels < 16 * conv.groups

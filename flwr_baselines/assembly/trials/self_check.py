@@ -6,23 +6,26 @@ A few small clients are trained both ways, by the instruction that the method re
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from clients import Failure, Instruction, protocol
+from clients import Assignment, Client, Failure, Instruction, Update, protocol
 from clients.engine.plain import Start
+from clients.examples import batches_in_order
+from clients.steps.dp_sgd import DpSgd
 from clients.steps.options import SpeedOptions
 from clients.steps.swap import skipped, swapped
 from clients.vector import bytes_of, changing
 from clients.weights import read_tensors, write_tensors
-from flwr_baselines.assembly.building.clients import ClientFactory
+from flwr_baselines.assembly.building.clients import ClientMaker
+from flwr_baselines.assembly.building.engine import build_engine
 from flwr_baselines.assembly.building.virtual_proxy import VirtualProxy
-from flwr_baselines.assembly.refusals.checks import needs_server_set
 from partitions import Partition, Share
-from strategies import ComposedStrategy, ServerSet, TensorStrategy
+from strategies import ServerSet, TensorStrategy
+from strategies.connection import Connection
 
 # How far, as a share of its length, an option's result may lie from the plain one.
 _TOLERANCE = 0.05
@@ -43,13 +46,15 @@ class _Found:
 
 
 class SelfCheck:
-    def __init__(self, factory: ClientFactory, new_strategy: Callable[[], TensorStrategy]) -> None:
-        self._factory, self._new_strategy = factory, new_strategy
+    def __init__(
+        self, maker: ClientMaker, dp_sgd: DpSgd | None, new_strategy: Callable[[], TensorStrategy]
+    ) -> None:
+        self._maker, self._dp_sgd, self._new_strategy = maker, dp_sgd, new_strategy
 
     def fault(self, options: SpeedOptions) -> str | None:
         """Why the plain path itself fails under those options, if it does."""
         try:
-            self._rehearse(options, briefly=True)
+            self._train_small(options, briefly=True)
         except Exception as error:
             return _first_line(error)
         return None
@@ -61,7 +66,7 @@ class SelfCheck:
             trial = replace(trial, lanes=TRIAL_LANES)
         try:
             with self._dropout(kept=not briefly):
-                expected, found = (self._rehearse(each, briefly) for each in (plain, trial))
+                expected, found = (self._train_small(each, briefly) for each in (plain, trial))
         except Exception as error:  # Whatever the cause, the run can go on without the option.
             return _first_line(error)
         if trial.lanes and trial.deterministic:
@@ -80,31 +85,36 @@ class SelfCheck:
     @cached_property
     def _first_instruction(self) -> Instruction:
         """From a second strategy, since planning a round changes one."""
-        strategy, factory = self._new_strategy(), self._factory
-        strategy.proxies = [VirtualProxy(k, factory.client) for k in range(strategy.clients)]
-        if isinstance(strategy, ComposedStrategy) and needs_server_set(strategy):
-            labels = factory.splits()["server"].own_labels
-            strategy.server_set = ServerSet(labels, lambda models: labels[:0])
-        # Other sites' sizes are not known here.
-        strategy.start([max(len(share.train), 1) for share in factory.spec.partition.clients])
-        strategy.poller = lambda asked: {each.client_id: 0.0 for each in asked}
+        strategy, maker = self._new_strategy(), self._maker
+        make_client = partial(maker.client, model=maker.network.model, store=None)
+        labels = maker.data.splits()["server"].own_labels
+        batches = partial(batches_in_order, maker.data.splits()["server"])
+        connection = Connection(
+            proxies=[VirtualProxy(k, make_client) for k in range(strategy.clients)],
+            # Other sites' sizes are not known here.
+            sizes=[max(len(share.train), 1) for share in maker.data.partition.clients],
+            poll=lambda asked: {each.client_id: 0.0 for each in asked},
+            ask=partial(_ask_in_turn, make_client),
+            server_set=ServerSet(labels, lambda models: labels[:0], batches=batches),
+        )
+        strategy.start_with(connection)
         # A sampler may draw nobody.
         return next(a.instruction for number in range(1, 100) for a in strategy.plan(number))
 
-    def _rehearse(self, options: SpeedOptions, briefly: bool) -> _Found:
+    def _train_small(self, options: SpeedOptions, briefly: bool) -> _Found:
         """One step for each of two clients; or enough to replay each of a lane's graphs."""
-        model, size = self._factory.model, self._factory.settings.batch_size
+        model, size = self._maker.network.model, self._maker.settings.batch_size
         short = max(size - 1, 1)
         sizes = [size, short] if briefly else [2 * size + short, size, short]
-        factory = self._small_factory(options, sizes, briefly)
-        if factory is None:
+        maker = self._small_clients(sizes, briefly)
+        if maker is None:
             return _Found(torch.zeros(1), torch.zeros(1), [])
         instruction = self._first_instruction
-        before = read_tensors(model, factory.layout.roles)
+        before = read_tensors(model, maker.network.layout.roles)
         starts: list[Start] = [(client_id, {}) for client_id in range(len(sizes))]
         everything, moves = [], []
         try:
-            with closing(factory.engine) as engine:
+            with closing(build_engine(maker, options, self._dp_sgd, on_trial=True)) as engine:
                 for server_round in (1,) if briefly else (1, 2):
                     trained = engine.train(replace(instruction, round=server_round), starts)
                     for reply, state in trained:
@@ -116,37 +126,40 @@ class SelfCheck:
                         moves += _moves(model, before, reply.tensors, state)
                     starts = [(reply.client_id, state) for reply, state in trained]
                 write_tensors(model, before)
-                shown = replace(factory.pool, indices=factory.spec.partition.clients[0].train)
+                shown = replace(maker.data.pool, indices=maker.data.partition.clients[0].train)
                 logits = engine.predict(before, shown, max(len(shown) // 3, 1))
         finally:
             write_tensors(model, before)
         return _Found(torch.cat(moves), logits.double(), [*everything, logits])
 
-    def _small_factory(
-        self, options: SpeedOptions, sizes: list[int], briefly: bool
-    ) -> ClientFactory | None:
+    def _small_clients(self, sizes: list[int], briefly: bool) -> ClientMaker | None:
         """A server without training data tries its test images; with neither, it runs no model."""
-        spec, rng = self._factory.spec, np.random.default_rng(0)
-        own = next((share.train for share in spec.partition.clients if len(share.train)), None)
-        rows = np.arange(len(self._factory.test)) if own is None else own
+        data, rng = self._maker.data, np.random.default_rng(0)
+        own = next((share.train for share in data.partition.clients if len(share.train)), None)
+        rows = np.arange(len(data.test)) if own is None else own
         if not len(rows):
             return None
-        shares = [Share(rng.choice(rows, count), rows[:0]) for count in sizes]
+        partition = Partition([Share(rng.choice(rows, size), rows[:0]) for size in sizes], rows[:0])
+        pool = data.test if own is None else data.pool
         # Under WSM a client of one class would not move at all.
-        client = spec.client.model_copy(update={"epochs": 1} | ({"wsm": False} if briefly else {}))
-        small = replace(spec, partition=Partition(shares, rows[:0]), client=client, options=options)
-        factory = self._factory.like(small, on_trial=True)
-        if own is None:
-            factory.pool = factory.test
-        return factory
+        wsm = self._maker.settings.wsm and not briefly
+        return replace(
+            self._maker,
+            data=replace(data, pool=pool, partition=partition, poisoned={}),
+            settings=replace(self._maker.settings, epochs=1, wsm=wsm),
+        )
 
     @contextmanager
     def _dropout(self, kept: bool) -> Iterator[None]:
         """Paths that may differ in their bits also draw different masks."""
-        layers = self._factory.model.modules()
+        layers = self._maker.network.model.modules()
         dropping = [m for m in layers if isinstance(m, nn.modules.dropout._DropoutNd) and not kept]
         with swapped(dict.fromkeys(dropping, skipped)):
             yield
+
+
+def _ask_in_turn(make_client: Callable[[int], Client], asked: list[Assignment]) -> list[Update]:
+    return [make_client(each.client_id).reply_to_question(each.instruction, {}) for each in asked]
 
 
 def _moves(model: nn.Module, before: protocol.Tensors, *after: protocol.Tensors) -> list[Tensor]:

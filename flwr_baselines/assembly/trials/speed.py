@@ -3,24 +3,26 @@
 import logging
 import math
 import os
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import nn
 
+from clients import devices
 from clients.batch import tensors_in
-from clients.engine import streams
+from clients.compatibility.traits import Trait
 from clients.engine.lanes import MOST_LANES
-from clients.engine.plain import declares, lacking_determinism, only_takes_steps
+from clients.engine.plain import only_takes_steps
 from clients.engine.stacked_layers import StackedModel, Unstackable
-from clients.examples import is_uniform
+from clients.faults import lacking_determinism
 from clients.steps.kernels.routing import pooled_convolutions, routes
 from clients.steps.options import SpeedOptions
+from clients.terms import Term
 from clients.transforms.noise import NoiseSource
 from flwr_baselines.assembly.building import numerics
-from flwr_baselines.assembly.building.clients import ClientFactory
-from flwr_baselines.assembly.building.flower_client import FlowerClientAdapter
+from flwr_baselines.assembly.building.clients import ClientMaker
+from flwr_baselines.assembly.refusals.conflicts import RunTraits
 from flwr_baselines.assembly.trials.lanes import with_lanes
 from flwr_baselines.assembly.trials.self_check import SelfCheck
 from flwr_baselines.config.schema import RuntimeConfig
@@ -41,17 +43,27 @@ _LARGEST_STACK = 1000
 _NOISE_SAMPLE, _NOISE_TOLERANCE = 2**16, 0.03
 # Each is checked on top of those before it.
 _TRADES = ("precision", "batch_clients", "conv_kernel", "compile", "gpu_kernels", "fused_adam")
+_TRAITS = {"batch_clients": [Trait.STACKS], "conv_kernel": [Trait.CPU_KERNELS]}
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The clients that the options are chosen for."""
+
+    maker: ClientMaker
+    terms: tuple[Term, ...]
+    traits: RunTraits
 
 
 def choose_speed_options(
-    runtime: RuntimeConfig, cohort: int, factory: ClientFactory, check: SelfCheck
+    runtime: RuntimeConfig, cohort: int, run: Subject, check: SelfCheck
 ) -> SpeedOptions:
     """The bits follow from the config and the hardware, never from a timing or from free memory."""
-    options = plain = _numerics(runtime, factory.device, check)
-    wanted = _wanted(runtime, cohort, factory)
+    options = plain = _numerics(runtime, run.maker.network.device, check)
+    wanted = _wanted(runtime, cohort, run)
     for option in _TRADES:
         if (trial := replace(options, **{option: getattr(wanted, option)})) != options:
-            known = _obstacle(option, factory, runtime, options)
+            known = _obstacle(option, run, runtime, options)
             if obstacle := known or check.disagreement(options, trial):
                 name = "The fused Adam" if option == "fused_adam" else f"runtime.{option}"
                 _log.warning("%s stays off: %s.", name, obstacle)
@@ -60,7 +72,7 @@ def choose_speed_options(
     if options != plain:
         used = (f"{k} {v}" for k, v in vars(options).items() if v != getattr(plain, k))
         _log.info("Trading the last bits for speed: %s.", ", ".join(used).lower())
-    return with_lanes(options, runtime, cohort, factory, check)
+    return with_lanes(options, runtime, cohort, run.maker.network.device, run.traits, check)
 
 
 def with_device_noise(options: SpeedOptions, device: torch.device) -> SpeedOptions:
@@ -97,13 +109,15 @@ def _numerics(runtime: RuntimeConfig, device: torch.device, check: SelfCheck) ->
     return replace(options, deterministic=False)
 
 
-def _wanted(runtime: RuntimeConfig, cohort: int, factory: ClientFactory) -> SpeedOptions:
-    device = factory.device
-    fast_on_gpu = runtime.fast and streams.has_graphs(device)
-    small = sum(p.numel() for p in factory.model.parameters()) <= _SMALL_MODEL[device.type]
+def _wanted(runtime: RuntimeConfig, cohort: int, run: Subject) -> SpeedOptions:
+    device = run.maker.network.device
+    fast_on_gpu = runtime.fast and devices.has_graphs(device)
+    small = (
+        sum(p.numel() for p in run.maker.network.model.parameters()) <= _SMALL_MODEL[device.type]
+    )
     stack = runtime.batch_clients
     if stack == 1 and runtime.fast:
-        in_lanes = fast_on_gpu and not (small and _stacks_beat_lanes(runtime, cohort, factory))
+        in_lanes = fast_on_gpu and not (small and _stacks_beat_lanes(runtime, cohort, run))
         stack = 1 if in_lanes else "auto"
     precision, kernel, fused = runtime.precision, runtime.conv_kernel, runtime.gpu_kernels
     pays = runtime.fast and not small and _has_bf16(device)
@@ -112,15 +126,17 @@ def _wanted(runtime: RuntimeConfig, cohort: int, factory: ClientFactory) -> Spee
         fused = fast_on_gpu and bf16 and not runtime.compile and stack in (1, "auto")
     if kernel == "auto":
         # bf16 beats the kernel for wide layers, but not the one for pooled layers.
-        pays = not runtime.compile and (not bf16 or any(pooled_convolutions(factory.model)))
-        possible = not _obstacle("conv_kernel", factory, runtime, SpeedOptions())
+        pays = not runtime.compile and (
+            not bf16 or any(pooled_convolutions(run.maker.network.model))
+        )
+        possible = not _obstacle("conv_kernel", run, runtime, SpeedOptions())
         kernel = stack != 1 and pays and possible
     if precision == "auto":
         precision = "bf16" if bf16 and not kernel else "float32"
     if stack == "auto":
         # On a CPU, a stack must not take work away from a core that would then be idle.
         cores = max(usable_cores() // runtime.threads, 1) if device.type == "cpu" else 1
-        stack = min(_largest_stack(factory), math.ceil(cohort / cores)) if small else 1
+        stack = min(_largest_stack(run), math.ceil(cohort / cores)) if small else 1
         if stack == 1:
             cause = "there is a core for each" if small else "this model is too large to gain"
             _log.info("Clients are not stacked: %s.", cause)
@@ -130,34 +146,34 @@ def _wanted(runtime: RuntimeConfig, cohort: int, factory: ClientFactory) -> Spee
         compile=runtime.compile,
         conv_kernel=bool(kernel),
         gpu_kernels=bool(fused),
-        fused_adam=fast_on_gpu and stack == 1 and factory.settings.optimizer != "sgd",
+        fused_adam=fast_on_gpu and stack == 1 and run.maker.settings.optimizer != "sgd",
     )
 
 
-def _largest_stack(factory: ClientFactory) -> int:
-    kind, model = factory.device.type, factory.model
+def _largest_stack(run: Subject) -> int:
+    kind, model = run.maker.network.device.type, run.maker.network.model
     if kind == "cpu" and any(isinstance(layer, nn.Conv2d) for layer in model.modules()):
         return _STACK_WITH_CONVOLUTIONS
     weights = sum(parameter.numel() for parameter in model.parameters())
-    rows = max(len(share.train) for share in factory.spec.partition.clients)
-    example = sum(tensor.shape[1:].numel() for tensor in tensors_in(factory.pool.inputs))
-    inputs = max(min(factory.settings.batch_size, rows) * example, 1)
+    rows = max(len(share.train) for share in run.maker.data.partition.clients)
+    example = sum(tensor.shape[1:].numel() for tensor in tensors_in(run.maker.data.pool.inputs))
+    inputs = max(min(run.maker.settings.batch_size, rows) * example, 1)
     fitting = min(_STACK_WEIGHTS[kind] // weights, _STACK_INPUTS[kind] // inputs)
     return max(min(fitting, _LARGEST_STACK), _STACK_WITH_CONVOLUTIONS)
 
 
-def _stacks_beat_lanes(runtime: RuntimeConfig, cohort: int, factory: ClientFactory) -> bool:
+def _stacks_beat_lanes(runtime: RuntimeConfig, cohort: int, run: Subject) -> bool:
     """On a GPU, lanes cost Python for each client, and a stack that is one matrix does not."""
     asked_for_lanes = bool(runtime.lanes) or True in (runtime.cuda_graphs, runtime.gpu_kernels)
     if asked_for_lanes or runtime.precision == "bf16" or cohort <= MOST_LANES:
         return False
-    if _obstacle("batch_clients", factory, runtime, SpeedOptions()):
+    if _obstacle("batch_clients", run, runtime, SpeedOptions()):
         return False
     try:
-        StackedModel(factory.model)
+        StackedModel(run.maker.network.model)
     except Unstackable:
         return False
-    return only_takes_steps(factory.client(0), factory.spec.terms)
+    return only_takes_steps(run.maker.client(0, run.maker.network.model, None), run.terms)
 
 
 def _has_bf16(device: torch.device) -> bool:
@@ -170,33 +186,19 @@ def _is_ampere_or_later(gpu: torch.device) -> bool:
     return torch.cuda.get_device_capability(gpu)[0] >= 8
 
 
-def _has_plain_maps(factory: ClientFactory) -> bool:
-    return factory.spec.dataset.has_images and not factory.spec.model.traits.channels_last
-
-
 def _obstacle(
-    option: str, factory: ClientFactory, runtime: RuntimeConfig, so_far: SpeedOptions
+    option: str, run: Subject, runtime: RuntimeConfig, so_far: SpeedOptions
 ) -> str | None:
-    on_cpu, kind = factory.device.type == "cpu", factory.client_class
+    """A conflict with the run's other features, or else with its machine or its model."""
+    if conflict := run.traits.obstacle_to(Trait.TRADES_BITS, *_TRAITS.get(option, ())):
+        return conflict
+    network = run.maker.network
+    on_cpu = network.device.type == "cpu"
     match option:
-        case _ if kind is FlowerClientAdapter:
-            return "a client of Flower's takes its own steps"
-        case _ if factory.spec.dp_sgd:
-            return "DP-SGD takes its own steps"
-        case "conv_kernel" | "batch_clients" if _has_plain_maps(factory):
-            return "it needs a model that takes channels-last"
-        case "batch_clients" if not is_uniform(factory.pool) or factory.task.targets == "token":
-            return "a stack takes neither sequences nor dictionaries"
         case "conv_kernel" if not on_cpu or runtime.threads != 1:
             return "it is for a CPU, with runtime.threads 1"
-        case "conv_kernel" if not routes(factory.model):
+        case "conv_kernel" if not routes(network.model):
             return "this model has no small pooled convolution, and no wide 3×3 one"
-        case "batch_clients" if factory.settings.micro_batches > 1:
-            return "micro-batches ask for less at a time, not more"
-        case "batch_clients" if not declares(kind, "stackable"):
-            return f"{kind.__name__} does not declare itself stackable"
-        case "batch_clients" if lone := [t for t in factory.spec.terms if not t.stackable]:
-            return f"{type(lone[0]).__name__} does not declare itself stackable"
         case "gpu_kernels" if on_cpu and os.environ.get("TRITON_INTERPRET") != "1":
             return "there is no GPU"
         case "gpu_kernels" if so_far.precision != "bf16":

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from clients.tasks.base import Targets
+from clients.tasks.targets import Targets
 from flwr_baselines.datasets.common.columns import Column
 from flwr_baselines.datasets.common.dataset import USES, tokens_in
+from flwr_baselines.datasets.common.target_arrays import TargetArrays
 from flwr_baselines.datasets.records import NOBODY, Ready, Records
 
 
@@ -39,14 +40,24 @@ def as_records(
             uses,
             owners,
         )
-    if y.ndim > 2 or (y.dtype.kind == "f" and not np.isfinite(y).all()):
-        raise ValueError("each target must be a class, a finite number, or a row of numbers")
-    columns = {"y": Column.of(y)} if y.ndim == 1 else _columns("y", y)
+    columns = _targets(y, kind, x.shape[1:3] if x.ndim == 4 else None)
     if as_given or x.ndim > 2:
         return Records(Ready(x, not as_given), columns, uses, owners)
     if x.dtype.kind not in "biuf" or np.isinf(x).any():
         raise ValueError("its inputs must be numbers, or NaN where one is missing")
     return Records(_columns("x", x), columns, uses, owners)
+
+
+def _targets(
+    y: NDArray[Any], kind: Targets | None, image_size: tuple[int, ...] | None
+) -> dict[str, Column] | TargetArrays:
+    if kind == "mask" or (kind is None and y.ndim > 2 and image_size):
+        return TargetArrays.masks(y, image_size)
+    if kind == "number" and y.ndim > 2:
+        return TargetArrays.numbers(y, image_size)
+    if y.ndim > 2 or (y.dtype.kind == "f" and not np.isfinite(y).all()):
+        raise ValueError("each target must be a class, a finite number, or a row of numbers")
+    return {"y": Column.of(y)} if y.ndim == 1 else _columns("y", y)
 
 
 def _columns(letter: str, matrix: NDArray[Any]) -> dict[str, Column]:

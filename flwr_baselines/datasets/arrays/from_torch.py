@@ -14,6 +14,7 @@ from clients.protocol import generator, seed_globals
 from flwr_baselines.config.objects import one_per_client
 from flwr_baselines.datasets.arrays.named import from_arrays
 from flwr_baselines.datasets.common.dataset import Dataset, Format
+from flwr_baselines.datasets.images.masks import mask_values
 from flwr_baselines.host.resources import free_memory
 
 _log = logging.getLogger(__name__)
@@ -32,11 +33,12 @@ def from_torch(
     for split, given in {"train": train, "val": val, "test": test}.items():
         if given is not None:
             parts = [_read(part, split) for part in (given if one_per_client(given) else [given])]
-            if len(shapes := {_shape(x) for part in parts for x, _ in part}) > 1:
-                some = " and ".join(shape for shape in sorted(shapes)[:2])
-                raise ValueError(f"the {split} inputs have shapes {some}; bring them to one")
-            for column, name in enumerate("xy"):
-                arrays[f"{name}_{split}"] = np.stack([e[column] for part in parts for e in part])
+            for column, (name, what) in enumerate({"x": "inputs", "y": "targets"}.items()):
+                values = [example[column] for part in parts for example in part]
+                if len(shapes := set(map(_shape, values))) > 1:
+                    some = " and ".join(sorted(shapes)[:2])
+                    raise ValueError(f"the {split} {what} have shapes {some}; bring them to one")
+                arrays[f"{name}_{split}"] = np.stack(values)
             if one_per_client(given):
                 arrays[f"owner_{split}"] = np.repeat(range(len(parts)), [*map(len, parts)])
     first = train[0] if one_per_client(train) else train
@@ -74,18 +76,21 @@ def _examples(dataset: Any) -> Iterable[Example]:
 
 def _pair(item: Any) -> Example:
     if isinstance(item, Mapping):
-        keys = sorted(item, key=lambda key: key in _LABEL_KEYS)
-        if len(keys) < 2 or keys[-1] not in _LABEL_KEYS or keys[-2] in _LABEL_KEYS:
+        # Beside a label, a mask is one of the inputs.
+        label_keys = _LABEL_KEYS if item.keys() & _LABEL_KEYS else ("mask",)
+        keys = sorted(item, key=lambda key: key in label_keys)
+        if len(keys) < 2 or keys[-1] not in label_keys or keys[-2] in label_keys:
             raise ValueError(f"an example has the keys {keys}; expected inputs and one `label`")
         inputs = {key: item[key] for key in keys[:-1]}
         item = [inputs if len(inputs) > 1 else item[keys[0]], item[keys[-1]]]
     if not isinstance(item, tuple | list) or len(item) != 2:
         raise ValueError("each example must be a pair of an input and its target")
+    target = mask_values(item[1]) if isinstance(item[1], Image.Image) else _array(item[1])
     if isinstance(item[0], Mapping):
         entries = {str(key): _array(value) for key, value in item[0].items()}
         fields = [(key, array.dtype, array.shape) for key, array in entries.items()]
-        return np.array(tuple(entries.values()), fields), _array(item[1])
-    return _array(item[0]), _array(item[1])
+        return np.array(tuple(entries.values()), fields), target
+    return _array(item[0]), target
 
 
 def _shape(inputs: NDArray[Any]) -> str:

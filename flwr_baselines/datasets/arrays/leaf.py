@@ -13,8 +13,14 @@ from flwr_baselines.datasets.common.columns import Column
 from flwr_baselines.datasets.common.dataset import TEST, TRAIN, USES, Dataset, Format
 from flwr_baselines.datasets.common.names import in_class_order, split_of
 from flwr_baselines.datasets.images.pixel_arrays import to_pixels
-from flwr_baselines.datasets.records import NOBODY, Ready, Records, to_dataset
-from flwr_baselines.datasets.tables.reader import blamed_on_source, with_test
+from flwr_baselines.datasets.records import (
+    NOBODY,
+    Ready,
+    Records,
+    blamed_on_source,
+    to_dataset,
+    with_test,
+)
 from flwr_baselines.datasets.text.tokens import CHARACTERS, Texts
 from flwr_baselines.errors import InputError, KeyProblem
 from flwr_baselines.host.resources import free_memory

@@ -62,6 +62,10 @@ def from_arrays(
             )
         if len(inputs) != (count := len(np.atleast_1d(named[f"y_{split}"]))):
             raise ValueError(f"{name} has {len(inputs):,} images, but y_{split} {count:,} labels")
+        first = named[f"y_{leading}"]
+        if first.ndim > 2 and count and named[f"y_{split}"].shape[1:] != first.shape[1:]:
+            shapes = f"{named[f'y_{split}'].shape}, y_{leading} {first.shape}"
+            raise ValueError(f"y_{split} has shape {shapes}")
     kind = form.encoding.targets if form.encoding else form.targets
     if (
         in_rows
@@ -110,15 +114,23 @@ def _meanings(given: list[str]) -> dict[str, str]:
     """Which of the given names stands for x_train, and for each of the others."""
     ours = [f"{kind}_{split}" for kind in ("x", "y", "owner") for split in USES]
     meant = {name.lower(): name for name in given if name.lower() in ours}
-    others: dict[str, str] = {}
-    for name in () if rules.are_first() else given:
-        words = re.split("[-_ ]", name.lower(), maxsplit=1)
-        for kind, split in ((words[0], words[-1]), (words[-1], words[0])):
-            if kind in _KINDS and split_of(split):
-                others.setdefault(f"{_KINDS[kind]}_{split_of(split)}", name)
+    others = {} if rules.are_first() else _usual_names(given, _KINDS)
+    if not any(name.startswith("y_") for name in others | meant) and not rules.are_first():
+        others |= _usual_names(given, {"mask": "y", "masks": "y"})
     # Images without labels, as a competition's test set has them, are no split.
     both = [s for s in USES if {f"x_{s}", f"y_{s}"} <= others.keys() | meant.keys()]
     return {name: own for name, own in others.items() if name.split("_")[1] in both} | meant
+
+
+def _usual_names(given: list[str], kinds: Mapping[str, str]) -> dict[str, str]:
+    """Those such as train_images, by our name for each."""
+    found: dict[str, str] = {}
+    for name in given:
+        words = re.split("[-_ ]", name.lower(), maxsplit=1)
+        for kind, split in ((words[0], words[-1]), (words[-1], words[0])):
+            if kind in kinds and split_of(split):
+                found.setdefault(f"{kinds[kind]}_{split_of(split)}", name)
+    return found
 
 
 def _spelt_alike(labels: Arrays, named: Arrays) -> tuple[dict[str, list[Any]], list[str]]:

@@ -20,7 +20,7 @@ from flwr_baselines.datasets.common.encoding import Encoding, Profile
 _log = logging.getLogger(__name__)
 
 # Raise this when a reader's output changes; older entries are then rebuilt.
-_FORMAT = 3
+_FORMAT = 4
 _TYPED = {"depth": Depth, "profile": Profile, "encoding": Encoding}
 _FACTS = ("classes", "mean", "std", "moments", "sha256", "as_given", "sizes", "notes", *_TYPED)
 

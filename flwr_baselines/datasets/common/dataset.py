@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from clients.tasks.base import Targets
+from clients.tasks.targets import Targets
 from flwr_baselines.datasets.common.columns import Column
 from flwr_baselines.datasets.common.encoding import Encoding, Profile
 

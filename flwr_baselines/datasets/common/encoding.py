@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from clients.tasks.base import Targets
+from clients.tasks.targets import Targets
 from flwr_baselines.datasets.common.columns import Summary
 from flwr_baselines.datasets.common.names import in_class_order, unify
 
@@ -16,7 +16,12 @@ InputKind = Literal["pixels", "given", "columns", "characters", "tokens"]
 
 MOST_CATEGORIES = 1000
 PADDING = -1
+IMAGE_SIDES = (-1, -1)
+"""In a target's shape, these stand for the height and the width of the image."""
+COLOURS = 2**24
+"""A mask's pixel that is not grey has this value plus 0xRRGGBB."""
 _FEW_CLASSES = 20
+_MOST_MASK_CLASSES = 256
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,9 @@ class Profile:
     dtype: str = "float32"
     wanted: Targets | None = None
     """The kind of target, if the config or the data's form leaves no choice."""
+    target_shape: tuple[int, ...] = ()
+    """Of a target that is a whole array."""
+    target_dtype: str = "float32"
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,9 @@ class Encoding:
     pad_token: int = 0
     shape: tuple[int, ...] = ()
     dtype: str = "float32"
+    target_shape: tuple[int, ...] = ()
+    """Of a target that is a whole array. It may end in `IMAGE_SIDES`."""
+    target_dtype: str = "float32"
 
     @classmethod
     def of(cls, profiles: Sequence[Profile]) -> "Encoding":
@@ -81,11 +92,18 @@ class Encoding:
             first.pad_token,
             (width,) if first.inputs == "columns" else first.shape,
             first.dtype,
+            first.target_shape,
+            first.target_dtype,
         )
 
     @property
     def is_text(self) -> bool:
         return self.inputs in ("characters", "tokens")
+
+    @property
+    def has_target_maps(self) -> bool:
+        """Whether a target has a value for each pixel, and so is resized with its image."""
+        return self.target_shape[-2:] == IMAGE_SIDES
 
     def sample(self, count: int) -> NDArray[Any]:
         """Inputs of the right form that are the same everywhere, also where there is no data."""
@@ -96,11 +114,22 @@ class Encoding:
         return rng.standard_normal((count, *self.shape)).astype(self.dtype)
 
     def blank_labels(self, inputs: NDArray[Any]) -> NDArray[Any]:
+        if shape := self.target_shape:
+            shape = (*shape[:-2], *inputs.shape[1:3]) if self.has_target_maps else shape
+            return np.zeros((len(inputs), *shape), self.target_dtype)
         if self.targets == "token":
             return np.zeros(inputs.shape[:2], np.int64)
         if self.targets == "class":
             return np.zeros(len(inputs), np.int64)
         return np.zeros((len(inputs), len(self.outputs)), np.float32)
+
+
+def mask_class_name(value: int) -> str:
+    return str(value) if value < COLOURS else f"#{value - COLOURS:06x}"
+
+
+def mask_value(name: str) -> int:
+    return COLOURS + int(name[1:], 16) if name.startswith("#") else int(name)
 
 
 def too_many_categories(column: str, count: int) -> str:
@@ -120,7 +149,10 @@ def _require_alike(profiles: Sequence[Profile]) -> Profile:
     for other in profiles[1:]:
         if odd := {*first.features, *first.targets} ^ {*other.features, *other.targets}:
             raise ValueError(f"the column {min(odd)} is at some sites and not at others")
-        forms = [(p.inputs, p.shape, p.dtype, p.pad_token, p.wanted) for p in (first, other)]
+        forms = [
+            (p.inputs, p.shape, p.dtype, p.pad_token, p.wanted, p.target_shape, p.target_dtype)
+            for p in (first, other)
+        ]
         if forms[0] != forms[1]:
             raise ValueError("the sites' inputs or targets are not of one kind and shape")
     return first
@@ -158,6 +190,15 @@ def _outputs(kind: Targets, targets: dict[str, Summary]) -> list[str]:
     if kind == "class":
         (own,) = targets.values()
         return in_class_order(unify(own.names)[0].values())
+    if kind == "mask":
+        # 0 is the background even if no pixel has it, so that no other class is left unscored.
+        names = sorted({"0", *targets["mask"].all_names}, key=mask_value)
+        if len(names) > _MOST_MASK_CLASSES:
+            raise ValueError(
+                f"the masks have {len(names):,} different values, and the limit for classes is "
+                f"{_MOST_MASK_CLASSES}; give each class one value"
+            )
+        return names
     if kind == "labels" and (listed := [own for own in targets.values() if own.has_text]):
         return in_class_order(listed[0].all_names)
     return list(targets)

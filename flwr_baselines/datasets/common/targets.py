@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from clients.tasks.base import Targets
+from clients.tasks.targets import Targets
 from flwr_baselines.datasets.common.columns import Column, Summary, names_of, spreads_of
 from flwr_baselines.datasets.common.encoding import MOST_CATEGORIES, Encoding, labels_in
 from flwr_baselines.datasets.common.names import positions_in
@@ -71,6 +71,10 @@ def _could_be_classes(column: Column) -> bool:
 def _require_fit(targets: Mapping[str, Column], wanted: Targets | None) -> None:
     if wanted == "token" and targets:
         raise ValueError("next_token learns a text from itself, and takes no target")
+    if wanted == "mask":
+        raise ValueError(
+            "this task needs a mask for each image: in a table, a target column of image files"
+        )
     if wanted not in ("token", None) and not targets:
         raise ValueError("this task needs a target")
     if wanted == "class" and len(targets) > 1:

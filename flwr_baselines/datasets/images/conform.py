@@ -9,6 +9,7 @@ import numpy as np
 from flwr_baselines.datasets.common.cache import cached
 from flwr_baselines.datasets.common.dataset import TEST, Dataset, Format, Labels
 from flwr_baselines.datasets.common.names import positions_in
+from flwr_baselines.datasets.common.target_arrays import resized_by_nearest
 from flwr_baselines.datasets.images.decoding import reshape_all
 from flwr_baselines.errors import InputError
 
@@ -40,6 +41,9 @@ def conform(dataset: Dataset, form: Format) -> Dataset:
             for name, array in dataset.arrays.items()
             if name.startswith("x_")
         }
+        if dataset.encoding and dataset.encoding.has_target_maps:
+            for name in ("y_train", "y_test"):
+                images[name] = resized_by_nearest(dataset.arrays[name], (height, width))
         return Dataset.of({**dataset.arrays, **images}, dataset.classes)
 
     identity = [dataset.sha256, height, width, channels, dtype.str]

@@ -45,15 +45,13 @@ def survey(training: Sequence[Path], everything: Sequence[Path], wanted: Format)
     sizes, depth, grey = {}, wanted.depth, True
     partly_read: dict[str, list[Path]] = {"first frame": [], "upper 8 bits": []}
     for path in training if rules.are_first() else dict.fromkeys(everything):
-        with _opened(path) as image:
+        with opened_image(path) as image:
             if is_deep(image) and not rules.are_first():
                 depth = Depth.joint([depth, depth_of(deep_values(path))])
             partly_read["upper 8 bits"] += [path] * loses_bits(image)
             if getattr(image, "is_animated", False) and image.format != "MPO":  # A preview.
                 partly_read["first frame"].append(path)
-            exif = image.getexif() if "exif" in image.info else Image.Exif()
-            turned = exif.get(ExifTags.Base.Orientation) in _TURNED
-            sizes[path] = image.size if turned else (image.height, image.width)
+            sizes[path] = size_as_shown(image)
             grey &= image.mode in _GREY_MODES
     counts = Counter(sizes[path] for path in training)
     height, width = wanted.size or counts.most_common(1)[0][0]
@@ -69,6 +67,13 @@ def survey(training: Sequence[Path], everything: Sequence[Path], wanted: Format)
         )
     shape = height, width, wanted.channels or (1 if grey else 3)
     return Survey(shape, depth, [[*size, count] for size, count in counts.items()], notes)
+
+
+def size_as_shown(image: Image.Image) -> tuple[int, int]:
+    """Its height and width, once it is turned as its camera has noted."""
+    exif = image.getexif() if "exif" in image.info else Image.Exif()
+    turned = exif.get(ExifTags.Base.Orientation) in _TURNED
+    return image.size if turned else (image.height, image.width)
 
 
 def decode_all(paths: Sequence[Path], found: Survey, file: Path | None) -> Images:
@@ -115,7 +120,7 @@ def _resized(image: Image.Image, shape: Shape) -> Images:
 
 
 def _decode(path: Path, shape: Shape, depth: Depth) -> Images:
-    with _opened(path) as opened:
+    with opened_image(path) as opened:
         if is_deep(opened) and not rules.are_first():
             return _reshaped(to_pixels(deep_values(path), depth), shape)
         image = ImageOps.exif_transpose(opened)
@@ -131,7 +136,7 @@ def _decode(path: Path, shape: Shape, depth: Depth) -> Images:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def opened_image(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as image:
             yield image

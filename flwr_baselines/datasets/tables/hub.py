@@ -6,8 +6,7 @@ from typing import Any
 from flwr_baselines.datasets.common import download
 from flwr_baselines.datasets.common.dataset import USES, Dataset, Format
 from flwr_baselines.datasets.common.names import split_of
-from flwr_baselines.datasets.records import to_dataset
-from flwr_baselines.datasets.tables.reader import blamed_on_source, with_test
+from flwr_baselines.datasets.records import blamed_on_source, to_dataset, with_test
 from flwr_baselines.datasets.text.tokens import CHARACTERS
 from flwr_baselines.errors import KeyProblem
 from flwr_baselines.host import extras

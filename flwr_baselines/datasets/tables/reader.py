@@ -1,19 +1,15 @@
 """A user's table: one file, or a folder with a file for each split or for each site."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from flwr_baselines.config.tables import files_in
 from flwr_baselines.datasets.common.dataset import TEST, TRAIN, USES, Dataset, Format
 from flwr_baselines.datasets.common.names import class_name, split_of
-from flwr_baselines.datasets.records import Records, to_dataset, with_test_drawn
+from flwr_baselines.datasets.records import blamed_on_source, to_dataset, with_test
 from flwr_baselines.datasets.text.tokens import CHARACTERS
 from flwr_baselines.errors import InputError, KeyProblem
 from flwr_baselines.host import extras
-
-TEST_SHARE = 0.2
 
 
 def table(
@@ -41,26 +37,6 @@ def table(
     records.notes.extend(f"{path} is no table, and is not used." for path in unused[:10])
     with blamed_on_source(root):
         return to_dataset(with_test(records, test), form)
-
-
-def with_test(records: Records, test: float | str | None) -> Records:
-    """A share is drawn unless the data has its own test rows."""
-    if (records.uses == TEST).any():
-        if isinstance(test, float) and test:
-            records.notes.append("No share is drawn for data.test: the data has its own test rows.")
-        return records
-    share = TEST_SHARE if test is None else 0 if isinstance(test, str) else test
-    return with_test_drawn(records, share) if share else records
-
-
-@contextmanager
-def blamed_on_source(source: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except ValueError as error:
-        raise InputError(f"{source}: {error}") from None
 
 
 def _files(root: Path, test: Path | None) -> tuple[list[tuple[Path, int, str | None]], list[Path]]:

@@ -6,21 +6,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from flwr_baselines.datasets.common.columns import Column
 from flwr_baselines.datasets.common.dataset import TEST, TRAIN, Format
 from flwr_baselines.datasets.common.names import in_class_order, lookalikes
-from flwr_baselines.datasets.images.manifest import Packed, decode_listed
+from flwr_baselines.datasets.common.target_arrays import TargetArrays
+from flwr_baselines.datasets.images.manifest import decode_listed
+from flwr_baselines.datasets.images.masks import decode_masks
 from flwr_baselines.datasets.records import NOBODY, Ready, Records
 from flwr_baselines.datasets.tables import parsing
 from flwr_baselines.datasets.tables.cells import Sheet, column_key
+from flwr_baselines.datasets.tables.image_columns import files_in_column, holds_images, image_column
 from flwr_baselines.datasets.tables.spare_rows import drop_spare_rows
 from flwr_baselines.datasets.text.tokens import CHARACTERS, Texts
 from flwr_baselines.errors import InputError, KeyProblem, suggest
-
-_IMAGE = r"(?i)\.(png|jpe?g|bmp|gif|tiff?|webp|p[bgp]m)$|^$"
 
 
 @dataclass(frozen=True)
@@ -66,11 +66,14 @@ def to_records(parts: Sequence[Part], roles: Roles, form: Format, one_site: bool
     owners = None if owned is None else _numbered(owned, uses, sheets[0].source)
     notes += [] if owned is None else _lookalikes(owned)
     inputs: Any
+    masks = None
     if text is not None:
         inputs = Texts(parsing.as_text(sheets, text).cells(), roles.tokenizer, roles.window)
         unused, instead = others, "a text"
-    elif image := _image_column(sheets, others):
-        inputs = _images(parts, image, uses, form, notes)
+    elif image := image_column(sheets, others):
+        inputs = _images(files := _files(parts, image), uses, form, notes)
+        if _has_masks(sheets, targets, form):
+            masks, targets = _masks(_files(parts, targets[0]), files, inputs, form), []
         unused, instead = [name for name in others if name != image], "images"
     else:
         inputs = {name: _column(sheets, name, roles, any_case=True) for name in others}
@@ -80,11 +83,14 @@ def to_records(parts: Sequence[Part], roles: Roles, form: Format, one_site: bool
         )
     if unused:
         notes.append(f"Beside {instead}, these columns are not used: {', '.join(unused)}.")
+    for name in (name for name in targets if name in sheets[0].packed):
+        problem = f"{name} holds images, which are targets only as the masks of other images"
+        raise KeyProblem("data.target", problem)
     lists = form.targets == "labels" and len(targets) == 1
     found = {name: _column(sheets, name, roles, as_names=lists) for name in targets}
     columns = (inputs if isinstance(inputs, dict) else {}) | found
     columns |= {name: owned for name in roles.keys("owner") if owned is not None}
-    return Records(inputs, found, uses, owners, notes, columns)
+    return Records(inputs, masks or found, uses, owners, notes, columns)
 
 
 def _other_columns(parts: Sequence[Part], roles: Roles) -> list[str]:
@@ -113,6 +119,8 @@ def _drop_rows(sheet: Sheet, roles: Roles, form: Format) -> list[str]:
     for name in roles.named:
         if name in roles.keys("text"):
             lacking = sheet.columns[name].empty
+        elif name in sheet.packed:
+            continue
         elif form.targets == "labels" and len(roles.keys("target")) == 1:
             continue  # An empty list of labels is one too.
         else:
@@ -181,46 +189,23 @@ def _numbered(owned: Column, uses: NDArray[np.int8], source: str) -> NDArray[np.
     return owners
 
 
-def _image_column(sheets: Sequence[Sheet], others: Sequence[str]) -> str | None:
-    def has_images(name: str) -> bool:
-        if name in sheets[0].packed:
-            return True
-        first = sheets[0].columns[name]
-        named = (pc.match_substring_regex(s.columns[name].texts, _IMAGE) for s in sheets)
-        likely = pc.all(pc.match_substring_regex(first.texts[:10], _IMAGE)).as_py()
-        return (
-            bool(likely)
-            and not first.empty.all()
-            and all(
-                np.asarray(own)[sheet.columns[name].codes].all()
-                for own, sheet in zip(named, sheets, strict=True)
-            )
-        )
-
-    found = [name for name in others if has_images(name)]
-    if len(found) > 1:
-        raise KeyProblem("data.ignore", f"{' and '.join(found)} hold images; name all but one here")
-    return next(iter(found), None)
+def _files(parts: Sequence[Part], name: str) -> list[Any]:
+    return [file for part in parts for file in files_in_column(part.sheet, name, part.folder)]
 
 
-def _images(
-    parts: Sequence[Part], name: str, uses: NDArray[np.int8], form: Format, notes: list[str]
-) -> Ready:
-    files: list[Any] = []
-    for part in parts:
-        sheet = part.sheet
-        if name in sheet.packed:
-            for row, cell in zip(sheet.rows, sheet.packed[name].to_pylist(), strict=True):
-                raw, path = (cell or {}).get("bytes"), (cell or {}).get("path")
-                where = f"{sheet.source}, row {row}"
-                files.append(part.folder / path if path and not raw else Packed(raw or b"", where))
-            continue
-        listed = parsing.as_text([sheet], name)
-        paths = np.array([part.folder / text.replace("\\", "/") for text in listed.values], object)
-        if (absent := np.array([not path.is_file() for path in paths])[listed.codes]).any():
-            missing = paths[listed.codes[absent.argmax()]]
-            raise InputError(f"{sheet.place(absent, name)}: there is no file {missing}")
-        files += paths[listed.codes].tolist()
+def _images(files: list[Any], uses: NDArray[np.int8], form: Format, notes: list[str]) -> Ready:
     images = decode_listed(files, uses == TRAIN, form)
     notes += images.notes
     return Ready(images.arrays["x_train"], True, {"sizes": images.sizes, "depth": images.depth})
+
+
+def _has_masks(sheets: Sequence[Sheet], targets: Sequence[str], form: Format) -> bool:
+    takes_arrays = form.targets in (None, "mask", "number")
+    return takes_arrays and len(targets) == 1 and holds_images(sheets, targets[0])
+
+
+def _masks(files: list[Any], image_files: list[Any], images: Ready, form: Format) -> TargetArrays:
+    size = images.array.shape[1:3]
+    values = decode_masks(files, image_files, size)
+    read = TargetArrays.numbers if form.targets == "number" else TargetArrays.masks
+    return read(values, size)

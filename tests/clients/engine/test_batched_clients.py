@@ -29,10 +29,10 @@ from clients.steps.kernels import conv_pool, library, routing
 from clients.steps.local_round import LocalRound
 from clients.steps.options import SpeedOptions
 from clients.steps.step import Stepper
-from flwr_baselines.assembly.building.model import ModelFacts, ModelSpec
-from flwr_baselines.assembly.trials.speed import _wanted
+from flwr_baselines.assembly.building.model import ModelSpec
+from flwr_baselines.assembly.refusals.conflicts import RunTraits
+from flwr_baselines.assembly.trials.speed import Subject, _wanted
 from flwr_baselines.config.schema import ModelConfig
-from flwr_baselines.datasets.images.digits import digits
 
 # With batches of 4: a lone example, a short last batch, and clients that finish at other steps.
 SIZES = [5, 11, 1, 8]
@@ -236,13 +236,10 @@ def test_bf16_comes_before_the_wide_kernel_but_after_the_pooled_one(
     model, runtime, has_bf16, expected
 ):
     config = flwr_baselines.load_config(tiny.CONFIG, {"model": model, "runtime": runtime})
-    factory = SimpleNamespace(
-        model=network(model), device=torch.device("cpu"), client_class=Client, settings=SETTINGS
-    )
-    factory.spec = SimpleNamespace(dataset=digits(), model=SimpleNamespace(traits=ModelFacts()))
-    factory.spec.dp_sgd = None
+    on_cpu = SimpleNamespace(model=network(model), device=torch.device("cpu"))
+    run = Subject(SimpleNamespace(network=on_cpu, settings=SETTINGS), (), RunTraits())
     with patch("flwr_baselines.assembly.trials.speed._has_bf16", return_value=has_bf16):
-        chosen = _wanted(config.runtime, config.clients_per_round, factory)
+        chosen = _wanted(config.runtime, config.clients_per_round, run)
     assert (chosen.precision, chosen.conv_kernel) == expected
 
 

@@ -378,7 +378,7 @@ def test_a_site_replays_its_clients_steps(gpu):
     for runtime in ({}, {"cuda_graphs": True}):
         config = flwr_baselines.load_config(tiny.CONFIG, {"runtime": {"device": gpu, **runtime}})
         with hardware.own_device(config.runtime) as device:
-            engine = assemble(config, device).factory.engine
+            engine = assemble(config, device).engine
             weights = engine.client(0).get_parameters({})
             for client_id in (0, 1, 0):
                 with engine.hosting(client_id, None) as client:

@@ -70,14 +70,14 @@ def assert_close_to_the_plain_path(overrides):
 @pytest.fixture
 def single_updates(monkeypatch):
     """The ids of the updates that the server has screened one by one."""
-    seen, screen = [], flwr_baselines.TensorStrategy._screen
+    seen, screen = [], flwr_baselines.TensorStrategy.screen_replies
 
     def noting(self, server_round, replies, report):
         for update in screen(self, server_round, replies, report):
             seen.append(update.client_id)
             yield update
 
-    monkeypatch.setattr(flwr_baselines.TensorStrategy, "_screen", noting)
+    monkeypatch.setattr(flwr_baselines.TensorStrategy, "screen_replies", noting)
     return seen
 
 

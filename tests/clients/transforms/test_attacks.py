@@ -53,16 +53,16 @@ def examples(data):
 
 @pytest.mark.parametrize("name", ["label_flip", "backdoor"])
 def test_only_attackers_training_examples_are_poisoned(name):
-    clean = updates.experiment({}).factory
+    clean = updates.experiment({}).engine
     keys = {"target": 3, "poisoned": 0.25} if name == "backdoor" else {}
-    attacked = updates.experiment({"attack": {"name": name, "share": 0.5, **keys}}).factory
+    attacked = updates.experiment({"attack": {"name": name, "share": 0.5, **keys}}).engine
     for k in range(6):
         for part in ("data", "holdout"):
             (x, y), (bad_x, bad_y) = (
                 examples(getattr(f.client(k), part)) for f in (clean, attacked)
             )
             differs = (x != bad_x).flatten(1).any(1)
-            if part == "holdout" or k not in attacked.uplink.attackers:
+            if part == "holdout" or k not in attacked.client(k).wire_uplink.attackers:
                 assert not differs.any() and torch.equal(y, bad_y)
             elif name == "label_flip":
                 assert not differs.any() and torch.equal(bad_y, 9 - y)
@@ -75,7 +75,7 @@ def test_only_attackers_training_examples_are_poisoned(name):
 def test_attack_success_is_the_share_of_marked_images_that_go_to_the_target():
     attack = {"name": "backdoor", "share": 0.5, "target": 3}
     overrides = {"attack": attack, "data.augment": False, "partition.keep": 1, "client.lr": 0.1}
-    summary, test = tiny.run("out", overrides), updates.experiment({}).factory.test
+    summary, test = tiny.run("out", overrides), updates.experiment({}).data.test
     images, model = test.inputs.clone(), tiny.start_model().eval()
     images[..., 24:28, 24:28] = 0
     images[..., 24:26, 24:26] = images[..., 26:28, 26:28] = 255

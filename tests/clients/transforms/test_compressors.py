@@ -123,12 +123,12 @@ VALUES, INDICES, MEAN = f"{CODE}values", f"{CODE}indices", f"{REST}body.1.runnin
 )
 def test_a_malformed_code_is_dropped_and_named(damage, cause):
     made = updates.experiment({"compression": "topk"})
-    first, second = asked = made.chain.plan(1).due[:2]
+    first, second = asked = updates.planned(made.server, 1).due[:2]
     good, bad = (
-        made.factory.uplink.send(first.instruction, update, {})[0]
+        made.server.uplink.send(first.instruction, update, {})[0]
         for update in updates.trained(made, first.instruction, [each.client_id for each in asked])
     )
-    report = made.chain.absorb(1, asked, [good, replace(bad, extras=damage(bad.extras))])
+    report = updates.absorbed(made.server, asked, [good, replace(bad, extras=damage(bad.extras))])
     assert report.answered == [first.client_id] and report.failed[0].client_id == second.client_id
     assert re.search(cause, report.failed[0].reason)
 

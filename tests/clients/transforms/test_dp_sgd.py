@@ -53,9 +53,9 @@ def moved(made, client_id=0, number=1, **config):
 def test_without_noise_the_steps_are_those_of_opacus(together):
     keys = {"privacy.noise_multiplier": 0, "privacy.clip": 7, "client.epochs": 2}
     made = updates.experiment(STEADY | WHOLE | keys | {"client.momentum": 0.5})
-    made.factory.engine.stepper._vectorises = None if together else False
-    model = opacus().GradSampleModule(plain := copy.deepcopy(made.factory.model).train())
-    (batch,) = made.factory.client(0).data.in_order(1000)
+    made.engine.stepper._vectorises = None if together else False
+    model = opacus().GradSampleModule(plain := copy.deepcopy(made.network.model).train())
+    (batch,) = made.engine.client(0).data.in_order(1000)
     sgd = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.5)
     size, start = len(batch.labels), updates.flat(plain.state_dict())
     optimiser = opacus().optimizers.DPOptimizer(
@@ -68,7 +68,7 @@ def test_without_noise_the_steps_are_those_of_opacus(together):
         optimiser.step()
     assert lengths.min() < 7 < lengths.max()
     assert torch.allclose(moved(made), updates.flat(plain.state_dict()) - start, atol=1e-6)
-    assert made.factory.engine.stepper._vectorises is together
+    assert made.engine.stepper._vectorises is together
 
 
 class Shared(torch.nn.Module):
@@ -91,8 +91,8 @@ def test_without_noise_or_clipping_a_layer_with_two_names_trains_as_it_does_with
     made, plain = updates.experiment(keys | private), updates.experiment(keys)
     for client_id in (0, 1):  # The first client's steps must leave the layer as it was built.
         assert torch.allclose(moved(made, client_id), moved(plain, client_id), atol=1e-6)
-    assert made.factory.engine.stepper._vectorises
-    assert isinstance(made.factory.model.a.weight, torch.nn.Parameter)
+    assert made.engine.stepper._vectorises
+    assert isinstance(made.network.model.a.weight, torch.nn.Parameter)
 
 
 def test_the_noise_has_the_stated_deviation_and_is_new_each_round():
@@ -107,10 +107,10 @@ def test_the_noise_has_the_stated_deviation_and_is_new_each_round():
 
 def test_batches_are_poisson_samples(monkeypatch):
     made = updates.experiment(STEADY | {"privacy.noise_multiplier": 1, "client.epochs": 30})
-    made.factory.engine.stepper._vectorises = True
-    taken, take = [], Examples._take
+    made.engine.stepper._vectorises = True
+    taken, take = [], Examples.batch_of_rows
     monkeypatch.setattr(
-        Examples, "_take", lambda s, rows, r: taken.append(rows) or take(s, rows, r)
+        Examples, "batch_of_rows", lambda s, rows, r: taken.append(rows) or take(s, rows, r)
     )
     moved(made)
     sizes, examples = list(map(len, taken)), len(made.partition.clients[0].train)
@@ -132,13 +132,13 @@ def test_the_largest_epsilon_is_reported_and_a_target_is_just_met():
 def test_a_site_takes_no_less_noise_than_it_needs():
     made = updates.experiment(STEADY | {"privacy.epsilon": 3})
     assert moved(made, **{MULTIPLIER: 1e-3}).std() < 0.005
-    made.factory.noise_source.secret = b"s" * 32
+    made.engine.stepper.noise_source.secret = b"s" * 32
     assert moved(made, **{MULTIPLIER: 1e-3}).std() > 0.005
 
 
 def test_secret_noise_repeats_only_for_the_same_model():
     made = updates.experiment(STEADY | {"privacy.noise_multiplier": 100})
-    public, made.factory.noise_source.secret = moved(made), b"s" * 32
+    public, made.engine.stepper.noise_source.secret = moved(made), b"s" * 32
     secret, again = moved(made), moved(made)
     made.strategy.weights = {name: w + 1e-6 for name, w in made.strategy.weights.items()}
     alike = torch.corrcoef(torch.stack([secret, public, moved(made)]))[0, 1:]

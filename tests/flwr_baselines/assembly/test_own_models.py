@@ -96,9 +96,9 @@ def test_what_trains_but_looks_wrong_gets_one_warning(model, warning, caplog):
     [(zoo.Small, True, True), (zoo.Small, False, False), (zoo.Quickstart, True, False)],
 )
 def test_channels_last_is_for_models_that_take_it(model, allowed, taken):
-    factory = built(model, runtime={"channels_last": allowed}).factory
-    weight = next(p for p in factory.model.parameters() if p.ndim == 4)
-    inputs = next(factory.pool.in_order(2)).inputs
+    made = built(model, runtime={"channels_last": allowed})
+    weight = next(p for p in made.network.model.parameters() if p.ndim == 4)
+    inputs = next(made.data.pool.in_order(2)).inputs
     assert weight.is_contiguous() == inputs.is_contiguous() != taken
 
 
@@ -106,13 +106,13 @@ def test_a_model_written_for_channels_last_still_gets_it():
     def by_pixel(self, x):
         return self.out(self.maps(x).permute(0, 2, 3, 1).view(-1, 8).view(len(x), -1, 8).mean(1))
 
-    assert built(with_forward(by_pixel)).factory.spec.model.traits.channels_last
+    assert built(with_forward(by_pixel)).network.spec.traits.channels_last
 
 
 def test_a_tied_model_saved_by_save_model_loads():
     save_model(saved := zoo.Small(), "tied.safetensors")
     assert len(load_file("tied.safetensors")) < len(saved.state_dict())
-    model = built({"name": zoo.Small, "weights": "tied.safetensors"}).factory.model
+    model = built({"name": zoo.Small, "weights": "tied.safetensors"}).network.model
     torch.testing.assert_close(model.state_dict(), saved.state_dict(), rtol=0, atol=0)
 
 

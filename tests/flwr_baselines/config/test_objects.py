@@ -106,7 +106,7 @@ def inputs_of(data):
     config = flwr_baselines.load_config(BASE | {"data": data, "partition.clients": 2})
     model = lambda classes: nn.Sequential(nn.Flatten(), nn.LazyLinear(classes))  # noqa: E731
     experiment = assemble(flwr_baselines.load_config(config, {"model": model}), torch.device("cpu"))
-    return next(experiment.factory.pool.in_order(100)), experiment
+    return next(experiment.data.pool.in_order(100)), experiment
 
 
 @pytest.mark.parametrize("shape", [(5,), (2, 5), (3, 4, 4), (7, 6, 5), (1, 2, 3, 4)])
@@ -114,7 +114,7 @@ def test_a_datasets_tensors_reach_the_model_as_they_are(shape):
     inputs, labels = torch.randn(6, *shape) * 1e-4, torch.tensor([0, 1, 5] * 2)
     batch, experiment = inputs_of(TensorDataset(inputs, labels))
     assert batch.inputs.equal(inputs) and batch.labels.equal(labels)
-    assert experiment.factory.pool.augment is None and len(experiment.dataset.classes) == 6
+    assert experiment.data.pool.augment is None and len(experiment.dataset.classes) == 6
 
 
 def test_pil_images_in_dictionaries_are_pixels():

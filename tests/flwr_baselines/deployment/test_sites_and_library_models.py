@@ -122,7 +122,7 @@ def test_a_stock_model_is_the_stock_network_with_a_head_that_fits(name, make, cl
     head.weight.data, head.bias.data = head.weight[:classes].clone(), head.bias[:classes].clone()
     save_file(stock.state_dict(), "stock.safetensors")
     built = experiment({"model": {"name": name, "weights": "stock.safetensors"}})
-    model = built.factory.model.eval()
+    model = built.network.model.eval()
     torch.testing.assert_close(head(model.features(images)), stock(images), rtol=1e-3, atol=1e-4)
     assert torch.equal(model.head.weight, head.weight) == (classes == 10)
     assert ("a new one takes its place" in caplog.text) == (classes != 10)

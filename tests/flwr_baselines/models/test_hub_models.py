@@ -44,12 +44,12 @@ def test_a_text_gets_the_librarys_mean_state_whatever_is_padded(saved):
     import transformers as hf
 
     config = made_up.config("text", {"model": {"name": f"hf:{saved}/bert", "lora": 2}})
-    factory = assemble(config, torch.device("cpu")).factory
+    made = assemble(config, torch.device("cpu"))
     stock, tokenizer = (k.from_pretrained(saved / "bert") for k in (hf.AutoModel, hf.AutoTokenizer))
     alone = [tokenizer(row["text"], return_tensors="pt") for row in made_up.messages()[:9]]
-    batch = next(factory.pool.in_order(9))
+    batch = next(made.data.pool.in_order(9))
     expected = torch.cat([stock.eval()(**each).last_hidden_state.mean(1) for each in alone])
-    torch.testing.assert_close(factory.model.eval().features(batch.inputs), expected)
+    torch.testing.assert_close(made.network.model.eval().features(batch.inputs), expected)
     assert batch.inputs["input_ids"].shape[1] == max(each["input_ids"].shape[1] for each in alone)
 
 

@@ -97,10 +97,10 @@ def test_all_who_land_at_one_instant_are_absorbed_before_any_is_replaced():
 
 
 def test_a_model_is_kept_only_while_a_flight_will_need_it():
-    chain, counts = updates.experiment(FEDBUFF).chain, []
+    server, counts = updates.experiment(FEDBUFF).server, []
     for number in range(1, 200):
-        dropped = chain.plan(number).noted["dropped"]
-        state = chain.schedule.state_dict()
+        dropped = updates.planned(server, number).noted["dropped"]
+        state = server.schedule.state_dict()
         _, _, clients, rounds, answers = state["flights"]
         assert set(state["models"]) == set(rounds[answers == 1])
         assert len(set(clients)) == len(clients) <= 4

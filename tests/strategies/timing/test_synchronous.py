@@ -78,8 +78,8 @@ def test_over_selection_keeps_the_first_to_arrive(trained):
 
 
 def plans(overrides, count):
-    chain = updates.experiment(overrides).chain
-    return [(chain.plan(n), list(chain.strategy.cohort)) for n in range(1, count + 1)]
+    server = updates.experiment(overrides).server
+    return [(updates.planned(server, n), list(server.strategy.cohort)) for n in range(1, count + 1)]
 
 
 def test_a_tie_in_arrival_favours_nobody():
@@ -100,7 +100,10 @@ def test_only_those_who_are_there_are_drawn(strategy):
     made = updates.experiment(keys)
     shares = []
     for number in range(1, 300):
-        plan, online = made.chain.plan(number), made.chain.schedule.devices.online(number)
+        plan, online = (
+            updates.planned(made.server, number),
+            made.server.schedule.devices.online(number),
+        )
         assert online[made.strategy.cohort].all() and not plan.noted["dropped"]
         assert len(made.strategy.cohort) >= min(2, online.sum())
         shares.append(online.mean())
@@ -118,7 +121,7 @@ def test_a_round_in_which_nobody_answers_leaves_the_model(method, system, traine
 def test_lognormal_speeds_have_their_median_and_sigma():
     keys = {"partition": {"kind": "iid", "clients": 1000, "quantity_beta": None, "keep": 1}}
     keys |= {"system.speed": {"name": "lognormal", "median": 30, "sigma": 0.7}}
-    logs = np.log(updates.experiment(keys | {"partition.holdout": 0}).chain.schedule.devices.speed)
+    logs = np.log(updates.experiment(keys | {"partition.holdout": 0}).server.schedule.devices.speed)
     assert (logs.mean(), logs.std()) == pytest.approx((math.log(30), 0.7), abs=0.06)
 
 
@@ -127,7 +130,7 @@ def test_a_file_of_devices_may_be_a_spreadsheets_and_may_not_change():
     file = devices(f"Messung\r\nName;Speed;Bandwidth\r\n{rows};;\r\n", "utf-16")
     found = updates.experiment(
         {"system": {"speed": file, "bandwidth": file}}
-    ).chain.schedule.devices
+    ).server.schedule.devices
     assert found.speed.tolist() == SPEEDS and found.up.tolist() == found.down.tolist() == [5] * 6
     tiny.run("out", {"system.speed": devices("speed\n7\n9\n"), "rounds": 1})
     devices("speed\n7\n8\n")

@@ -18,6 +18,7 @@ from flwr_baselines import InputError, registry
 from flwr_baselines.assembly.building.transforms import build_uplink
 from flwr_baselines.config.updates import Updates
 from strategies import FedAvg, ServerOptimizer
+from strategies.transforms.downlink import Downlink
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -32,15 +33,14 @@ class Average(ServerOptimizer):
         return {name: weights[name] - gradient[name] for name in weights}
 
 
-def summed(made, replies):
+def summed(made, replies, uplink=None):
     """What the server's optimiser is given, times the expected cohort."""
-    chain, strategy = made.chain, made.strategy
+    server, strategy = replace(made.server, uplink=uplink, downlink=Downlink()), made.strategy
     start, strategy.optimizer = strategy.weights, Average()
     asked = [strategy.assign(k, Instruction(1, start)) for k in range(strategy.clients)]
-    downlink, chain.downlink = chain.downlink, None
-    assert not chain.absorb(1, asked, replies).failed
+    assert not updates.absorbed(server, asked, replies).failed
     change = updates.flat(strategy.weights) - updates.flat(start)
-    strategy.weights, chain.downlink = start, downlink
+    strategy.weights = start
     return change * strategy.clients_per_round
 
 
@@ -55,7 +55,9 @@ def test_one_client_moves_the_unnoised_sum_by_at_most_clip(method):
     """Every compression with every attack, on the method's own honest updates."""
     model = {"model.name": "tiny:Net"} if method == "fedbn" else {}
     made = updates.experiment(private({"strategy": method, "client.lr": 0.5} | model))
-    instruction = next(a.instruction for number in range(1, 9) for a in made.chain.plan(number).due)
+    instruction = next(
+        a.instruction for number in range(1, 9) for a in updates.planned(made.server, number).due
+    )
     cohort = updates.trained(made, instruction, range(3))
     for compression, attack in itertools.product(COMPRESSIONS, ATTACKS):
         sections = {"compression": compression, "attack": attack, "transforms": updates.Smoothed}
@@ -63,14 +65,15 @@ def test_one_client_moves_the_unnoised_sum_by_at_most_clip(method):
         if config.attack.is_on:
             config = flwr_baselines.load_config(config, {"attack.share": 0.67})
         parts = Updates(config.transforms, config.attack, config.compression)
-        made.chain.uplink = uplink = build_uplink(
-            parts, made.factory.model, made.factory.layout, 3, 0
-        )
+        uplink = build_uplink(parts, made.network.model, made.network.layout, 3, 0)
         sent = [uplink.send(instruction, update, {})[0] for update in cohort]
         if compression == "float16":  # What overflows is dropped, and so moves nothing.
             sent = [each for each in sent if all(t.isfinite().all() for t in each.extras.values())]
-        whole = summed(made, sent)
-        moves = [(whole - summed(made, sent[:k] + sent[k + 1 :])).norm() for k in range(len(sent))]
+        whole = summed(made, sent, uplink)
+        moves = [
+            (whole - summed(made, sent[:k] + sent[k + 1 :], uplink)).norm()
+            for k in range(len(sent))
+        ]
         assert 0.01 < min(moves) <= max(moves) <= 0.3 * (1 + 1e-4), (compression, attack)
 
 
@@ -128,7 +131,7 @@ def test_a_clients_buffers_and_logs_never_reach_the_model():
     made = updates.experiment(private({"model.name": Counting}))
     seen, made.strategy.observe = [], lambda update: seen.append(update.logs)
     update = replace(updates.update_of(made, 0, lambda w: 7), logs={"secret": 1.0})
-    report = made.chain.absorb(1, [], [update])
+    report = updates.absorbed(made.server, [], [update])
     assert made.strategy.weights["whole"] == made.strategy.weights["real"] == 0
     assert seen == [{}] and report.logs == {"secret": 1.0}
     with pytest.raises(ValueError, match="no strategy may poll"):

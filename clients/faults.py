@@ -1,0 +1,41 @@
+"""Telling a client's fault from the machine's, and describing either in one line."""
+
+import os
+import traceback
+from pathlib import Path
+
+import torch
+
+_OURS = Path(__file__).parents[1]
+_FOLDERS = Path(torch.__file__).parent, _OURS / "clients", _OURS / "flwr_baselines"
+_PLUMBING = tuple(f"{folder}{os.sep}" for folder in _FOLDERS)
+
+
+class NoKernel(RuntimeError):
+    """A CPU kernel cannot be compiled or loaded on this machine."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has a type for that on a GPU only."""
+    on_host = type(error) is RuntimeError and "DefaultCPUAllocator: " in str(error)
+    return on_host or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def is_machine_fault(error: BaseException) -> bool:
+    """Leaving a client out for one of these would change the result."""
+    if is_out_of_memory(error) or isinstance(error, NoKernel):
+        return True
+    return isinstance(error, RuntimeError) and lacking_determinism(str(error)) is not None
+
+
+def lacking_determinism(message: str) -> str | None:
+    """The operation that torch's strict mode has refused, if that is what the message says."""
+    start, found, _ = message.partition(" does not have a deterministic implementation")
+    return start.rpartition("Error: ")[2] if found else None
+
+
+def describe_error(error: BaseException) -> str:
+    """With the innermost line that is neither torch's nor ours, if there is one."""
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next((f for f in reversed(frames) if not f.filename.startswith(_PLUMBING)), frames[-1])
+    return f"{type(error).__name__}: {error} ({Path(frame.filename).name}:{frame.lineno})"

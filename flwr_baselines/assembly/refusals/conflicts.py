@@ -1,0 +1,27 @@
+"""Refusing a run by the compatibility table."""
+
+from collections.abc import Iterable
+
+from clients.compatibility.table import REFUSED, STAYS_OFF, first_clash
+from clients.compatibility.traits import Declaration, Trait
+from flwr_baselines.errors import KeyProblem
+
+
+class RunTraits:
+    """The traits of a run's pieces, gathered as they are built."""
+
+    def __init__(self) -> None:
+        self._declared: list[Declaration] = []
+
+    def add(self, *groups: Iterable[Declaration]) -> None:
+        """Raises `KeyProblem` as soon as two of all the traits so far conflict."""
+        for group in groups:
+            self._declared += group
+        if clash := first_clash(self._declared, REFUSED):
+            raise KeyProblem(clash.key, clash.reason)
+
+    def obstacle_to(self, *options: Trait) -> str | None:
+        """Why an option for speed with those traits must stay off, if it must."""
+        wanted = [Declaration(option, "runtime", "it") for option in options]
+        clash = first_clash([*wanted, *self._declared], STAYS_OFF)
+        return clash.reason if clash else None
