@@ -99,7 +99,7 @@ def reasons_in(message, table):
     return [pattern for pattern in patterns if re.search(pattern, message)]
 
 
-@pytest.mark.parametrize(("first", "second"), sample())
+@pytest.mark.parametrize(("first", "second"), list(sample()))
 def test_a_pair_trains_or_is_refused_with_the_tables_reason(first, second, caplog):
     config = config_with(first, second)
     try:

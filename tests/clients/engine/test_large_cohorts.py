@@ -100,7 +100,7 @@ def with_batch_norm(classes, in_features):
         {"model": with_batch_norm},
         {"system": {"speed": "lognormal", "dropout": 0.2}, "compression.down": "float16"},
     ],
-    ids=str,
+    ids=lambda keys: str(keys).partition(" at 0x")[0],
 )
 def test_a_round_of_stacks_gives_the_plain_result_without_single_updates(overrides, single_updates):
     assert_close_to_the_plain_path(overrides)
