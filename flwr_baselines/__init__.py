@@ -19,7 +19,7 @@ _os.environ.setdefault("GRPC_VERBOSITY", "none")
 
 if TYPE_CHECKING:
     from clients import *  # noqa: F403
-    from flwr_baselines.api import evaluate, report, resume, run, sweep  # noqa: F401
+    from flwr_baselines.api import evaluate, inspect, report, resume, run, sweep  # noqa: F401
     from flwr_baselines.config.loader import load_config  # noqa: F401
     from flwr_baselines.config.schema import Config  # noqa: F401
     from flwr_baselines.deployment.flower_app import client_app, server_app  # noqa: F401
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 __version__ = _VERSION
 
 _HOMES = {
-    **dict.fromkeys(("evaluate", "report", "resume", "run", "sweep"), "api"),
+    **dict.fromkeys(("evaluate", "inspect", "report", "resume", "run", "sweep"), "api"),
     **dict.fromkeys(("client_app", "server_app"), "deployment.flower_app"),
     **dict.fromkeys(("Diverged", "InputError", "RunError"), "errors"),
     "load_config": "config.loader",

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from flwr_baselines.config import objects
 from flwr_baselines.config.loader import Source, flatten, load_config
-from flwr_baselines.config.objects import require_at_hand
 from flwr_baselines.errors import InputError, RunError
 from flwr_baselines.host.shadowing import require_own_packages
 from flwr_baselines.storage.folder import RunFolder
@@ -34,7 +34,8 @@ def run(
     Raises `InputError` before any training, or `RunError` if the run cannot go on.
     """
     checked = load_config(config, overrides)
-    return simulate(Request.of(checked, out, resume, allow_changed_code, progress, on_round))
+    with objects.in_use(flatten(checked)):
+        return simulate(Request.of(checked, out, resume, allow_changed_code, progress, on_round))
 
 
 def resume(
@@ -46,7 +47,8 @@ def resume(
 ) -> dict[str, Any]:
     """Continue a run from its newest checkpoint, and return its summary."""
     config = load_config(RunFolder(folder).config(), overrides)
-    return simulate(Request.of(config, folder, True, allow_changed_code, progress))
+    with objects.in_use({} if allow_changed_code else flatten(config)):
+        return simulate(Request.of(config, folder, True, allow_changed_code, progress))
 
 
 def evaluate(folder: Location, *, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -54,13 +56,36 @@ def evaluate(folder: Location, *, overrides: Mapping[str, Any] | None = None) ->
     stored = RunFolder(folder)
     config = load_config(stored.config(), overrides)
     require_continuable(stored, config, complete=False, any_code=True)
-    require_at_hand(flatten(config))
+    objects.require_at_hand(flatten(config))
     require_own_packages()
     from flwr_baselines.deployment.backends import ServerAlone
     from flwr_baselines.training.inspection import score_stored_run
 
     deployed = ServerAlone(config, stored) if stored.sites_file.exists() else None
-    return score_stored_run(stored, config, deployed)
+    with objects.in_use({}):
+        return score_stored_run(stored, config, deployed)
+
+
+def inspect(config: Source, *, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Read a config's data without training, and return what was read, left out and guessed.
+
+    Args:
+        config: A path, a recipe's name, a dictionary or a `Config`.
+        overrides: Changes to it, by dotted key.
+
+    Returns:
+        The data summary, as `inspect --json` prints it. Its entry `refused` is the message with
+        which a run would be refused, or None.
+
+    Raises:
+        InputError: If the data cannot be read at all.
+    """
+    checked = load_config(config, overrides)
+    require_own_packages()
+    from flwr_baselines.training.inspection import inspect_data
+
+    with objects.in_use(flatten(checked)):
+        return inspect_data(checked)
 
 
 def sweep(
@@ -87,7 +112,8 @@ def sweep(
     from flwr_baselines.sweeps.runner import index_lock, run_sweep
 
     require_free_for_report(folder)
-    faults = run_sweep(plan, folder, shard, jobs, progress)
+    with objects.in_use({}):
+        faults = run_sweep(plan, folder, shard, jobs, progress)
     with index_lock(folder):
         records = write_report([folder], folder, {}, progress)
     if faults:

@@ -20,7 +20,8 @@ from flwr_baselines.deployment.id_ranges import parse_ids
 from flwr_baselines.errors import InputError, RunError
 from flwr_baselines.host.shadowing import require_own_packages
 from flwr_baselines.host.signals import interruptible
-from flwr_baselines.host.terminal import show_own_log
+from flwr_baselines.host.terminal import LOGGERS, show_own_log
+from flwr_baselines.reports.data_text import full_form
 from flwr_baselines.storage.folder import RunFolder, require_absent
 from flwr_baselines.sweeps.plan import read_plan
 from flwr_baselines.training.request import Request
@@ -102,6 +103,21 @@ def resume(
 def evaluate(folder: Folder, overrides: Overrides = None) -> None:
     """Score a run's last and best models, and print the result as JSON."""
     print(json.dumps(api.evaluate(folder, overrides=_changes(overrides)), indent=2))
+
+
+@app.command()
+def inspect(
+    config: ConfigName,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print it for programs.")] = False,
+) -> None:
+    """Show what is read of the data, what is left out and what is guessed, without training."""
+    for name in LOGGERS:  # The summary has the warnings.
+        logging.getLogger(name).handlers = [logging.NullHandler()]
+    summary = api.inspect(config, overrides=_changes(overrides))
+    print(json.dumps(summary, indent=2) if as_json else full_form(summary))
+    if summary["refused"]:
+        raise InputError(summary["refused"])
 
 
 @app.command()

@@ -34,6 +34,8 @@ class AsyncStrategy(ComposedStrategy):
         super().__init__(model, **options)
         self.concurrency, self.exponent = concurrency or self.clients_per_round, exponent
         self._started_in: dict[int, int] = {}
+        self.step_under_way = 0
+        """The round whose updates are being discounted."""
         if self.concurrency > self.clients:
             raise ValueError(
                 f"a concurrency of {concurrency} is more than the {self.clients} clients"
@@ -58,9 +60,10 @@ class AsyncStrategy(ComposedStrategy):
         self.draws[starting] += 1
         return starting
 
-    def take_arrivals(self, rounds: dict[int, int]) -> None:
+    def take_arrivals(self, server_round: int, rounds: dict[int, int]) -> None:
         """Make those clients the cohort. Each comes with the round in which it has started."""
         self.cohort, self._started_in = list(rounds), rounds
+        self.step_under_way = server_round
 
     def round_trained_in(self, client_id: int, server_round: int) -> int:
         return self._started_in.get(client_id, server_round)

@@ -106,16 +106,14 @@ def test_a_run_interrupted_within_a_round_resumes_to_the_same_result(name, monke
     [
         pytest.param(name, marks=() if name == "fedavg" else pytest.mark.slow)
         for name in registry.METHODS
+        if name != "mimelite"
     ],
 )
-def test_one_word_is_enough_to_learn_the_quickstart(name, request):
-    if name == "mimelite":
-        reason = "It overshoots at this rate, and ends above the bar only by luck."
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=False))
+def test_one_word_is_enough_to_learn_the_quickstart(name):
     overrides = {"strategy": name, "runtime.engine": "local", "rounds": 20, "evaluation.every": 0}
     if name == "fedbn":
         overrides["model"] = "lenet_norm"
-    if name in ("fedsam", "mimelite", "qffl"):
+    if name in ("fedsam", "qffl"):
         del overrides["rounds"]  # Their steps are shorter, so they get the quickstart's 50.
     if name == "fedasync":
         overrides["rounds"] = 200  # Each is one update, where the others have ten.
@@ -130,7 +128,10 @@ def test_mimelite_learns_the_quickstart_and_keeps_it_with_less_momentum():
         flwr_baselines.run("quickstart", out, overrides=overrides, progress=False)
         return [line["test_accuracy"] for line in tiny.lines(out) if line["round"] % 5 == 0]
 
-    assert max(accuracies("default")) > 0.5
+    own = accuracies("default")
+    assert max(own) > 0.5
+    has_collapsed = own[-1] < 0.6 * max(own)  # At this rate it overshoots, on most processors.
+    assert not has_collapsed or "far below its best" in tiny.summary("default")["warnings"][-1]
     assert accuracies("less", momentum=0.5)[-1] > 0.85
 
 
@@ -138,7 +139,8 @@ def test_mimelite_learns_the_quickstart_and_keeps_it_with_less_momentum():
 def test_each_key_that_a_method_offers_can_be_given(name):
     """A key that its class fixes for itself would fail as a repeated argument."""
     parts = {"sampler": "uniform", "filter": "loss", "weighting": "equal", "optimizer": "sgd"}
-    parts |= {"concurrency": 3, "candidates": 3, "terms": "fedrs" if name == "fedlc" else "fedlc"}
+    parts |= {"concurrency": 3, "candidates": 3, "halve_at": 3}
+    parts["terms"] = "fedrs" if name == "fedlc" else "fedlc"
     for key, schema in catalogue.METHODS[name]["keys"].items():
         strategy = {"name": name, key: parts.get(key, schema.get("default", 0.5))}
         if key == "weighting" and "sampler" in catalogue.METHODS[name]["keys"]:

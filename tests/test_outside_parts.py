@@ -21,9 +21,8 @@ OWN = {
     "task": "outside_parts:Depth",
     "model": {"name": "outside_parts:PerPixel", "maps": 1},
     "partition": {"kind": "dirichlet", "clients": 4, "alpha": 0.1},
-    "client.lr": 0.05,
+    "client": {"optimizer": "adam", "lr": 0.02, "epochs": 10},
     "rounds": 8,
-    "client.epochs": 10,
 }
 
 

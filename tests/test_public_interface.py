@@ -25,6 +25,7 @@ INTERNAL = {
     *("draw_from_sampler", "plan_among", "restrict_to", "round_trained_in", "screen_replies"),
     *("simulated_round_seconds", "start_with", "steps_without_updates", "take_arrivals"),
     *("take_server_step", "use_private_parts", "weights_from_mean", "loss_terms"),
+    "step_under_way",
     *("batch_of_rows", "copies", "for_purpose", "held", "reply_to_question", "target_kind"),
     *("trains_a_part", "wire_uplink"),
     *("default_rule", "laid_out_for_rounds", "names_own_code", "note_origins", "optional_keys"),

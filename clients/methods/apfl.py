@@ -5,7 +5,7 @@ Each step takes both gradients on one batch, and then moves all three:
     g = ∇F_k(α_k·v_k + (1 − α_k)·w_k)
     w_k ← w_k − η·∇F_k(w_k)
     v_k ← v_k − η·α_k·g
-    α_k ← α_k − η·⟨v_k − w_k, g⟩, held within 0 and 1          if `adaptive`
+    α_k ← α_k − η·(⟨v_k − w_k, g⟩ + alpha_decay·α_k), held within 0 and 1     if `adaptive`
 
 Its own model is α_k·v_k + (1 − α_k)·w, with batch-norm statistics of its own.
 """
@@ -27,6 +27,7 @@ _ALPHA = "apfl/alpha"
 class Mixing:
     alpha: float
     adaptive: bool
+    alpha_decay: float = 0.0
 
 
 class ApflClient(Client):
@@ -52,6 +53,8 @@ class ApflClient(Client):
             if ctx.config_as(Mixing).adaptive:
                 slopes = (real(v[n] - ctx.parameters[n]) * real(g) for n, g in gradient.items())
                 slope = torch.stack([each.sum(dtype=alpha.dtype) for each in slopes]).sum()
+                if decay := ctx.config_as(Mixing).alpha_decay:
+                    slope = slope + decay * alpha
                 alpha.sub_(ctx.constants["rate"] * slope).clamp_(0, 1)
         return backward(batch)
 

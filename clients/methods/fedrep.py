@@ -2,6 +2,8 @@
 
 h_k ← `head_epochs` on F_k(φ, h), with the body φ fixed
 φ_k ← the ordinary local epochs on F_k(φ, h_k), with the head fixed
+
+With `refit_heads`, the first step is also taken before a client is scored, and is not kept.
 """
 
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from clients.weights import Role
 @dataclass(frozen=True)
 class Alternation:
     head_epochs: int
+    refit_heads: bool = False
 
 
 class FedRepClient(Client):
@@ -28,7 +31,19 @@ class FedRepClient(Client):
             raise ValueError("FedRep trains a local head and a shared body; see model.local")
 
     def train(self, ctx: Context) -> None:
+        self._fit_head(ctx)
+        self.take_steps(
+            ctx, {name: p for name, p in ctx.parameters.items() if name in ctx.received}
+        )
+
+    def load_own_model(self, ctx: Context) -> None:
+        if ctx.config.get("refit_heads"):
+            self._fit_head(ctx)
+            # Those steps have also moved the body's batch-norm statistics.
+            for name, buffer in ctx.model.named_buffers():
+                if name in ctx.received:
+                    buffer.copy_(ctx.received[name])
+
+    def _fit_head(self, ctx: Context) -> None:
         head = {name: p for name, p in ctx.parameters.items() if name not in ctx.received}
-        body = {name: p for name, p in ctx.parameters.items() if name in ctx.received}
         self.take_steps(ctx, head, epochs=ctx.config_as(Alternation).head_epochs)
-        self.take_steps(ctx, body)

@@ -70,11 +70,22 @@ class Alie(Attack):
 
     def apply(self, change: Tensor, passage: TransformContext) -> Tensor:
         assert passage.honest is not None
-        honest, attackers = len(passage.honest), passage.attackers
-        supporters = max((honest + attackers) // 2 + 1 - attackers, 1)
-        z = NormalDist().inv_cdf(max(1 - supporters / honest, 0.5))
+        z = _largest_z(len(passage.honest), passage.attackers)
         deviation, mean = torch.std_mean(passage.honest, 0, correction=0)
         return mean - (z if self.scale is None else self.scale) * deviation
+
+    def doubt(self, attackers: int, cohort: int) -> str | None:
+        if self.scale is not None or _largest_z(max(cohort - attackers, 1), attackers) > 0:
+            return None
+        return (
+            f"With {attackers} attackers in {cohort}, alie's z is 0: they send the honest mean, "
+            "and every defence will look good. Set attack.scale, to 1.5 for example."
+        )
+
+
+def _largest_z(honest: int, attackers: int) -> float:
+    supporters = max((honest + attackers) // 2 + 1 - attackers, 1)
+    return NormalDist().inv_cdf(max(1 - supporters / honest, 0.5))
 
 
 class Backdoor(Attack):

@@ -71,6 +71,10 @@ class Attack(Transform):
         """From the test set, what `attack_success` is the accuracy on."""
         return None
 
+    def doubt(self, attackers: int, cohort: int) -> str | None:
+        """A warning to give before training, if so many attackers in a cohort would do no harm."""
+        return None
+
 
 class Compressor(ABC):
     """What `encode` gives is what crosses the wire, and its bytes are those that are counted."""

@@ -59,6 +59,7 @@ from flwr_baselines.config.updates import Updates
 from flwr_baselines.datasets.common import rules
 from flwr_baselines.datasets.common.dataset import Dataset
 from flwr_baselines.errors import KeyProblem
+from flwr_baselines.models.pretrained import TensorAccount
 from partitions import Partition, Share
 from strategies import ComposedStrategy, TensorStrategy
 from strategies.server import Server
@@ -84,6 +85,8 @@ class Experiment:
     client_spec: ClientSpec
     """What another process needs to build its own network, data and engine."""
     user_code: dict[str, Path]
+    pretrained: TensorAccount | None
+    """What became of the tensors that the model starts from, where they were loaded."""
     with_own_data: Sequence[int] = ()
     """Deployed clients that bring their own data, and leave their share of `dataset` unused."""
     sites_tested: bool = False
@@ -201,6 +204,8 @@ def _assemble(
     method = find_method(config.strategy.name)
     config = complete(config, method)
     dataset = load_dataset(DataSource.of(config)) if own is None else own.dataset
+    if new and own is None and dataset.faults:
+        raise KeyProblem("data", dataset.faults[0].removesuffix("."))
     partition = _given_partition(config, stored, own)
     if partition is not None:
         config = _with_clients(len(partition.clients), config)
@@ -225,7 +230,7 @@ def _assemble(
     groups = groups or (np.zeros(len(dataset.labels), np.int64), ["all"])
 
     # The model and the strategy.
-    network = _build_network(settled, dataset, task, kind, device, new)
+    network, pretrained = _build_network(settled, dataset, task, kind, device, new)
     noise_source = NoiseSource(seed)
     client_privacy = client_privacy_of(settled, network, noise_source)
     new_strategy = partial(
@@ -302,6 +307,9 @@ def _assemble(
     if spec.dp_sgd is not None:
         ledger = example_ledger(spec.dp_sgd, maker.settings)
     server = build_server(settled, strategy, maker, ledger, noise_source)
+    if new and own is None:
+        checks.require_someone_in_time(server.schedule, partition)
+    checks.warn_of_idle_attack(maker.uplink, settled)
 
     # The options for speed.
     subject, check = Subject(maker, spec.terms, traits), SelfCheck(maker, spec.dp_sgd, new_strategy)
@@ -323,6 +331,7 @@ def _assemble(
         engine=build_engine(maker, options, spec.dp_sgd),
         client_spec=replace(spec, options=options),
         user_code=plugins.source_files(import_paths(settled)),
+        pretrained=pretrained,
     )
     experiment.score_plan  # noqa: B018 (a wrong metric or evaluation.select is bad input)
     return experiment
@@ -355,12 +364,15 @@ def _build_network(
     kind: type[Client],
     device: torch.device,
     new: bool,
-) -> Network:
+) -> tuple[Network, TensorAccount | None]:
     spec = ModelSpec.of(config.model, dataset, task, config.seed)
     probe = ModelProbe(spec, dataset, task, device, not declares(kind, "uses_model_plainly"))
     facts = probe.traits(config.runtime.channels_last and kind is not FlowerClientAdapter)
     network = Network.build(replace(spec, traits=facts), device)
     # Local tensors never come from the server, so everyone needs their start.
-    if new or network.layout.names(Role.LOCAL):
-        load_start(network.model, config.model, optional=facts.self_changing)
-    return network
+    if not (new or network.layout.names(Role.LOCAL)):
+        return network, None
+    account = load_start(network.model, config.model, optional=facts.self_changing)
+    if new and account is not None and account.fault:
+        raise KeyProblem("model.name", account.fault)
+    return network, account

@@ -1,10 +1,15 @@
 """A digest of a Python object's code and content that, unlike a pickle's, is the same next time."""
 
+import dis
 import hashlib
 import sys
+from argparse import Namespace
 from collections.abc import Iterator, Mapping
+from dataclasses import is_dataclass
+from enum import Enum
 from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from pathlib import PurePath
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 _PLAIN = None | int | float | complex | str | bytes | range
@@ -22,7 +27,9 @@ def import_path(value: Any) -> str | None:
 
 
 class Digest:
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, with_settings: bool = True) -> None:
+        """Without `with_settings`, it is the digest of the releases that left those out."""
+        self._with_settings, self.has_settings = with_settings, False
         self.modules: set[str] = set()
         """Those that it refers to. Their code is not in the digest."""
         self._seen: dict[int, Any] = {}
@@ -58,6 +65,10 @@ class Digest:
             cells = [cell.cell_contents for cell in value.__closure__ or ()]
             used = [value.__globals__.get(name) for name in _names(value.__code__)]
             steady = [each for each in used if callable(each) or isinstance(each, _PLAIN | tuple)]
+            if self._with_settings:
+                read = (value.__globals__.get(name) for name in _globals_read(value.__code__))
+                steady += (settings := [each for each in read if _holds_settings(each)])
+                self.has_settings |= bool(settings)
             yield from (value.__code__, value.__defaults__, value.__kwdefaults__, cells, steady)
         elif isinstance(value, type):
             own = {k: v for k, v in vars(value).items() if k[0] != "_" or type(v) is FunctionType}
@@ -77,6 +88,25 @@ class Digest:
 def _names(code: CodeType) -> list[str]:
     inner = (each for each in code.co_consts if isinstance(each, CodeType))
     return [*code.co_names, *(name for each in inner for name in _names(each))]
+
+
+def _globals_read(code: CodeType) -> list[str]:
+    """Unlike `_names`, without attributes that happen to be named as a global is."""
+    steps = dis.get_instructions(code)
+    own = [step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
+    inner = (each for each in code.co_consts if isinstance(each, CodeType))
+    return [*own, *(name for each in inner for name in _globals_read(each))]
+
+
+def _holds_settings(value: Any) -> bool:
+    """A dictionary, an array, a namespace or a script's own object; but no logger or module."""
+    if callable(value) or isinstance(value, _PLAIN | tuple):
+        return False
+    is_plain = isinstance(
+        value, Mapping | list | set | SimpleNamespace | Namespace | PurePath | Enum
+    )
+    is_own = is_dataclass(value) or type(value).__module__ == "__main__"
+    return is_plain or is_own or hasattr(type(value), "__array__")
 
 
 def _is_array(value: Any) -> bool:

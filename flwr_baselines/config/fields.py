@@ -98,6 +98,36 @@ def share_or_file(value: Any) -> float | str | None:
     return values.path(value)
 
 
+def label_or_none(value: Any) -> int | str | None:
+    if value is None:
+        return None
+    return "none" if value is False or str(value).lower() == "none" else int(read_as(int, value))
+
+
+def header_row(value: Any) -> int | None:
+    """0 stands for a file without one."""
+    if value is None or isinstance(value, bool) or str(value).lower() in ("none", "false"):
+        return None if value is None else int(value is True)
+    return int(read_as(Annotated[int, Field(ge=0, le=10**6)], value))
+
+
+def text_encoding(value: Any) -> str | None:
+    try:
+        "".encode(name := "utf-8" if value is None else values.text(value))
+    except LookupError:
+        raise ValueError(f"there is no encoding {value}; try utf-8, cp1252 or shift_jis") from None
+    return None if value is None else name
+
+
+def files_by_split(value: Any) -> dict[str, list[str] | None] | None:
+    splits = ("train", "val", "test", "ignore")
+    if value is not None and not isinstance(value, dict):
+        raise ValueError("expected the files of each split, as in {test: final.csv}")
+    for key in (key for key in value or () if key not in splits):
+        raise KeyProblem(key, f"unknown key; {suggest(str(key), splits)}")
+    return value and {split: column_names(names or []) for split, names in value.items()}
+
+
 def tokenizer(value: Any) -> str | None:
     return None if value is None else values.hub_name(values.text(value).removeprefix("hf:"))
 

@@ -8,8 +8,8 @@ import os
 import pickle
 import re
 import sys
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,11 +27,16 @@ _TAKES_A_NAME = re.compile(
 HOLDS_DATA = re.compile(r"data(\.(name|train|val|test))?")
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Given:
     value: Any
     modules: frozenset[str]
     """Those that its code comes from."""
+    digest: str
+    """When it was given, or after its last use: what it has counted or cached is no change."""
+    earlier_name: str
+    """By the digest of the releases that left out the dictionaries and objects that it reads."""
+    was_used: bool = False
 
 
 _given: dict[str, _Given] = {}
@@ -61,7 +66,35 @@ def at_hand(name: Any) -> bool:
 
 def find(name: str) -> Any:
     require_at_hand({"the config": name})
+    _given[name].was_used = True
     return _given[name].value
+
+
+@contextmanager
+def in_use(settings: Mapping[str, Any]) -> Iterator[None]:
+    """Around a command. It tells what a function does to its globals from what its user does.
+
+    Raises:
+        InputError: If code in those settings has been edited since they were loaded.
+    """
+    for key, value in settings.items():
+        for kept in (_given[name] for name in names_in(value) if name in _given):
+            if _is_code(kept.value) and Digest(kept.value).hex != kept.digest:
+                raise InputError(
+                    f"{key}: a global that {without_digests(value)} reads has changed since this "
+                    "config was made; make the config again, or give the object anew"
+                )
+    try:
+        yield
+    finally:
+        for kept in _given.values():
+            if kept.was_used and _is_code(kept.value):
+                kept.digest, kept.was_used = Digest(kept.value).hex, False
+
+
+def as_named_earlier(value: Any) -> str:
+    """Its `repr`, with the names that a run from an earlier release has for its objects."""
+    return _NAME.sub(lambda m: _given[m[0]].earlier_name if m[0] in _given else m[0], repr(value))
 
 
 def restored(value: Any) -> Any:
@@ -128,12 +161,19 @@ def _has_objects(value: Any) -> bool:
     return not plain and getattr(value, "ndim", None) != 0
 
 
+def _is_code(value: Any) -> bool:
+    return hasattr(value, "__qualname__")
+
+
 def _keep(value: Any) -> str:
-    is_code = hasattr(value, "__qualname__")
-    with suppress(StopIteration):  # Whatever it has counted or cached since is no change to it.
-        return next(name for name, kept in _given.items() if is_code and kept.value is value)
-    label = re.sub(r"\W", "", getattr(value if is_code else type(value), "__name__", ""))
     digest = Digest(value)
-    name = f"{MODULE}:{label or 'object'}_{digest.hex[:8]}"
-    _given[name] = _Given(value, frozenset(digest.modules & sys.modules.keys()))
+    for name, kept in _given.items():
+        if _is_code(value) and kept.value is value and kept.digest == digest.hex:
+            return name
+    label = re.sub(r"\W", "", getattr(value if _is_code(value) else type(value), "__name__", ""))
+    prefix = f"{MODULE}:{label or 'object'}_"
+    earlier = Digest(value, with_settings=False) if digest.has_settings else digest
+    modules = frozenset(digest.modules & sys.modules.keys())
+    name = prefix + digest.hex[:8]
+    _given[name] = _Given(value, modules, digest.hex, prefix + earlier.hex[:8])
     return name

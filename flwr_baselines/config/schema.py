@@ -45,7 +45,11 @@ _ANYWHERE = Rule.MAY_CHANGE | Rule.INCIDENTAL
 _Column = Annotated[Text | None, AS_IT_IS, Rule.SITES_AGREE]
 _Columns = Annotated[list[str] | None, Checked(fields.column_names), AS_IT_IS, Rule.SITES_AGREE]
 _FOR_LEAF = ("test", "tokenizer", "window")
-_FOR_TABLES = (*_FOR_LEAF, "target", "owner", "text", "ignore", "categorical", "decimal")
+_FOR_TABLES = (
+    *(*_FOR_LEAF, "target", "owner", "text", "ignore", "categorical", "numeric", "decimal"),
+    *("unlabelled", "splits", "header", "delimiter", "charset", "quoting", "sheet"),
+)
+_DELIMITERS = ("comma", "semicolon", "tab", "bar", "space")
 
 
 class DataConfig(Section):
@@ -69,7 +73,7 @@ class DataConfig(Section):
     channels: Count | None = None
     """If given, the images must have this many channels."""
     target: _Columns = None
-    """A table's column to predict, or several."""
+    """A table's column to predict, or several. A column of image files gives masks."""
     owner: _Column = None
     """The column that says whose a row is. It makes partition.kind natural."""
     text: _Column = None
@@ -83,6 +87,22 @@ class DataConfig(Section):
     """Columns to leave out."""
     categorical: _Columns = None
     """Columns whose numbers are names."""
+    numeric: _Columns = None
+    """Columns of numbers that a Parquet or JSON file stores as text."""
+    unlabelled: Annotated[int | str | None, Checked(fields.label_or_none), AS_IT_IS] = None
+    """The label of rows to leave out, or none. By default -1, where the others are classes."""
+    splits: Annotated[dict[str, Any] | None, Checked(fields.files_by_split), AS_IT_IS] = None
+    """For a folder: the files that are train, val, test or ignore. By default their names tell."""
+    header: Annotated[int | None, Checked(fields.header_row), AS_IT_IS] = None
+    """The header's row, from 1; or false, to name the columns by their numbers, from 1."""
+    delimiter: Annotated[Annotated[str, one_of(*_DELIMITERS)] | None, AS_IT_IS] = None
+    """comma, semicolon, tab, bar or space."""
+    charset: Annotated[str | None, Checked(fields.text_encoding), AS_IT_IS] = None
+    """A text file's encoding, such as shift_jis. By default UTF-8, UTF-16 or Windows-1252."""
+    quoting: Annotated[bool | None, AS_IT_IS] = None
+    """false if the quotation marks in a text file are part of its cells."""
+    sheet: Annotated[Text | None, AS_IT_IS] = None
+    """Of a workbook. By default the first one that has the target."""
     decimal: Annotated[Annotated[str, one_of("point", "comma")] | None, AS_IT_IS] = None
     """point or comma, for a file that leaves it open."""
     tokenizer: Annotated[str | None, Checked(fields.tokenizer), AS_IT_IS, Rule.SITES_AGREE] = None
@@ -99,9 +119,12 @@ class DataConfig(Section):
     def _keys_suit_the_reader(self) -> Self:
         if self.name in registry.NEED_A_ROOT and self.root is None:
             raise KeyProblem("name", f"{self.name} needs data.root, the place of your data")
-        taken = {"table": _FOR_TABLES, "leaf": _FOR_LEAF, "none": self.optional_keys}.get(
-            self.name, ()
-        )
+        taken = {
+            "table": _FOR_TABLES,
+            "leaf": _FOR_LEAF,
+            "npz": ("unlabelled",),
+            "none": self.optional_keys,
+        }.get(self.name, ())
         for key in (
             key for key in self.further if self.name in registry.DATASETS and key not in taken
         ):
@@ -436,8 +459,8 @@ class Config(Section):
     task: Annotated[
         Named, Checked(fields.named("task", ["auto", *registry.TASKS])), Rule.SITES_AGREE
     ] = "auto"
-    """classification, multilabel, regression, next_token or module:Name. auto goes by the
-    targets."""
+    """classification, multilabel, regression, next_token, segmentation or module:Name. auto goes
+    by the targets."""
     transforms: Annotated[list[Named], list_of(_Transform), Rule.SITES_AGREE] = []
     """module:Name of each Transform that a client's change passes before it is sent."""
     data: DataConfig = DataConfig()

@@ -9,9 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clients.protocol import generator
+from flwr_baselines.datasets.checks.columns import doubts_about_columns
+from flwr_baselines.datasets.common.account import Account, Guess
 from flwr_baselines.datasets.common.columns import Column, Summary, names_of, spreads_of
 from flwr_baselines.datasets.common.dataset import TEST, TRAIN, Dataset, Format, vocabulary_of
 from flwr_baselines.datasets.common.encoding import (
+    ITEM,
     MOST_CATEGORIES,
     Encoding,
     Profile,
@@ -27,6 +30,7 @@ from partitions.sizes import exact
 
 NOBODY = -1
 TEST_SHARE = 0.2
+_TEXTS_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ class Records:
     notes: list[str] = field(default_factory=list)
     columns: Mapping[str, Column] = field(default_factory=dict)
     """By the names that they came under, for a partitioner to go by."""
+    account: Account = field(default_factory=Account)
 
     @property
     def groups(self) -> NDArray[Any]:
@@ -63,6 +68,9 @@ def with_test(records: Records, test: float | str | None) -> Records:
             records.notes.append("No share is drawn for data.test: the data has its own test rows.")
         return records
     share = TEST_SHARE if test is None else 0 if isinstance(test, str) else test
+    if test is None:
+        guess = Guess(f"{TEST_SHARE:.0%} of each owner's rows are drawn to test on", "data.test")
+        records.account.guesses.append(guess)
     return with_test_drawn(records, share) if share else records
 
 
@@ -89,11 +97,17 @@ def with_test_drawn(records: Records, share: float) -> Records:
 
 def to_dataset(records: Records, form: Format) -> Dataset:
     """By `form.encoding`, or else by one that follows from these records alone."""
+    if form.targets is None and _has_label_lists(records):
+        form = replace(form, targets="labels")
     profile = _profile(records, form)
     encoding = form.encoding or Encoding.of([profile])
     if encoding.shape == (0,) and (records.uses == TRAIN).any():
         raise ValueError("it has no column with values to learn from")
     notes = [*records.notes, *_doubts(profile, encoding, records)]
+    if isinstance(records.inputs, Mapping) and isinstance(records.targets, Mapping):
+        training, has_classes = records.uses == TRAIN, encoding.targets == "class"
+        notes += doubts_about_columns(records.inputs, records.targets, training, has_classes)
+    account = replace(records.account, rows_used=len(records.uses))
     inputs, uses, owners, columns = records.inputs, records.uses, records.owners, records.columns
     if isinstance(inputs, Texts) and encoding.targets == "token":
         keys = records.groups.astype(np.int64) * (TEST + 1) + uses
@@ -129,6 +143,11 @@ def to_dataset(records: Records, form: Format) -> Dataset:
         arrays["use"] = uses[held]
     if owners is not None:
         arrays["owner"] = owners[held].astype(np.int64)
+    if isinstance(texts := records.inputs, Texts):
+        notes += texts.doubts([arrays["x_train"], arrays["x_test"]])
+        first = arrays["x_train"][np.flatnonzero(uses[held] == TRAIN)[:_TEXTS_SHOWN]]
+        account.first_texts = [texts.shown(tokens, encoding) for tokens in first]
+        account.guesses = [*account.guesses, *texts.guesses(arrays["x_train"].shape[1])]
     dataset = Dataset.of(arrays, encoding.outputs, as_given=encoding.inputs != "pixels")
     return replace(
         dataset,
@@ -136,8 +155,15 @@ def to_dataset(records: Records, form: Format) -> Dataset:
         profile=profile,
         encoding=encoding,
         notes=notes,
+        account=account,
         columns={name: Column(c.values, _taken(c.codes, held)) for name, c in columns.items()},
     )
+
+
+def _has_label_lists(records: Records) -> bool:
+    columns = records.targets.values() if isinstance(records.targets, Mapping) else ()
+    names = (name for column in columns if not column.is_numeric for name in column.values)
+    return any(name.startswith(ITEM) for name in names)
 
 
 def _taken(array: NDArray[Any], rows: NDArray[np.bool_]) -> NDArray[Any]:

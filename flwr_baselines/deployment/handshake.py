@@ -200,7 +200,8 @@ def _common_classes(sites: Sequence[Description], test: Dataset | None) -> list[
 def require_deployable(config: Config) -> None:
     with building(config):
         deployed = Declaration(Trait.DEPLOYMENT, "deployment", "deployment")
-        RunTraits().add(declarations.of_config(config), [deployed])
+        settled = settle(config, find_method(config.strategy.name))
+        RunTraits().add(declarations.of_config(settled), [deployed])
 
 
 def shared_settings(config: Config) -> dict[str, Any]:

@@ -207,6 +207,8 @@ class Site:
                 else kind
             )
             keys = {} if kind in ("folder", "npz") else keys
+        if kind == "npz" and stated.unlabelled is not None:
+            keys["unlabelled"] = stated.unlabelled
         data = DataConfig(name=kind, root=str(path), size=stated.size, **keys)
         return DataSource(data, self._config.model.name, one_site=True, task=self._config.task)
 

@@ -10,6 +10,7 @@ EXTRAS = {
     "flwr_datasets": "datasets",
     "peft": "hf",
     "pyarrow": "tables",
+    "python_calamine": "tables",
     "timm": "timm",
     "transformers": "hf",
 }

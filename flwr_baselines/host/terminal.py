@@ -3,7 +3,7 @@
 import logging
 import sys
 
-_LOGGERS = ("flwr_baselines", "strategies", "clients")
+LOGGERS = ("flwr_baselines", "strategies", "clients")
 
 
 class _Notes(logging.Handler):
@@ -16,7 +16,7 @@ class _Notes(logging.Handler):
 
 
 def show_own_log() -> None:
-    for name in _LOGGERS:
+    for name in LOGGERS:
         logger = logging.getLogger(name)
         logger.setLevel(logging.INFO)
         logger.handlers = [_Notes()]

@@ -1,6 +1,7 @@
 """Transformers of the Hugging Face hub, or of a folder, with LoRA (Hu et al. 2021) by peft."""
 
 import warnings
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,9 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from clients.batch import Inputs
-from flwr_baselines.errors import KeyProblem
+from clients.faults import is_machine_fault
+from clients.features import evaluating
+from flwr_baselines.errors import KeyProblem, suggest
 from flwr_baselines.host import extras
 from flwr_baselines.models.classifier import Classifier
+from flwr_baselines.models.pretrained import TensorAccount
+
+_PLAIN_TOKEN = 4
+_ALL_LINEAR = "all-linear"
 
 
 class _MeanState(nn.Module):
@@ -45,27 +52,60 @@ def hub_model(
     per_token: bool,
     pretrained: bool,
     lora: dict[str, Any] | None,
-) -> nn.Module:
+) -> Any:
     """A new linear head on the mean state; or, `per_token`, the model's own language head."""
     with _quiet(transformers := extras.require("transformers", "model.name")):
-        network = _load(transformers, name, per_token, pretrained)
+        network, account = _load(transformers, name, per_token, pretrained)
     if (rows := network.get_input_embeddings().num_embeddings) < vocabulary:
         problem = f"has {vocabulary:,} tokens, but {name} only {rows:,}; remove this key"
         raise KeyProblem("data.tokenizer", problem)
     if lora is not None:
         _add_adapters(network, lora)
-    if per_token:
-        return _LanguageModel(network)
-    return Classifier(_MeanState(network), network.config.hidden_size, outputs)
+    model: Any = _LanguageModel(network)
+    if not per_token:
+        # No one field of a config gives the width of every kind of model.
+        width = _run_on_ones(body := _MeanState(network), length=2).shape[-1]
+        model = Classifier(body, width, outputs)
+        if account is not None:
+            account.new.update(dict.fromkeys(("head.weight", "head.bias"), "the task's own head"))
+    model.tensor_account = account
+    return model
 
 
-def _load(transformers: Any, name: str, per_token: bool, pretrained: bool) -> Any:
+def longest_input(model: nn.Module, wanted: int) -> int:
+    """How many tokens the model really takes, up to `wanted`. It must be on the CPU."""
+
+    def fails(length: int) -> bool:
+        try:
+            _run_on_ones(model, length)
+        except (IndexError, RuntimeError, ValueError) as error:
+            if is_machine_fault(error):
+                raise
+            return True
+        return False
+
+    return bisect_left(range(1, wanted), True, key=fails) if fails(wanted) else wanted
+
+
+@torch.no_grad()
+def _run_on_ones(model: nn.Module, length: int) -> Tensor:
+    """With a token that is padding to no usual tokenizer. It leaves no trace."""
+    ones = torch.ones(1, length, dtype=torch.int64)
+    with evaluating(model), torch.random.fork_rng([]):
+        outputs: Tensor = model({"input_ids": _PLAIN_TOKEN * ones, "attention_mask": ones})
+    return outputs
+
+
+def _load(
+    transformers: Any, name: str, per_token: bool, pretrained: bool
+) -> tuple[Any, TensorAccount | None]:
     kind = transformers.AutoModelForCausalLM if per_token else transformers.AutoModel
-    options = {"dtype": torch.float32, "trust_remote_code": False}
+    options, facts = {"dtype": torch.float32, "trust_remote_code": False}, None
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         if pretrained:
-            network = kind.from_pretrained(name, config=config, **options)
+            options["output_loading_info"] = True
+            network, facts = kind.from_pretrained(name, config=config, **options)
         else:
             network = kind.from_config(config, **options)
     except Exception as error:  # The hub's client fails in many ways.
@@ -77,7 +117,31 @@ def _load(transformers: Any, name: str, per_token: bool, pretrained: bool) -> An
         raise KeyProblem(
             "model.name", f"{name} sees the tokens that it should predict; take a causal one"
         )
-    return network.get_encoder() if config.is_encoder_decoder and not per_token else network
+    used = network.get_encoder() if config.is_encoder_decoder and not per_token else network
+    return used, facts and _account_for(name, network, used, facts)
+
+
+def _account_for(source: str, network: Any, used: Any, facts: dict[str, Any]) -> TensorAccount:
+    """The library starts whatever it has not found at random, and only logs that."""
+    needed = {id(tensor) for tensor in used.state_dict(keep_vars=True).values()}
+    entries, missing = network.state_dict(keep_vars=True), set(facts["missing_keys"])
+    own = [name for name, tensor in entries.items() if id(tensor) in needed]
+    unused = dict.fromkeys(sorted(facts["unexpected_keys"]), "this model has no such layer")
+    unused |= dict.fromkeys(sorted(entries.keys() - own - missing), "only the encoder is used")
+    spare = [name for name in own if name in missing and "pooler" in name.split(".")]
+    lacking = [name for name in own if name in missing and name not in spare]
+    new = dict.fromkeys(spare, "the pooler is not used") | dict.fromkeys(
+        lacking, "it was not found"
+    )
+    fault = None
+    if lacking:
+        fault = (
+            f"{len(lacking):,} of the {len(own):,} tensors of {source} would start at random: it "
+        )
+        fault += f"lacks {lacking[0]}"
+        if renamed := next((name for name in unused if name.endswith(lacking[0])), None):
+            fault += f", and has {renamed}; save the model itself, without torch.compile or peft"
+    return TensorAccount(source, len(own) - len(new), new, unused, fault)
 
 
 @torch.no_grad()
@@ -87,14 +151,27 @@ def _sees_ahead(network: Any) -> bool:
     return not torch.allclose(first[0], first[1], rtol=1e-4, atol=1e-5)
 
 
-def _add_adapters(network: nn.Module, lora: dict[str, Any]) -> None:
-    """All else is frozen. peft knows the usual layers of most kinds of model."""
-    peft = extras.require("peft", "model.lora")
+def _add_adapters(network: Any, lora: dict[str, Any]) -> None:
+    """All else is frozen. The default is peft's layers for this model, or else all linear ones."""
+    peft, layers = extras.require("peft", "model.lora"), lora.get("layers")
+    usual = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+    if layers == [_ALL_LINEAR] or (layers is None and network.config.model_type not in usual):
+        layers = _ALL_LINEAR
+    elif layers is not None:
+        paths = [f".{path}" for path, _ in network.named_modules()]
+        for layer in (own for own in layers if not any(path.endswith(f".{own}") for path in paths)):
+            weighted = (
+                path.split(".")[-2]
+                for path, p in network.named_parameters()
+                if "." in path and p.ndim > 1
+            )
+            hint = suggest(layer, [*weighted, _ALL_LINEAR])
+            raise KeyProblem("model.lora.layers", f"the model has no layer {layer}; {hint}")
     config = peft.LoraConfig(
         r=lora["rank"],
         lora_alpha=lora.get("alpha", 2 * lora["rank"]),
         lora_dropout=lora.get("dropout", 0.0),
-        target_modules=lora.get("layers"),
+        target_modules=layers,
     )
     try:
         with warnings.catch_warnings(action="ignore"):  # Of GPT-2's layers, which it then handles.

@@ -15,6 +15,7 @@ from flwr_baselines.config.loader import flatten
 from flwr_baselines.config.schema import Config, rule_of
 from flwr_baselines.errors import InputError
 from flwr_baselines.host.terminal import readable
+from flwr_baselines.reports.doubts import fall_from_best
 from flwr_baselines.storage.files import read_lines
 from flwr_baselines.storage.folder import SCORES, RunFolder, read_versioned
 
@@ -42,6 +43,16 @@ class Run:
     @cached_property
     def clients(self) -> list[dict[str, Any]]:
         return read_lines(self.folder.clients_file)
+
+    @property
+    def warnings(self) -> list[str]:
+        """Those that it has stored on finishing."""
+        return list(self.folder.summary().get("warnings", [])) if self.finished else []
+
+    @property
+    def has_fallen(self) -> bool:
+        """Whether it has ended far below its best validation score."""
+        return self.finished and fall_from_best(self.metrics, self.facts["selection"]) is not None
 
     def score(self, name: str, at: str) -> float | None:
         """At the last evaluation, at the best by validation, or as the mean of the last five."""

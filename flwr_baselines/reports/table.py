@@ -9,6 +9,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from flwr_baselines.errors import InputError, suggest
+from flwr_baselines.host.terminal import printable
 from flwr_baselines.reports.collect import Group, Run, is_score
 from flwr_baselines.reports.costs import costs
 from flwr_baselines.reports.naming import Names, apart_from_the_method
@@ -72,7 +73,8 @@ def build_table(groups: list[Group], options: ReportOptions) -> Table:
     found = set().union(*map(_scores_of, groups))
     scores = sorted(found, key=lambda name: ((*leading, name).index(name), name))
     lead = next(iter(_common(groups, leading) + [n for n in leading if n in scores]), leading[0])
-    lead, warnings = options.score or lead, _warnings(groups) + _lacking(groups, scores, options)
+    lead = options.score or lead
+    warnings = _warnings(groups) + _lacking(groups, scores, options) + _warnings_of_runs(groups)
     records = [_record(group, scores, main, options.columns) for group in groups]
     for members in by_point(groups):
         rows = [(groups[i], records[i]) for i in members]
@@ -172,6 +174,8 @@ def _status(group: Group) -> str:
     notes = ["still tuning"] * group.still_tuning
     if diverged := sum(run.diverged for run in group.runs):
         notes.append(f"{diverged} of {group.planned} diverged")
+    if fallen := sum(run.has_fallen for run in group.runs):
+        notes.append(f"{fallen} of {group.planned} ended far below their best")
     if due := group.planned - finished - diverged:
         reached = max((len(run.metrics) for run in group.counted if not run.finished), default=0)
         how_far = f", up to round {reached}" if reached else ""
@@ -236,3 +240,16 @@ def _warnings(groups: list[Group]) -> list[str]:
                         found.append(f"{first} and {group.variant} differ in {key[0]}.")
                         break
     return list(dict.fromkeys(found))
+
+
+def _warnings_of_runs(groups: list[Group]) -> list[str]:
+    """Each once, with the rows that have it unless all do."""
+    rows: dict[str, dict[str, None]] = defaultdict(dict)
+    for group in groups:
+        for warning in (warning for run in group.counted for warning in run.warnings):
+            rows[warning][group.variant] = None
+    everyone = {group.variant for group in groups}
+    return [
+        printable(warning if own.keys() == everyone else f"{', '.join(own)}: {warning}")
+        for warning, own in rows.items()
+    ]

@@ -29,6 +29,7 @@ class RunFolder:
         self.config_file = path / "config.yaml"
         self.partition_file = path / "partition.json"
         self.provenance_file = path / "provenance.json"
+        self.data_summary_file = path / "data-summary.json"
         self.sites_file = path / "sites.json"
         self.metrics_file = path / "metrics.jsonl"
         self.clients_file = path / "clients.jsonl"

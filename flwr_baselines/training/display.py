@@ -9,6 +9,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from flwr_baselines.host import notebook
 from flwr_baselines.host.terminal import clock, readable
+from flwr_baselines.reports.data_text import short_form
 
 _PLAIN_LINE_SECONDS = 10
 _REFRESHES = 4
@@ -31,12 +32,17 @@ class Display:
             self._bar.stop()
             self._bar = None
 
-    def announce(self, title: str, folder: Path, done: int, rounds: int) -> None:
+    def announce(
+        self, title: str, data: dict[str, Any], folder: Path, done: int, rounds: int
+    ) -> None:
         self._rounds = rounds
         self._first: tuple[int, float] | None = None
         self._printed = time.monotonic()
         start = f"Resuming {folder} after round {done}" if done else f"Writing to {folder}"
-        self._console.print(readable(title), readable(start), sep="\n")
+        self._console.print(readable(title))
+        if data["rows"]["read"]:  # A server whose sites bring their data may have none.
+            self._console.print(short_form(data))
+        self._console.print(readable(start))
         if self._in_notebook:
             self._inline = notebook.Bar(done, rounds)
         elif self._console.is_terminal and not self._console.is_dumb_terminal:

@@ -1,4 +1,4 @@
-"""The commands that look without training: `partition` and `evaluate`."""
+"""The commands that look without training: `inspect`, `partition` and `evaluate`."""
 
 import logging
 from contextlib import closing
@@ -10,10 +10,15 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 
 from clients.protocol import Tensors
+from flwr_baselines.assembly.building.data import DataSource, load_dataset, remembering_datasets
+from flwr_baselines.assembly.building.method import complete, find_method
+from flwr_baselines.assembly.building.task import build_task
+from flwr_baselines.assembly.data_summary import first_examples, summarise, summarise_data
 from flwr_baselines.assembly.experiment import assemble
 from flwr_baselines.config.loader import building
-from flwr_baselines.config.schema import Config
+from flwr_baselines.config.schema import Config, RuntimeConfig
 from flwr_baselines.errors import InputError
+from flwr_baselines.host.logged_warnings import keeping_warnings
 from flwr_baselines.reports.figures.run import draw_partition
 from flwr_baselines.runtimes import hardware
 from flwr_baselines.runtimes.backends import Backend, Simulated
@@ -28,6 +33,21 @@ from partitions import Partition
 from strategies import ComposedStrategy, TensorStrategy
 
 _log = logging.getLogger(__name__)
+
+
+def inspect_data(config: Config) -> dict[str, Any]:
+    """The data summary. If the data can be read but a run would be refused, `refused` says why."""
+    with building(config), remembering_datasets(), keeping_warnings() as warnings:
+        config = complete(config, find_method(config.strategy.name))
+        dataset = load_dataset(DataSource.of(config))
+        task = build_task(config.task, dataset)
+        # The options for speed say nothing of the data, and would take long to try.
+        plain = config.model_copy(update={"runtime": RuntimeConfig()})
+        try:
+            summary = summarise(assemble(plain, torch.device("cpu")), warnings) | {"refused": None}
+        except InputError as error:
+            summary = summarise_data(config, dataset, task) | {"refused": str(error)}
+        return summary | {"first_examples": first_examples(dataset, task)}
 
 
 def write_partition(config: Config, folder: RunFolder) -> Partition:

@@ -63,6 +63,8 @@ def require_continuable(
     for key, (old, new) in list(changed.items()):
         if objects.without_digests(old) == objects.without_digests(new):
             del changed[key]
+            if repr(old) == objects.as_named_earlier(new):
+                continue
             if not (any_code or objects.HOLDS_DATA.fullmatch(key)):  # Data has its own hash.
                 raise InputError(
                     f"{key}: the code or the content of {objects.without_digests(new)} is not "

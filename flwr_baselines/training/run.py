@@ -1,5 +1,7 @@
 """A run in this process: open or create its folder, train the rounds that remain, sum up."""
 
+import json
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -9,10 +11,14 @@ from typing import Any
 from clients.faults import NoKernel, is_out_of_memory
 from flwr_baselines.assembly.building.numerics import Determinism
 from flwr_baselines.assembly.building.task import name_of as name_of_task
+from flwr_baselines.assembly.data_summary import summarise
 from flwr_baselines.assembly.experiment import Experiment
 from flwr_baselines.config.loader import building, name_of, to_yaml
+from flwr_baselines.config.schema import Config
 from flwr_baselines.errors import Diverged, InputError, RunError
+from flwr_baselines.host.logged_warnings import keeping_warnings
 from flwr_baselines.host.signals import interruptible
+from flwr_baselines.reports.doubts import fall_from_best, nobody_answered
 from flwr_baselines.reports.figures.run import draw_curves, draw_partition
 from flwr_baselines.runtimes import hardware
 from flwr_baselines.runtimes.backends import Backend, Simulated
@@ -26,6 +32,8 @@ from flwr_baselines.training.loop import RoundLoop, last_logged
 from flwr_baselines.training.reopening import provenance_of, reopen, with_best_restored
 from flwr_baselines.training.request import Request
 from flwr_baselines.training.trackers import Trackers
+
+_log = logging.getLogger(__name__)
 
 _FACTS = ("task", "partition_sha256", "data_sha256", "selection", "tuning", "versions", "hardware")
 
@@ -41,9 +49,11 @@ def train_run(request: Request, backend: Backend | None = None) -> dict[str, Any
         backend = backend or Simulated(config)
         if folder is not None and request.continues:
             stack.enter_context(folder.locked())
-            experiment = reopen(folder, config, device, backend, request.allow_changed_code)
+            with keeping_warnings() as warnings:
+                experiment = reopen(folder, config, device, backend, request.allow_changed_code)
         else:
-            experiment = backend.assemble(config, device, None)
+            with keeping_warnings() as warnings:
+                experiment = backend.assemble(config, device, None)
             folder = folder or RunFolder.fresh(name_of(config))
             stack.enter_context(folder.locked())
             folder.require_unused()
@@ -68,10 +78,11 @@ def train_run(request: Request, backend: Backend | None = None) -> dict[str, Any
             stack.enter_context(_faults_explained(folder))
             saved = saved and with_best_restored(saved, folder, device)
             _prepare_folder(folder, experiment, saved)
+            data_summary = _stored_data_summary(folder, experiment, warnings)
             if saved:  # A site is let in only with its state.
                 experiment.strategy.adopt_state_versions(saved.state_versions)
             title = f"{_title(experiment)} {backend.where}"
-            display.announce(title, folder.path, done, config.rounds)
+            display.announce(title, data_summary, folder.path, done, config.rounds)
             trackers = stack.enter_context(closing(Trackers(config.tracking, folder)))
             listeners = [display.round, trackers.log, *filter(None, [request.on_round])]
             with backend.connect(experiment, folder) as runtime:
@@ -84,7 +95,7 @@ def train_run(request: Request, backend: Backend | None = None) -> dict[str, Any
                 )
                 loop.start_from(saved)
                 loop.fit(config.rounds, timeout=None)
-                summary = _finish(loop, evaluator, folder, config.rounds, config.runtime.profile)
+                summary = _finish(loop, evaluator, folder, config, data_summary["warnings"])
         display.conclude(summary, folder.path, folder.curves_figure)
         return summary
 
@@ -111,6 +122,18 @@ def _prepare_folder(folder: RunFolder, experiment: Experiment, saved: Progress |
         folder.set_last_scores(saved.scores, experiment.score_plan.scores_an_attack)
 
 
+def _stored_data_summary(
+    folder: RunFolder, experiment: Experiment, warnings: list[str]
+) -> dict[str, Any]:
+    """As it was when the run began. A run from before there were any gets one now."""
+    try:
+        summary: dict[str, Any] = json.loads(folder.data_summary_file.read_bytes())
+    except (FileNotFoundError, ValueError):
+        summary = summarise(experiment, warnings)
+        write_whole(folder.data_summary_file, to_json(summary, 2), durable=True)
+    return summary
+
+
 def _note_as_unrepeatable(folder: RunFolder) -> None:
     facts = folder.provenance()
     facts["tuning"]["deterministic"] = False
@@ -118,7 +141,7 @@ def _note_as_unrepeatable(folder: RunFolder) -> None:
 
 
 def _finish(
-    loop: RoundLoop, evaluator: Evaluator, folder: RunFolder, rounds: int, profiled: bool
+    loop: RoundLoop, evaluator: Evaluator, folder: RunFolder, config: Config, warnings: list[str]
 ) -> dict[str, Any]:
     progress = loop.result()
     model, personalised = progress.scored or progress.weights, None
@@ -129,7 +152,7 @@ def _finish(
     summary = {
         "format": FORMAT,
         "rounds": progress.round,
-        "stopped_early": progress.round < rounds,
+        "stopped_early": progress.round < config.rounds,
         "test_accuracy": None,
         **progress.scores,
         "best": progress.best
@@ -140,13 +163,17 @@ def _finish(
         "left_out": sum(len(line.get("failed", ())) for line in metrics),
         "wall_seconds": progress.seconds,
     }
+    doubts = [nobody_answered(metrics), fall_from_best(metrics, facts["selection"])]
+    for doubt in filter(None, doubts):
+        _log.warning("%s", doubt)
+    summary["warnings"] = [*warnings, *filter(None, doubts)]
     if loop.server.schedule.devices and "clock" in metrics[-1]:
         summary["clock"] = metrics[-1]["clock"]
     if loop.server.is_private:
         summary |= {"epsilon": metrics[-1]["epsilon"], "privacy": loop.server.ledger.facts()}
     if evaluator.plan.has_personal_scores:
         summary["states_sha256"] = evaluator.states_sha256()
-    if profiled:
+    if config.runtime.profile:
         summary["profile"] = loop.time_per_round()
     if personalised is not None:
         summary["personalised"] = personalised

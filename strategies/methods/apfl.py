@@ -15,6 +15,7 @@ from strategies.parts import Weighting
 
 Alpha = Annotated[float, Field(ge=0, le=1, description="The own model's share under apfl.")]
 Adaptive = Annotated[bool, Field(description="Whether APFL's clients learn their α.")]
+Decay = Annotated[float, Field(ge=0, le=1e30, description="APFL's weight decay on an adaptive α.")]
 
 
 class Apfl(FedAvg):
@@ -24,11 +25,12 @@ class Apfl(FedAvg):
         *,
         alpha: Alpha = 0.5,
         adaptive: Adaptive = False,
+        alpha_decay: Decay = 0.0,
         weighting: str | Weighting = "equal",
         **options: Any,
     ) -> None:
         super().__init__(model, weighting=weighting, **options)
-        self.settings = Mixing(alpha, adaptive)
+        self.settings = Mixing(alpha, adaptive, alpha_decay)
 
     def client_settings(self, server_round: int) -> Mixing:
         return self.settings

@@ -14,19 +14,26 @@ from strategies.methods.fedavg import FedAvg
 from strategies.parts import Weighting
 
 HeadEpochs = Annotated[int, Field(ge=1, le=10**4, description="FedRep's passes on the head.")]
+Refit = Annotated[
+    bool,
+    Field(description="Whether FedRep's clients fit their heads again before they are scored."),
+]
 
 
 class FedRep(FedAvg):
+    briefs_for_scores = True
+
     def __init__(
         self,
         model: nn.Module,
         *,
         head_epochs: HeadEpochs = 10,
+        refit_heads: Refit = False,
         weighting: str | Weighting = "equal",
         **options: Any,
     ) -> None:
         super().__init__(model, weighting=weighting, **options)
-        self.settings = Alternation(head_epochs)
+        self.settings = Alternation(head_epochs, refit_heads)
 
     def client_settings(self, server_round: int) -> Alternation:
         return self.settings

@@ -122,7 +122,9 @@ class Flights(Clocked):
     def end_step(self, step: Buffer) -> Arrivals:
         arrived = sorted(step.arrived, key=lambda each: each.client_id)
         due = [self.assignment_of(flight) for flight in arrived]
-        self.strategy.take_arrivals({flight.client_id: flight.round for flight in arrived})
+        self.strategy.take_arrivals(
+            step.round, {flight.client_id: flight.round for flight in arrived}
+        )
         self.free[self.strategy.cohort] = self.free[step.offline] = True
         for unused in self._models.keys() - {each.round for each in self.flying if each.answers}:
             del self._models[unused], self._stored[unused]

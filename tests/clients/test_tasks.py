@@ -191,14 +191,18 @@ def test_a_dictionary_reaches_a_model_as_keywords_or_whole():
 @pytest.mark.parametrize(
     ("task", "overrides", "message"),
     [
-        ("regression", {"client.wsm": True}, "client.wsm: regression has no classes, but WSM"),
-        ("multilabel", {"strategy": "fedetf"}, "multilabel has no classes, but FedETF"),
-        ("next_token", {"strategy.filter": "accuracy"}, "but the accuracy filter counts"),
-        ("regression", {"partition.noisy_clients": 0.5}, "but label noise swaps classes"),
-        ("regression", {"evaluation.metrics": "auroc"}, "auroc needs each example's class"),
+        (
+            "regression",
+            {"client.wsm": True},
+            "client.wsm: WSM works class by class, and regression",
+        ),
+        ("multilabel", {"strategy": "fedetf"}, "FedETF's head works class by class"),
+        ("next_token", {"strategy.filter": "accuracy"}, "this filter works class by class"),
+        ("regression", {"partition.noisy_clients": 0.5}, "label noise works class by class"),
+        ("regression", {"evaluation.metrics": "auroc"}, "auroc works class by class"),
         ("regression", {"evaluation.select": "f1"}, "evaluation.select: f1 is not among"),
-        ("next_token", {"strategy": "moon", "model": "lstm"}, "not for each token"),
-        ("next_token", {"partition.kind": "dirichlet"}, "a text has none; choose iid"),
+        ("next_token", {"strategy": "moon", "model": "lstm"}, "has one for each token or pixel"),
+        ("next_token", {"partition.kind": "dirichlet"}, "has nothing to skew by; choose iid"),
         (
             "regression",
             {"model": "resnet18"},

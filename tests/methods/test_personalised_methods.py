@@ -27,13 +27,17 @@ def in_body(name):
     return not in_head(name)
 
 
-def test_fedrep():
-    run, w, own = Run({"name": "fedrep", "head_epochs": 3}), Net(), [Net()] * CLIENTS
+@pytest.mark.parametrize("refit", [False, True])
+def test_fedrep(refit):
+    keys = {"name": "fedrep", "head_epochs": 3, "refit_heads": refit}
+    run, w, own = Run(keys), Net(), [Net()] * CLIENTS
     for t, cohort in run.rounds:
         for k in cohort:
             model = run.trained(joined(w, own[k], in_head), t, k, epochs=3, names=in_head)
             own[k] = run.trained(model, t, k, names=in_body)
         w = mean([own[k] for k in cohort])
+    for k in range(CLIENTS) if refit else ():
+        own[k] = run.trained(joined(w, own[k], in_head), t, k, epochs=3, names=in_head)
     run.assert_global(w, names=in_body)
     run.assert_personal(lambda k, x: joined(w, own[k], in_head).eval()(x))
     run.assert_bytes_up(lambda k: nbytes(in_body))
@@ -65,8 +69,10 @@ def test_lg_fedavg():
 
 
 @pytest.mark.parametrize("adaptive", [False, True])
-def test_apfl(adaptive):
-    run, w, own, alpha = Run({"name": "apfl", "adaptive": adaptive}), Net(), {}, [0.5] * CLIENTS
+@pytest.mark.parametrize("decay", [0, 0.2])
+def test_apfl(adaptive, decay):
+    keys = {"name": "apfl", "adaptive": adaptive, "alpha_decay": decay}
+    run, w, own, alpha = Run(keys), Net(), {}, [0.5] * CLIENTS
 
     def mixed(k, w):
         return at(own[k], alpha[k] * flat(own[k]) + (1 - alpha[k]) * flat(w)) if k in own else w
@@ -79,7 +85,8 @@ def test_apfl(adaptive):
             for x, y in run.batches(t, k):
                 v, g = flat(own[k]), gradient(mixture := mixed(k, model), x, y)
                 own[k] = at(mixture, v - LR * alpha[k] * g)
-                alpha[k] = min(max(alpha[k] - adaptive * LR * float((v - flat(model)) @ g), 0), 1)
+                slope = float((v - flat(model)) @ g) + decay * alpha[k]
+                alpha[k] = min(max(alpha[k] - adaptive * LR * slope, 0), 1)
                 step = gradient(model, x, y)
                 model = at(model, flat(model) - LR * step)
             models.append(model)

@@ -78,6 +78,26 @@ def test_the_pacer_relaxes_when_the_utility_falls():
     assert seen == {30: 1, 35: 61, 40: 81}
 
 
+def test_the_codes_pacer_relaxes_when_the_utility_is_flat_and_tightens_when_it_leaps():
+    sampler, rng, seen = oort(as_in_code=True), np.random.default_rng(0), []
+    for number in range(1, 102):
+        for k in sampler.sample(number, 2, rng):
+            loss = [2, 2.1, 1, 7, 7, 0][(number - 1) // 20]
+            sampler.observe(Update(k, {}, 4, logs={"train_loss": loss}))
+        seen.append(sampler.percentile)
+    assert seen[::20] == [30, 30, 35, 35, 30, 35]
+
+
+def test_the_code_explores_by_size_times_the_speed_penalty():
+    sampler, sizes = Oort(as_in_code=True, percentile=50), np.arange(10, 0, -1) % 4 + 1
+    drawn = []
+    for seed in range(3000):
+        sampler.start(Federation(sizes, 0, Layout({}), round_seconds=SECONDS))
+        drawn += sampler.sample(1, 1, np.random.default_rng(seed))
+    weights = sizes * np.minimum(5.5 / SECONDS, 1) ** 2
+    assert np.bincount(drawn) / 3000 == pytest.approx(weights / weights.sum(), abs=0.025)
+
+
 def test_it_is_refused_under_privacy():
     with pytest.raises(InputError, match="draws by the clients' losses"):
         tiny.run("out", updates.PRIVATE | {"privacy.level": "example", "strategy.sampler": "oort"})

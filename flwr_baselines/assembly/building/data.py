@@ -17,6 +17,7 @@ from flwr_baselines.config.fields import Named
 from flwr_baselines.config.schema import Config, DataConfig
 from flwr_baselines.datasets.arrays.from_torch import from_torch
 from flwr_baselines.datasets.arrays.named import from_arrays
+from flwr_baselines.datasets.checks.examples import checked
 from flwr_baselines.datasets.common import rules
 from flwr_baselines.datasets.common.dataset import Dataset, Format
 from flwr_baselines.datasets.common.encoding import IMAGE_SIDES, Encoding
@@ -107,6 +108,7 @@ def read_dataset(
     memory = _memories[-1] if _memories else {}
     if (key := repr((reader, data.further, offered, rules.in_force()))) not in memory:
         found = _read(plugins.resolve(reader, "data.name"), data, offered)
+        found = checked(found, form.targets is not None, config.one_site)
         for note in found.notes if warns else ():
             _log.warning("%s", note)
         memory[key] = conform(found, form)

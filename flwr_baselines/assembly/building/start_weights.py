@@ -14,24 +14,33 @@ from clients.weights import aliases, tensors_of, write_tensors
 from flwr_baselines.config.schema import ModelConfig
 from flwr_baselines.errors import KeyProblem
 from flwr_baselines.models import libraries
+from flwr_baselines.models.pretrained import TensorAccount
 
 _log = logging.getLogger(__name__)
 
 
-def load_start(model: nn.Module, config: ModelConfig, optional: Collection[str] = ()) -> None:
-    """The weights that the config starts from, if it names any."""
+def load_start(
+    model: nn.Module, config: ModelConfig, optional: Collection[str] = ()
+) -> TensorAccount | None:
+    """The weights that the config starts from, if it names any. Returns what became of them."""
     if config.weights is not None:
         try:
             saved = load(Path(config.weights).read_bytes())
         except (OSError, SafetensorError) as error:
             problem = f"{config.weights} is not a safetensors file: {error}"
             raise KeyProblem("model.weights", problem) from None
-        _load(model, saved, config.weights, optional)
-    elif isinstance(model, libraries.LibraryModel) and config.pretrained:
-        _load(model, libraries.pretrained_weights(config.name), config.name, optional)
+        return _load(model, saved, config.weights, optional)
+    if isinstance(model, libraries.LibraryModel) and config.pretrained:
+        return _load(model, libraries.pretrained_weights(config.name), config.name, optional)
+    account: TensorAccount | None = getattr(
+        model, "tensor_account", None
+    )  # The hub's load their own.
+    return account
 
 
-def _load(model: nn.Module, saved: Tensors, source: str, optional: Collection[str]) -> None:
+def _load(
+    model: nn.Module, saved: Tensors, source: str, optional: Collection[str]
+) -> TensorAccount:
     own, heads = tensors_of(model, live=True), getattr(model, "library_heads", ("head",))
     if isinstance(model, libraries.LibraryModel) and not any(n.startswith("body.") for n in saved):
         saved = {model.own_name(name): tensor for name, tensor in saved.items()}
@@ -43,12 +52,17 @@ def _load(model: nn.Module, saved: Tensors, source: str, optional: Collection[st
         prefixes = tuple(f"{head}." for head in heads)
         return {name: t.shape for name, t in tensors.items() if name.startswith(prefixes)}
 
+    new: dict[str, str] = {}
+    unused: dict[str, str] = {}
     if head_of(saved) != head_of(own):
+        new = dict.fromkeys(head_of(own), "the task's own head")
+        unused = dict.fromkeys(head_of(saved), "that head does not fit this task")
         _log.info("The head in %s does not fit this task, so a new one takes its place.", source)
         saved = {n: t for n, t in saved.items() if n not in head_of(saved)}
         saved |= {name: own[name] for name in head_of(own)}
     # Files from before PyTorch counted batches lack the counters.
     spare = [name for name in own if name in optional or name.endswith("num_batches_tracked")]
+    new |= {name: "a buffer that the file need not have" for name in spare if name not in saved}
     saved = {name: own[name] for name in spare} | saved
     faults = [
         *(f"it lacks {name}" for name in own if name not in saved),
@@ -63,3 +77,4 @@ def _load(model: nn.Module, saved: Tensors, source: str, optional: Collection[st
         more = f", and {len(faults) - 1} more" if len(faults) > 1 else ""
         raise KeyProblem("model.weights", f"{source} does not fit the model: {faults[0]}{more}")
     write_tensors(model, saved)
+    return TensorAccount(source, len(own) - len(new), new, unused)

@@ -11,6 +11,7 @@ from clients import Examples
 from clients.batch import for_each
 from clients.engine.plain import Engine
 from clients.features import evaluating, features_and_logits, head_of
+from clients.transforms.uplink import Uplink
 from clients.vector import changing
 from flwr_baselines.assembly.building.client_data import ClientData
 from flwr_baselines.assembly.building.clients import client_class
@@ -18,12 +19,13 @@ from flwr_baselines.assembly.building.examples import sample_batch
 from flwr_baselines.assembly.building.flower_client import FlowerClientAdapter
 from flwr_baselines.assembly.building.network import Network
 from flwr_baselines.config import plugins
-from flwr_baselines.config.schema import EvaluationConfig, PartitionConfig
+from flwr_baselines.config.schema import Config, EvaluationConfig, PartitionConfig
 from flwr_baselines.datasets.common.dataset import Dataset
 from flwr_baselines.errors import KeyProblem
 from flwr_baselines.host.resources import usable_memory
 from partitions import Partition
 from strategies import ComposedStrategy, Method, TensorStrategy
+from strategies.timing.schedule import Schedule
 
 _log = logging.getLogger(__name__)
 
@@ -81,6 +83,23 @@ def require_room_for_filter(examples: Examples, outputs: int, cohort: int) -> No
 def require_test_set_for_trigger(data: ClientData) -> None:
     if data.triggered is not None and not data.triggered and len(data.pool):
         raise KeyProblem("attack.name", "its success is scored on a test set, and there is none")
+
+
+def require_someone_in_time(schedule: Schedule, partition: Partition) -> None:
+    seconds = schedule.round_seconds(np.array([len(share.train) for share in partition.clients]))
+    if schedule.devices and seconds is not None and seconds.min() > schedule.devices.deadline:
+        raise KeyProblem(
+            "system.deadline",
+            f"no client could ever answer in time; the quickest takes {seconds.min():.3g} s",
+        )
+
+
+def warn_of_idle_attack(uplink: Uplink | None, config: Config) -> None:
+    if uplink is not None and uplink.attack is not None:
+        cohort = config.clients_per_round
+        attackers = round(len(uplink.attackers) * cohort / config.partition.clients)
+        if doubt := uplink.attack.doubt(max(attackers, 1), cohort):
+            _log.warning("%s", doubt)
 
 
 def require_methods_client(

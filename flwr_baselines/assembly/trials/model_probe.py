@@ -24,8 +24,9 @@ from clients.weights import aliases, tensors_of
 from flwr_baselines import registry
 from flwr_baselines.assembly.building.examples import sample_batch
 from flwr_baselines.assembly.building.model import ModelFacts, ModelSpec, has_lazy_tensors
-from flwr_baselines.datasets.common.dataset import Dataset
+from flwr_baselines.datasets.common.dataset import Dataset, tokens_in
 from flwr_baselines.errors import InputError, KeyProblem
+from flwr_baselines.models.hub import longest_input
 
 _log = logging.getLogger(__name__)
 
@@ -54,6 +55,8 @@ class ModelProbe:
         is_known = self.spec.config.name in registry.MODELS.keys() - registry.PIXEL_MODELS
         if is_known and self.dataset.has_images and self.spec.output_axes == 2:
             return ModelFacts(channels_last)
+        if self.spec.config.name.startswith(registry.HUB):
+            self._require_window()
         may_change = channels_last and self.dataset.has_images
         try:
             found = self._as_written()
@@ -69,6 +72,15 @@ class ModelProbe:
         for warning in found.warnings:
             _log.warning("%s", warning)
         return found.traits
+
+    def _require_window(self) -> None:
+        """Tokenizers and configs state limits that the model does not always keep."""
+        stored = tokens_in(self.dataset.arrays["x_train"])
+        length = 0 if stored is None or not len(stored) else stored.shape[1]
+        if length and 0 < (most := longest_input(self.spec.begin(), length)) < length:
+            name = self.spec.config.name
+            problem = f"{name} takes at most {most:,} tokens, not {length:,}; set this key to that"
+            raise KeyProblem("data.window", problem)
 
     def _as_written(self) -> _Findings:
         """With float32 inputs; or else with inputs of a dtype that its parameters have."""

@@ -14,6 +14,7 @@ from clients.protocol import generator, seed_globals
 from flwr_baselines.config.objects import one_per_client
 from flwr_baselines.datasets.arrays.named import from_arrays
 from flwr_baselines.datasets.common.dataset import Dataset, Format
+from flwr_baselines.datasets.common.unlabelled import Unlabelled
 from flwr_baselines.datasets.images.masks import mask_values
 from flwr_baselines.host.resources import free_memory
 
@@ -26,7 +27,12 @@ Example = tuple[NDArray[Any], NDArray[Any]]
 
 
 def from_torch(
-    train: Any, val: Any = None, test: Any = None, *, form: Format | None = None
+    train: Any,
+    val: Any = None,
+    test: Any = None,
+    *,
+    form: Format | None = None,
+    unlabelled: Unlabelled = None,
 ) -> Dataset:
     """Bytes and PIL images are pixels. Any other input reaches the model as it is."""
     arrays: dict[str, Any] = {}
@@ -44,7 +50,8 @@ def from_torch(
     first = train[0] if one_per_client(train) else train
     names = getattr(getattr(first, "dataset", first), "classes", None)  # A Subset wraps them.
     known = [str(name) for name in names] if isinstance(names, list | tuple) else []
-    return from_arrays(arrays, known, as_given=arrays["x_train"].dtype != np.uint8, form=form)
+    as_given = arrays["x_train"].dtype != np.uint8
+    return from_arrays(arrays, known, as_given=as_given, form=form, unlabelled=unlabelled)
 
 
 def _read(dataset: Any, split: str) -> list[Example]:

@@ -1,13 +1,16 @@
 """LEAF's JSON files (Caldas et al. 2018, arXiv 1812.01097), in which each user is an owner."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from flwr_baselines.datasets.common import rules
+from flwr_baselines.datasets.common.account import Account, FileEntry, LeftOut
 from flwr_baselines.datasets.common.cache import cached
 from flwr_baselines.datasets.common.columns import Column
 from flwr_baselines.datasets.common.dataset import TEST, TRAIN, USES, Dataset, Format
@@ -25,7 +28,11 @@ from flwr_baselines.datasets.text.tokens import CHARACTERS, Texts
 from flwr_baselines.errors import InputError, KeyProblem
 from flwr_baselines.host.resources import free_memory
 
+User = tuple[str, list[Any], list[Any]]
+"""A name, and that user's x and y."""
+
 _SIDE = 28
+_TWEET = 4
 # Python's lists of floats take about this many times the room of their JSON.
 _ROOM_NEEDED = 10
 
@@ -44,10 +51,12 @@ def leaf(
 
     def decode(entry: Path | None) -> Dataset:
         with blamed_on_source(root):
-            records = _records(files, one_site, tokenizer, window)
+            records = _records(
+                files, one_site, partial(Texts, tokenizer=tokenizer, window=window), wanted
+            )
             return to_dataset(with_test(records, test), wanted)
 
-    identity = [root, wanted, one_site, test, tokenizer, window]
+    identity = [root, wanted, one_site, test, tokenizer, window, rules.in_force()]
     return cached("leaf", identity, [path for path, _ in files], decode)
 
 
@@ -64,7 +73,7 @@ def _files(root: Path) -> list[tuple[Path, int]]:
     return [(root, TRAIN)]
 
 
-def _users(path: Path) -> Iterator[tuple[str, list[Any], list[Any]]]:
+def _users(path: Path) -> Iterator[User]:
     if _ROOM_NEEDED * (size := path.stat().st_size) > free_memory():
         raise InputError(f"{path} has {size / 1e9:,.1f} GB, over a tenth of the free memory")
     try:
@@ -80,45 +89,124 @@ def _users(path: Path) -> Iterator[tuple[str, list[Any], list[Any]]]:
             yield name, x, y
 
 
+class _NoPixels(ValueError):
+    """784 numbers that are not on the scale of pixels, as in FedProx's standardised MNIST."""
+
+
 def _records(
-    files: list[tuple[Path, int]], one_site: bool, tokenizer: str, window: int | None
+    files: list[tuple[Path, int]], one_site: bool, texts: Callable[[Any], Texts], form: Format
 ) -> Records:
-    pieces, targets, users, uses = list[Any](), list[Any](), list[str](), list[int]()
-    for path, use in files:
-        for name, x, y in _users(path):
-            if isinstance(x[0], str) and isinstance(y[0], str) and len(y[0]) == 1:
-                own, y = np.array(_continued(x, y), object), []
-            elif isinstance(x[0], str) or not _is_numbers(x[0]):  # Sent140's text comes last.
-                own = np.array([row if isinstance(row, str) else row[-1] for row in x], object)
-            elif (own := np.array(x, np.float64)).shape[1:] == (_SIDE**2,):
-                (own,) = to_pixels({f"{path}: x": own.reshape(-1, _SIDE, _SIDE)})
-            elif np.isinf(own).any():
-                raise InputError(f"{path}: the user {name} has an x that is infinite")
-            pieces.append(own)
-            targets += y
-            users += [name] * len(own)
-            uses += [use] * len(own)
+    try:
+        pieces, targets, users, uses, account = _read(files, as_pixels=True)
+    except _NoPixels:
+        pieces, targets, users, uses, account = _read(files, as_pixels=False)
     if not pieces:
         raise ValueError("it has no examples")
+    if len(shapes := {piece.shape[1:] for piece in pieces}) > 1:
+        raise ValueError(
+            f"its users' x differ in their shape: {', '.join(map(str, sorted(shapes)))}"
+        )
     every, marks = np.concatenate(pieces), np.array(uses, np.int8)
     inputs: Any = Ready(every, True)
     if every.dtype == object:
-        inputs = Texts(every, tokenizer, window)
+        inputs = texts(every)
     elif every.ndim == 2:
         inputs = {f"{index:06d}": Column.of(column) for index, column in enumerate(every.T)}
     training = in_class_order(user for user, use in zip(users, uses, strict=True) if use == TRAIN)
     number = {name: index for index, name in enumerate(training)}
     owners = np.array([number.get(user, NOBODY) for user in users], np.int32)
     marks[owners == NOBODY] = TEST
+    found = {"y": _labels(targets, form)} if targets else {}
+    return Records(inputs, found, marks, None if one_site else owners, account=account)
+
+
+def _labels(targets: list[Any], form: Format) -> Column:
+    """In all of LEAF's sets, a whole number is a class."""
     labels = np.array(targets)
     with suppress(ValueError):  # Numbers may be saved as text.
         labels = labels.astype(np.float64) if labels.dtype.kind == "U" else labels
-    found = {"y": Column.of(labels)} if targets else {}
-    return Records(inputs, found, marks, None if one_site else owners)
+    column = Column.of(labels)
+    is_whole = column.is_numeric and not (column.values % 1).any()
+    if is_whole and form.targets is None and not rules.are_before_third():
+        return column.as_names()
+    return column
+
+
+def _read(
+    files: list[tuple[Path, int]], as_pixels: bool
+) -> tuple[list[Any], list[Any], list[str], list[int], Account]:
+    """Each user's inputs; and for each example its target, its user and its use."""
+    pieces, targets, users, uses = list[Any](), list[Any](), list[str](), list[int]()
+    account, names = Account(), {use: name for name, use in USES.items()}
+    for path, use in files:
+        found, rows = list(_users(path)), 0
+        _require_known_set(path, found)
+        is_shakespeare = _are_sliding_windows(found)
+        for name, x, y in found:
+            rows += len(x)
+            if isinstance(x[0], str) and (is_shakespeare or _was_next_character(y)):
+                own, y = np.array(_continued(x, y), object), []
+                account.left_out += [LeftOut(len(x) - len(own), "joined to the window before")]
+            elif isinstance(x[0], str) or not _is_numbers(x[0]):
+                own = np.array([*map(_text_in, x)], object)
+            elif (own := np.array(x, np.float64)).shape[1:] == (_SIDE**2,) and as_pixels:
+                try:
+                    (own,) = to_pixels({f"{path}: x": own.reshape(-1, _SIDE, _SIDE)})
+                except ValueError as error:
+                    raise _NoPixels from error
+            elif np.isinf(own).any() or own.ndim != 2:
+                raise InputError(
+                    f"{path}: the user {name} has an x that is no row of finite numbers"
+                )
+            pieces.append(own)
+            targets += y
+            users += [name] * len(own)
+            uses += [use] * len(own)
+        account.files.append(FileEntry(str(path), names[use], rows))
+    return pieces, targets, users, uses, account
+
+
+def _require_known_set(path: Path, users: list[User]) -> None:
+    for _, x, y in users:
+        if isinstance(y[0], dict | list):
+            raise InputError(
+                f"{path} has lists of tokens as its targets, as LEAF's Reddit does, which is not "
+                "read; give each user's comments as a table with data.text and data.owner"
+            )
+        if (
+            isinstance(x[0], str)
+            and x[0].endswith((".jpg", ".png"))
+            and not rules.are_before_third()
+        ):
+            raise InputError(
+                f"{path} names image files, as LEAF's CelebA does, which is not read; list the "
+                "images in a table with data.target and data.owner"
+            )
+
+
+def _are_sliding_windows(users: list[User]) -> bool:
+    """Shakespeare's texts all have one length, and each y is the character after its text."""
+    if not all(isinstance(each[0], str) for _, x, y in users for each in (x, y)):
+        return False
+    lengths = {len(text) for _, x, _ in users for text in x}
+    following = {label for _, _, y in users for label in y}
+    are_characters = all(len(str(label)) == 1 for label in following)
+    return len(lengths) == 1 and are_characters and not all(map(str.isdigit, following))
+
+
+def _was_next_character(y: list[Any]) -> bool:
+    return rules.are_before_third() and isinstance(y[0], str) and len(y[0]) == 1
+
+
+def _text_in(row: Any) -> Any:
+    """A row of Sent140 is: id, date, query, user, tweet, and maybe the split."""
+    if isinstance(row, str):
+        return row
+    return row[_TWEET] if len(row) == _TWEET + 2 and not rules.are_before_third() else row[-1]
 
 
 def _is_numbers(row: list[Any]) -> bool:
-    with suppress(ValueError):
+    with suppress(ValueError, TypeError):
         return np.array(row, np.float64).size > 0
     return False
 

@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 
 from flwr_baselines.datasets.arrays.array_records import as_records
 from flwr_baselines.datasets.common import rules
+from flwr_baselines.datasets.common.account import LEFT_OUT, Account, FileEntry, LeftOut
 from flwr_baselines.datasets.common.dataset import TEST, TRAIN, USES, VAL, Dataset, Format
 from flwr_baselines.datasets.common.names import class_name, in_class_order, split_of, unify
+from flwr_baselines.datasets.common.unlabelled import Unlabelled, unlabelled_rows
 from flwr_baselines.datasets.images.pixel_arrays import to_pixels
 from flwr_baselines.datasets.records import to_dataset
 
@@ -31,6 +33,7 @@ def from_arrays(
     as_given: bool = False,
     one_site: bool = False,
     form: Format | None = None,
+    unlabelled: Unlabelled = None,
 ) -> Dataset:
     """Classes are the distinct training labels, in order, so they may count from 1 or be text.
 
@@ -46,10 +49,15 @@ def from_arrays(
     splits = ["train", "test", *(["val"] if named.keys() & {"x_val", "y_val"} else [])]
     if missing := [f"{v}_{s}" for s in splits for v in "xy" if f"{v}_{s}" not in named]:
         raise ValueError(f"it lacks {', '.join(missing)}; it holds {', '.join(given) or 'nothing'}")
+    form, account, notes = form or Format(), Account(), list[str]()
+    account.files = _entries(given, meant, splits)
+    if form.targets in (None, "class"):
+        named = _labelled_only(named, splits, unlabelled, account, notes)
+        splits = [split for split in splits if split != "val" or named["y_val"].size]
     leading = "train" if named["x_train"].size else "test"
     if not named[f"x_{leading}"].size:
         raise ValueError("x_train is empty")
-    form, x = form or Format(), {f"x_{split}": named[f"x_{split}"] for split in splits}
+    x = {f"x_{split}": named[f"x_{split}"] for split in splits}
     in_rows = named[f"x_{leading}"].ndim == 2 and not as_given
     if as_given:
         x = {name: _as_given(name, inputs) for name, inputs in x.items()}
@@ -79,12 +87,49 @@ def from_arrays(
         dataset = to_dataset(as_records(splits, [*x.values()], y, owners, kind, as_given), form)
     else:
         dataset = _with_classes(x, named, splits if one_site else [leading], names, as_given)
-    read = [f"{v}_{s}" for s in splits for v in ("x", "y", *["owner"] * ("owner_train" in named))]
-    if unused := [name for name in given if name not in map(meant.get, read)]:
-        dataset.notes.append(
+    if unused := [entry.path for entry in account.files if entry.role == LEFT_OUT]:
+        notes.append(
             f"Not used, being no images, labels or owners of a split: {', '.join(unused)}."
         )
-    return dataset
+    return replace(dataset, notes=[*dataset.notes, *notes], account=account)
+
+
+def _entries(
+    given: Mapping[str, Any], meant: Mapping[str, str], splits: list[str]
+) -> list[FileEntry]:
+    """One for each array. The rows of a split are counted at its inputs."""
+    kinds = ("x", "y", "owner") if "owner_train" in meant else ("x", "y")
+    read = {meant.get(f"{kind}_{split}"): (kind, split) for kind in kinds for split in splits}
+    entries = []
+    for name, array in given.items():
+        if name in read:
+            kind, split = read[name]
+            entries.append(FileEntry(name, split, len(np.atleast_1d(array)) if kind == "x" else 0))
+        else:
+            entries.append(FileEntry(name, LEFT_OUT, reason="it is no part of a split"))
+    return entries
+
+
+def _labelled_only(
+    named: Arrays, splits: list[str], stated: Unlabelled, account: Account, notes: list[str]
+) -> Arrays:
+    labels = [named[f"y_{split}"] for split in splits]
+    sizes = [len(np.atleast_1d(named[f"x_{split}"])) for split in splits]
+    if [own.size for own in labels] != sizes or any(own.dtype.kind not in "iuf" for own in labels):
+        return named
+    training = np.arange(sum(sizes)) < sizes[0]
+    every = np.concatenate([own.ravel() for own in labels])
+    rows = unlabelled_rows(every, training, stated, account, notes)
+    if not rows.any():
+        return named
+    cause = f"the label {-1 if stated is None else stated}"
+    account.left_out.append(LeftOut(int(rows.sum()), cause))
+    notes.append(f"{rows.sum():,} rows are left out for {cause}.")
+    named = dict(named)
+    for split, own in zip(splits, np.split(rows, np.cumsum(sizes)[:-1]), strict=True):
+        for name in named.keys() & {f"{kind}_{split}" for kind in ("x", "y", "owner")}:
+            named[name] = named[name][~own] if len(named[name]) == len(own) else named[name]
+    return named
 
 
 def _are_classes(labels: NDArray[Any]) -> bool:

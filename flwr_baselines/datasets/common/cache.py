@@ -14,14 +14,15 @@ import numpy as np
 from filelock import FileLock
 from pydantic import TypeAdapter
 
+from flwr_baselines.datasets.common.account import Account
 from flwr_baselines.datasets.common.dataset import Dataset, Depth
 from flwr_baselines.datasets.common.encoding import Encoding, Profile
 
 _log = logging.getLogger(__name__)
 
 # Raise this when a reader's output changes; older entries are then rebuilt.
-_FORMAT = 4
-_TYPED = {"depth": Depth, "profile": Profile, "encoding": Encoding}
+_FORMAT = 5
+_TYPED = {"depth": Depth, "profile": Profile, "encoding": Encoding, "account": Account}
 _FACTS = ("classes", "mean", "std", "moments", "sha256", "as_given", "sizes", "notes", *_TYPED)
 
 

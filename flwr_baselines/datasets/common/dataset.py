@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clients.tasks.targets import Targets
+from flwr_baselines.datasets.common.account import Account
 from flwr_baselines.datasets.common.columns import Column
 from flwr_baselines.datasets.common.encoding import Encoding, Profile
 
@@ -90,6 +91,9 @@ class Dataset:
     """None for images or ready-made inputs with one class each."""
     columns: Mapping[str, Column] = field(default_factory=dict)
     """Of a table, for the rows of x_train."""
+    account: Account = field(default_factory=Account)
+    faults: list[str] = field(default_factory=list)
+    """Signs that the data was misread, for which a new run is refused."""
 
     @classmethod
     def of(

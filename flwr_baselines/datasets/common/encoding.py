@@ -16,6 +16,8 @@ InputKind = Literal["pixels", "given", "columns", "characters", "tokens"]
 
 MOST_CATEGORIES = 1000
 PADDING = -1
+ITEM = "\ue000"
+"""In a cell that holds a list, this comes before each item. An empty list is this alone."""
 IMAGE_SIDES = (-1, -1)
 """In a target's shape, these stand for the height and the width of the image."""
 COLOURS = 2**24
@@ -140,7 +142,9 @@ def too_many_categories(column: str, count: int) -> str:
 
 
 def labels_in(cell: str) -> list[str]:
-    """A cell may list several, between bars, semicolons or commas."""
+    """A cell may list several, between bars, semicolons or commas, unless its file has lists."""
+    if cell.startswith(ITEM):
+        return [name for part in cell.split(ITEM) if (name := part.strip())]
     return [name for part in re.split("[|;,]", cell) if (name := part.strip(" []'\""))]
 
 
@@ -181,9 +185,14 @@ def _kind_of(targets: dict[str, Summary]) -> Targets:
         return "labels" if binary else "standardised"
     if first.has_text or len(first.all_names) <= _FEW_CLASSES:
         return "class"
-    numbers = sorted(map(int, first.all_names))
-    counts_up = numbers[0] in (0, 1) and numbers[-1] - numbers[0] == len(numbers) - 1
-    return "class" if counts_up else "standardised"
+    return "class" if are_classes(sorted(map(int, first.all_names))) else "standardised"
+
+
+def are_classes(numbers: Sequence[float]) -> bool:
+    """Whether those distinct whole numbers, in order, are few or count up from 0 or 1."""
+    if len(numbers) <= _FEW_CLASSES:
+        return True
+    return numbers[0] in (0, 1) and numbers[-1] - numbers[0] == len(numbers) - 1
 
 
 def _outputs(kind: Targets, targets: dict[str, Summary]) -> list[str]:

@@ -65,7 +65,7 @@ def _load(root: Path, listing: Listing, form: Format, one_site: bool) -> Dataset
         files.append(annotations)
     identity = [str(root), form, listing.by_site, one_site, rules.in_force()]
     dataset = cached("folder", identity, files, partial(_decode, listing, form, one_site))
-    return replace(dataset, notes=[*listing.notes, *dataset.notes])
+    return replace(dataset, notes=[*listing.notes, *dataset.notes], account=listing.account(root))
 
 
 def _decode(listing: Listing, form: Format, one_site: bool, entry: Path | None) -> Dataset:

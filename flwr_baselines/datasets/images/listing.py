@@ -2,7 +2,7 @@
 
 import os
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from flwr_baselines.datasets.common import rules
+from flwr_baselines.datasets.common.account import LEFT_OUT, Account, FileEntry, Guess, LeftOut
 from flwr_baselines.datasets.common.dataset import TEST, TRAIN, USES
 from flwr_baselines.datasets.common.names import class_name, in_class_order, split_of
 from flwr_baselines.errors import InputError
@@ -34,6 +35,7 @@ class Listing:
         self.by_site = False
         self.unused: list[Path] = []
         self._not_images: list[Path] = []
+        self._beside_splits: list[Path] = []
         self._doubts: list[str] = []
         known = Image.registered_extensions().items()
         self._endings = {ending for ending, kind in known if kind in Image.OPEN}
@@ -63,7 +65,7 @@ class Listing:
             label = class_name(_name(entry))
             for path in _files(entry):
                 if path.suffix.lower() not in self._endings:
-                    self._not_images += [path] * (path.suffix.lower() not in (".txt", ".md"))
+                    self._not_images.append(path)
                 elif not entry.is_dir():
                     raise InputError(f"{path} has no class; move it into {parent.name}/<class>/")
                 else:
@@ -73,13 +75,33 @@ class Listing:
     @property
     def notes(self) -> list[str]:
         notes = self._doubts[:1]
-        if others := self._not_images:
+        if others := [p for p in self._not_images if p.suffix.lower() not in (".txt", ".md")]:
             notes.append(f"Skipped {len(others)} files that are not images, such as {others[0]}.")
         if self.unused:
             rest = f" and {len(self.unused) - 10:,} more" * (len(self.unused) > 10)
             named = ", ".join(map(str, self.unused[:10]))
             notes.append(f"Not used, being in no split that is read: {named}{rest}.")
         return notes
+
+    def account(self, root: Path) -> Account:
+        """Each file counts as a row. The files are listed by the folder of their split."""
+        names, folders = {use: name for name, use in USES.items()}, Counter[tuple[Path, int]]()
+        for item in {item.path: item for item in (*self.pool, *self.test)}.values():
+            folders[_split_folder(item.path, root), item.use] += 1
+        files = [FileEntry(str(path), names[use], rows) for (path, use), rows in folders.items()]
+        for path in (*self.unused, *self._beside_splits):
+            files.append(FileEntry(str(path), LEFT_OUT, reason="it is in no split that is read"))
+        account = Account(files)
+        if skipped := len(self._not_images):
+            files.append(
+                FileEntry(
+                    f"{self._not_images[0]} and the like", LEFT_OUT, skipped, reason="no image"
+                )
+            )
+            account.left_out.append(LeftOut(skipped, "no image"))
+        layout = "sites" if self.by_site else "classes or splits"
+        account.guesses.append(Guess(f"The folders in {root} are {layout}", "partition.kind"))
+        return account
 
     def _site(self, root: Path, owner: int) -> list[Item]:
         if not (splits := _splits_in(root)):
@@ -91,7 +113,10 @@ class Listing:
 
     def _pass_over(self, parent: Path, but: Collection[Path]) -> None:
         for path in sorted({Path(entry.path) for entry in _entries(parent)} - {*but}):
-            self.unused += [path] * (path.is_dir() or path.suffix.lower() in self._endings)
+            if path.is_dir() or path.suffix.lower() in self._endings:
+                self.unused.append(path)
+            else:
+                self._beside_splits.append(path)
 
     def _doubt_classes(self, root: Path) -> None:
         holders = defaultdict(list)
@@ -104,6 +129,12 @@ class Listing:
                 f"each has a folder {shared[0]}. Name splits train, val and test; for sites, set "
                 "partition.kind to natural."
             )
+
+
+def _split_folder(image: Path, root: Path) -> Path:
+    parts = image.parts[len(root.parts) : -1][:2]
+    depth = next((k + 1 for k, name in enumerate(parts) if split_of(name)), 0)
+    return root.joinpath(*parts[:depth])
 
 
 def _subfolders(parent: Path) -> dict[str, Path]:

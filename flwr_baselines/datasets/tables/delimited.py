@@ -1,112 +1,167 @@
-"""CSV and TSV, as spreadsheets save them. The columns that the config names mark the header."""
+"""CSV and TSV, as spreadsheets and scripts save them. Python's `csv` splits the rows."""
 
 import csv
-import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from itertools import islice
 from json import detect_encoding
 from pathlib import Path
-from typing import Any
 
 from bs4 import UnicodeDammit
 
-from flwr_baselines.datasets.tables.cells import Sheet, column_key
-from flwr_baselines.errors import InputError, suggest
+from flwr_baselines.datasets.common import rules
+from flwr_baselines.datasets.common.account import Guess
+from flwr_baselines.datasets.tables import grid
+from flwr_baselines.datasets.tables.cells import Dialect, Sheet
+from flwr_baselines.datasets.tables.grid import Header, Row
+from flwr_baselines.errors import InputError
 
-_DELIMITERS = ",;\t|"
-_LOOKED_AT = 100
+DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "bar": "|", "space": " "}
+_NAMES = {delimiter: name for name, delimiter in DELIMITERS.items()}
 
 
-def read_delimited(path: Path, named: Collection[str]) -> Sheet:
-    raw = path.read_bytes()
-    encoding = UnicodeDammit(raw, user_encodings=[detect_encoding(raw), "cp1252"]).original_encoding
-    del raw
-    delimiter, start, header = _find_header(path, encoding, named)
+@dataclass(frozen=True)
+class _File:
+    path: Path
+    encoding: str
+    delimiter: str = ","
+    quoting: bool = True
+
+    @contextmanager
+    def rows(self, strict: bool = False) -> Iterator[Iterator[list[str]]]:
+        limit = csv.field_size_limit(2**31 - 1)
+        errors = "replace" if rules.are_before_third() else "strict"
+        try:
+            with self.path.open(encoding=self.encoding, errors=errors) as file:
+                if file.read(1) != "\ufeff":
+                    file.seek(0)
+                # Columns that are lined up by spaces have some at either end, and maybe a tab.
+                lines = (" ".join(line.split()) for line in file) if self.delimiter == " " else file
+                yield csv.reader(
+                    lines,
+                    delimiter=self.delimiter,
+                    quoting=csv.QUOTE_MINIMAL if self.quoting else csv.QUOTE_NONE,
+                    skipinitialspace=True,
+                    strict=strict,
+                )
+        finally:
+            csv.field_size_limit(limit)
+
+    def first_rows(self, count: int = grid.LOOKED_AT) -> list[Row]:
+        found: list[Row] = []
+        with self.rows() as rows, suppress(csv.Error):
+            found.extend(islice(rows, count))
+        return found
+
+
+def read_delimited(path: Path, dialect: Dialect) -> Sheet:
+    file = _File(path, dialect.charset or _encoding_of(path), quoting=dialect.quoting is not False)
+    delimiter = DELIMITERS[dialect.delimiter] if dialect.delimiter else _delimiter_of(file, dialect)
+    file = replace(file, delimiter=delimiter)
+    first_rows = file.first_rows(max(grid.LOOKED_AT, dialect.header or 0))
+    header = grid.find_header(str(path), first_rows, dialect)
+    may_lack_quoting = dialect.quoting is None
+    if may_lack_quoting and _quotation_marks_are_text(file, header):
+        file = replace(file, quoting=False)
     try:
-        sheet = _read(path, encoding, start, header, delimiter=delimiter)
+        sheet = _read(file, header, dialect)
     except InputError:
-        if delimiter != "\t":
+        if not (may_lack_quoting and delimiter == "\t"):
             raise
         # Many TSV files have no quoting, and a text in them may begin with a quotation mark.
-        sheet = _read(path, encoding, start, header, delimiter="\t", quoting=csv.QUOTE_NONE)
-    sheet.decimal = None if delimiter == ";" else "."
+        sheet = _read(file := replace(file, quoting=False), header, dialect)
+    marks = "enclose cells" if file.quoting else "are part of the text"
+    for stated, key, text in (
+        (dialect.charset, "charset", f"{path} is encoded as {file.encoding}"),
+        (dialect.delimiter, "delimiter", f"The delimiter of {path} is a {_NAMES[delimiter]}"),
+        (dialect.quoting, "quoting", f"In {path}, quotation marks {marks}"),
+    ):
+        if stated is None:
+            sheet.guesses.append(Guess(text, f"data.{key}"))
     return sheet
 
 
-@contextmanager
-def _rows(path: Path, encoding: str | None, **dialect: Any) -> Iterator[Iterator[list[str]]]:
-    limit = csv.field_size_limit(2**31 - 1)
-    try:
-        with path.open(encoding=encoding, errors="replace") as file:
-            if file.read(1) != "\ufeff":
-                file.seek(0)
-            yield csv.reader(file, skipinitialspace=True, **dialect)
-    finally:
-        csv.field_size_limit(limit)
+def _encoding_of(path: Path) -> str:
+    raw = path.read_bytes()
+    found = UnicodeDammit(raw, user_encodings=[detect_encoding(raw), "cp1252"]).original_encoding
+    if found and not found.lower().startswith("utf") and not rules.are_before_third():
+        _require_one_encoding(path, raw)
+    return found or "utf-8"
 
 
-def _find_header(
-    path: Path, encoding: str | None, named: Collection[str]
-) -> tuple[str, int, list[str]]:
-    """The delimiter, the header's row number and its cells. A title may stand above it."""
-    candidates = []
-    for delimiter in _DELIMITERS:
-        with _rows(path, encoding, delimiter=delimiter) as rows, suppress(csv.Error):
-            for number, row in enumerate(islice(rows, _LOOKED_AT), 1):
-                keys = [key for cell in row if (key := column_key(cell))]
-                rank = (
-                    {*named} <= {*keys},
-                    len(keys),
-                    -number,
-                    delimiter == "\t" and path.suffix == ".tsv",
-                )
-                candidates.append((rank, delimiter, number, row))
-    if not candidates:
-        raise InputError(f"{path} is empty")
-    (found, *_), delimiter, number, header = max(candidates, key=lambda candidate: candidate[0])
-    if not found:
-        first = (
-            row for (_, count, *_), each, _, row in candidates if each == delimiter and count > 1
+def _require_one_encoding(path: Path, raw: bytes) -> None:
+    """Read in another encoding, the rows that are UTF-8 would silently get other letters."""
+    first_rows: dict[bool, int] = {}
+    for number, line in enumerate(raw.splitlines(), 1):
+        if not line.isascii():
+            first_rows.setdefault(line.decode(errors="ignore").encode() == line, number)
+    if len(first_rows) == 2:
+        raise InputError(
+            f"{path}, row {first_rows[False]}: is not UTF-8, as row {first_rows[True]} is; "
+            "save the whole file as UTF-8, or name its encoding in data.charset"
         )
-        keys = [key for cell in next(first, header) if (key := column_key(cell))]
-        lacking = next(name for name in named if name not in keys)
-        raise InputError(f"{path} has no column {lacking}; {suggest(lacking, keys[:30])}")
-    return delimiter, number, header
 
 
-def _read(path: Path, encoding: str | None, start: int, header: list[str], **dialect: Any) -> Sheet:
-    width = len(header)
-    short: list[int] = []
+def _delimiter_of(file: _File, dialect: Dialect) -> str:
+    """The one under which a row has the config's columns; or else the one with even rows."""
+    tried = "\t;|, " if not rules.are_before_third() else "\t;|,"
+    rows = {each: replace(file, delimiter=each).first_rows() for each in tried}
+    widths = {each: grid.usual_width(own) for each, own in rows.items()}
+    by_position = [
+        each
+        for each, (width, _) in widths.items()
+        if width > 1 and (dialect.header == 0 or grid.could_be_positions(dialect.named, width))
+    ]
+    if by_position and not rules.are_before_third():
+        return max(by_position, key=lambda each: round(widths[each][1], 1))
 
-    def evened(rows: Iterator[list[str]]) -> Iterator[tuple[int, list[str]]]:
-        number = start
+    def rank(delimiter: str) -> tuple[bool, int, int, bool]:
+        is_tsv = delimiter == "\t" and file.path.suffix == ".tsv"
+        each = enumerate(map(grid.keys_in, rows[delimiter]))
+        ranks = (({*dialect.named} <= {*keys}, len(keys), -number, is_tsv) for number, keys in each)
+        return max(ranks, default=(False, 0, 0, is_tsv))
+
+    return max(",;\t|", key=rank)
+
+
+def _quotation_marks_are_text(file: _File, header: Header) -> bool:
+    """A text that begins with one would otherwise swallow the rows up to the next."""
+    width = len(header.names)
+    if rules.are_before_third() or width < 2 or b'"' not in file.path.read_bytes():
+        return False
+    swallows = has_bare_mark = False
+    with replace(file, quoting=False).rows() as rows:
+        for number, row in enumerate(islice(rows, header.row, None), header.row + 1):
+            if len(row) != width and "".join(row).strip():
+                return False
+            for cell in (cell.strip() for cell in row if '"' in cell):
+                has_bare_mark |= not cell.startswith('"')
+                if cell.startswith('"') and cell.count('"') % 2 and not swallows:
+                    swallows, first = True, number
+    if file.delimiter == "\t":  # A program that quotes would have enclosed any cell with a mark.
+        return swallows or has_bare_mark
+    if swallows and has_bare_mark:
+        raise InputError(
+            f"{file.path}, row {first}: a quotation mark may begin a cell that spans rows, or be "
+            "part of the text; set data.quoting to true or false"
+        )
+    return False
+
+
+def _read(file: _File, header: Header, dialect: Dialect) -> Sheet:
+    def checked(rows: Iterator[list[str]]) -> Iterator[Row]:
+        number = header.row
         try:
-            for number, row in enumerate(rows, start + 1):
-                if len(row) != width:
-                    if not re.sub(r"[\s\x1a]", "", "".join(row)):
-                        continue
-                    if "".join(row[width:]).strip():
-                        raise InputError(
-                            f"{path}, row {number}: has {len(row)} cells, and the header {width}; "
-                            f"a cell that holds a {dialect['delimiter']!r} needs quotation marks"
-                        )
-                    short.extend([number] * (len(row) < width and bool(header[len(row)].strip())))
-                    row = (row + [""] * width)[:width]
-                if row != header:
-                    yield number, row
+            for row in rows:
+                number += 1
+                yield row
         except csv.Error as error:
             problem = f"its quotation marks do not match ({error})"
-            raise InputError(f"{path}, row {number + 1}: {problem}") from None
+            raise InputError(f"{file.path}, row {number + 1}: {problem}") from None
 
-    with _rows(path, encoding, strict=True, **dialect) as rows:
-        for _ in range(start):
+    with file.rows(strict=True) as rows:
+        for _ in range(header.row):
             with suppress(csv.Error):  # A title may have any quotation marks.
                 next(rows)
-        sheet = Sheet.of(str(path), header, evened(rows))
-    if short:
-        sheet.notes.append(
-            f"{len(short):,} rows of {path}, such as row {short[0]}, end before the header does; "
-            "their last cells count as missing."
-        )
-    return sheet
+        return grid.sheet_below(str(file.path), header, checked(rows), dialect, file.delimiter)

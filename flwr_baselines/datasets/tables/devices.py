@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from flwr_baselines.datasets.tables.cells import column_key
+from flwr_baselines.datasets.tables.cells import Dialect, column_key
 from flwr_baselines.datasets.tables.files import read_sheet, require_within_limit
 from flwr_baselines.datasets.tables.parsing import as_numbers
 from flwr_baselines.datasets.tables.spare_rows import drop_spare_rows
@@ -19,7 +19,9 @@ def read_devices(path: Path, name: str, otherwise: str | None = None) -> NDArray
     """The column of that name, or else of the other."""
     require_within_limit([path])
     try:
-        if (name := column_key(name)) not in (sheet := read_sheet(path, [name])).columns:
+        if (name := column_key(name)) not in (
+            sheet := read_sheet(path, Dialect(named=[name]))
+        ).columns:
             raise InputError(f"{path} has no column {name}")
     except InputError:
         if otherwise is None:

@@ -1,9 +1,11 @@
 """A dataset of Hugging Face's `datasets`: from the hub, or a local copy. It is read as a table."""
 
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from flwr_baselines.datasets.common import download
+from flwr_baselines.datasets.common import download, rules
+from flwr_baselines.datasets.common.account import LEFT_OUT, FileEntry, Guess
 from flwr_baselines.datasets.common.dataset import USES, Dataset, Format
 from flwr_baselines.datasets.common.names import split_of
 from flwr_baselines.datasets.records import blamed_on_source, to_dataset, with_test
@@ -27,8 +29,9 @@ def hub(
     **keys: Any,
 ) -> Dataset:
     library = extras.require("datasets", "data.name")
-    from flwr_baselines.datasets.tables.files import from_arrow
-    from flwr_baselines.datasets.tables.roles import Part, Roles, to_records
+    from flwr_baselines.datasets.tables.cells import Part
+    from flwr_baselines.datasets.tables.roles import Roles, to_records
+    from flwr_baselines.datasets.tables.typed import from_arrow
 
     if isinstance(test, str):
         raise KeyProblem("data.test", "is a share here; a test split is found by its name")
@@ -39,18 +42,23 @@ def hub(
     if (size := sum(splits[name].data.nbytes for name in known)) > free_memory() / 3:
         problem = f"{source} has {size / 1e9:,.1f} GB, over a third of the free memory"
         raise KeyProblem("data.name", problem)
-    stated = _usual_roles(library, splits[next(iter(known))].features, form) | keys
-    roles = Roles(**stated, tokenizer=tokenizer)
+    usual = _usual_roles(library, splits[next(iter(known))].features, form)
+    for key in keys.keys() - {field.name for field in fields(Roles)}:
+        raise KeyProblem(f"data.{key}", "is for files, and a hub dataset does not take it")
+    roles = Roles(**usual | keys, tokenizer=tokenizer)
     if not roles.named:
         raise KeyProblem("data.target", f"name the column of {source} to predict")
     parts = [
-        Part(from_arrow(f"{source} ({name})", _named(library, splits[name])), USES[str(use)])
+        Part(from_arrow(f"{source} ({name})", *_named(library, splits[name])), USES[str(use)])
         for name, use in sorted(known.items(), key=lambda pair: USES[str(pair[1])])
     ]
     records = to_records(parts, roles, form, one_site)
-    records.notes.extend(
-        f"The split {n} of {source} is not used." for n in splits if n not in known
-    )
+    for role in usual.keys() - keys.keys():
+        records.account.guesses.append(Guess(f"The {role} is {usual[role]}", f"data.{role}"))
+    for name in (name for name in splits if name not in known):
+        records.notes.append(f"The split {name} of {source} is not used.")
+        reason = "it is not named train, validation or test"
+        records.account.files.append(FileEntry(f"{source} ({name})", LEFT_OUT, reason=reason))
     with blamed_on_source(source):
         return to_dataset(with_test(records, test), form)
 
@@ -80,15 +88,25 @@ def _usual_roles(library: Any, features: Any, form: Format) -> dict[str, Any]:
     return {role: names[0] for role, names in found.items() if names}
 
 
-def _named(library: Any, split: Any) -> Any:
-    """Its Arrow table, with the classes' names for their numbers. −1 marks a hidden label."""
+def _named(library: Any, split: Any) -> tuple[Any, list[str]]:
+    """Its Arrow table with the classes' names for their numbers, and the columns of one class."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    table = split.with_format("arrow")[:]
+    table, classes = split.with_format("arrow")[:], []
     for name, kind in split.features.items():
         if isinstance(kind, library.ClassLabel):
-            numbers = pc.if_else(pc.less(table[name], 0), None, table[name])
-            place = table.column_names.index(name)
-            table = table.set_column(place, name, pa.array(kind.names).take(numbers))
-    return table
+            numbers = pc.if_else(
+                pc.less(table[name], 0), None, table[name]
+            )  # −1 is a hidden label.
+            names = pa.array(kind.names).take(numbers)
+            classes.append(name)
+        elif isinstance(item := getattr(kind, "feature", None), library.ClassLabel):
+            if rules.are_before_third():
+                continue
+            lists = (own and item.int2str(own) for own in table[name].to_pylist())
+            names = pa.array(lists, pa.list_(pa.string()))
+        else:
+            continue
+        table = table.set_column(table.column_names.index(name), name, names)
+    return table, classes

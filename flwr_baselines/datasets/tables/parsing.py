@@ -11,15 +11,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from flwr_baselines.datasets.common import rules
+from flwr_baselines.datasets.common.account import Guess
 from flwr_baselines.datasets.common.columns import Column
-from flwr_baselines.datasets.tables.cells import Sheet
+from flwr_baselines.datasets.tables.cells import Sheet, Stated
 from flwr_baselines.errors import InputError
 
 _MISSING = ("", "na", "n/a", "#n/a", "<na>", "?", "nan", "null")
 # Among names, these could be one.
 _MISSING_NUMBER = pa.array([*_MISSING, "none", "-", "–", "—", ".", "--"])
+_FURTHER_MISSING = pa.array(["n.a.", "n.a", "n.d.", "n/d", "n.v.", "k.a.", "..", "...", "missing"])
 _TRUTHS = {"true": "1", "false": "0"}
 _LOOKED_AT = 1000
+_MANY_NUMBERS, _FEW_WORDS = 20, 5
 
 
 def as_text(sheets: Sequence[Sheet], name: str) -> Column:
@@ -31,6 +35,20 @@ def as_text(sheets: Sequence[Sheet], name: str) -> Column:
 def as_owners(sheets: Sequence[Sheet], name: str) -> Column:
     """NA may be North America."""
     return _named(sheets, name, _tidy)
+
+
+def as_stated_names(sheets: Sequence[Sheet], name: str) -> Column:
+    """Of strings that a file states: none is taken for a number, or for a missing value."""
+    return _named(sheets, name, _spaced)
+
+
+def as_label_lists(sheets: Sequence[Sheet], name: str) -> Column:
+    """In a list, a comma parts two labels."""
+
+    def tidy(text: str) -> str:
+        return "" if text.lower() in _MISSING else _spaced(text) if "," in text else _tidy(text)
+
+    return as_names(sheets, name) if rules.are_before_third() else _named(sheets, name, tidy)
 
 
 def as_names(sheets: Sequence[Sheet], name: str, any_case: bool = False) -> Column:
@@ -47,23 +65,32 @@ def as_numbers(sheets: Sequence[Sheet], name: str, decimal: str | None) -> Colum
     codes = [sheet.columns[name].codes for sheet in sheets]
     bad = [others[own] for (_, others), own in zip(parsed, codes, strict=True)]
     column = joined([numbers for numbers, _ in parsed], codes)
-    if (faults := sum(int(rows.sum()) for rows in bad)) > (~column.lacks).sum():
-        return None
+    faults = sum(int(rows.sum()) for rows in bad)
+    share = "most of that column are"
+    if faults > (~column.lacks).sum():
+        # A few words that stand beside many different numbers mark the missing ones.
+        words = max(int(others.sum()) for _, others in parsed)
+        few_numbers = len(column.present()) <= _MANY_NUMBERS
+        if rules.are_before_third() or words > _FEW_WORDS or few_numbers:
+            return None
+        share = "many cells of that column are"
     for sheet, rows in zip(sheets, bad, strict=True):
         if rows.any():
-            cells = sheet.columns[name]
-            text = cells.texts[int(cells.codes[rows.argmax()])].as_py()
+            text = sheet.columns[name].text_in(int(rows.argmax()))
             raise InputError(
-                f"{sheet.place(rows, name)}: {text[:40]!r} is no number, as most of that column "
-                f"are ({faults:,} are not); mend it, or name the column in data.categorical"
+                f"{sheet.place(rows, name)}: {text[:40]!r} is no number, as {share} "
+                f"({faults:,} are not); mend it, or name the column in data.categorical"
             )
     return column
 
 
 def _tidy(text: str) -> str:
     """A column of whole numbers with a gap in it is saved as 1.0, 2.0."""
-    name = " ".join(unicodedata.normalize("NFC", text).split())
-    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", name)
+    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", _spaced(text))
+
+
+def _spaced(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def _named(sheets: Sequence[Sheet], name: str, tidy: Callable[[str], str]) -> Column:
@@ -89,6 +116,10 @@ def _numbers(
     """For each distinct text: its number, and whether it is neither that nor missing."""
     texts = sheet.columns[name].texts
     missing = pc.is_in(pc.ascii_lower(texts), _MISSING_NUMBER)
+    if not rules.are_before_third():
+        missing = pc.or_(missing, pc.is_in(pc.ascii_lower(texts), _FURTHER_MISSING))
+    if sheet.columns[name].stated is Stated.NUMBER:
+        decimal = "."
     texts, mark = pc.if_else(missing, None, texts), decimal or _decimal_mark(sheet, name)
     try:
         numbers = _floats(texts) if mark == "." else _parsed(texts, mark)
@@ -106,8 +137,9 @@ def _floats(texts: Any) -> NDArray[np.float64]:
 def _parsed(texts: Any, mark: str) -> NDArray[np.float64]:
     """With signs, groups of thousands, currencies and percentages. NaN for what is no number."""
     point, group = (r"\.", ",") if mark == "." else (",", r"\.")
+    currency = "[$€£¥]" if rules.are_before_third() else r"\p{Sc}"
     for pattern, plain in (
-        (r'^[=\']|["$€£¥]|[ \x{a0}\x{202f}]?%$', ""),
+        (currency + r'|^[=\']|"|[ \x{a0}\x{202f}]?%$', ""),
         (r"^\((.*)\)$|^−(.*)", r"-\1\2"),
     ):
         if pc.any(pc.match_substring_regex(texts, pattern)).as_py():
@@ -135,18 +167,33 @@ def _evidence(sheet: Sheet, name: str) -> tuple[Counter[str], str | None]:
 
 
 def _decimal_mark(sheet: Sheet, name: str) -> str:
-    """By the column's own cells; or else by those of the other columns."""
+    """By the column's own cells; or else by those of the other columns; or by the delimiter."""
     only, torn = _evidence(sheet, name)
     if only or torn is None:
         return only.most_common(1)[0][0] if only else "."
-    elsewhere = sum((_evidence(sheet, other)[0] for other in sheet.columns), Counter())
-    if len(elsewhere) == 1:
-        return next(iter(elsewhere))
-    if sheet.decimal and "," not in torn:
-        return sheet.decimal
-    cells = sheet.columns[name]
-    rows = np.asarray(pc.equal(cells.texts, torn))[cells.codes]
-    raise InputError(
-        f"{sheet.place(rows, name)}: {torn} could be a fraction or a whole number; "
-        "set data.decimal to point or comma"
-    )
+    if sheet.decimal_evidence is None:
+        each = (_evidence(sheet, other)[0] for other in sheet.columns)
+        sheet.decimal_evidence = sum(each, Counter())
+    if len(sheet.decimal_evidence) == 1:
+        mark = next(iter(sheet.decimal_evidence))
+    elif "," not in torn and _points_are_decimal(sheet, name):
+        mark = "."
+    else:
+        cells = sheet.columns[name]
+        rows = np.asarray(pc.equal(cells.texts, torn))[cells.codes]
+        raise InputError(
+            f"{sheet.place(rows, name)}: {torn} could be a fraction or a whole number; "
+            "set data.decimal to point or comma"
+        )
+    if not sheet.guesses or sheet.guesses[-1].key != "data.decimal":
+        meaning = "a fraction" if mark in torn else "a whole number"
+        sheet.guesses.append(Guess(f"In {sheet.source}, {torn} is {meaning}", "data.decimal"))
+    return mark
+
+
+def _points_are_decimal(sheet: Sheet, name: str) -> bool:
+    """Where commas part the cells, they are. Elsewhere 1.445 beside 680 may be 1445."""
+    if sheet.delimiter not in ("\t", "|") or rules.are_before_third():
+        return sheet.delimiter != ";"
+    are_whole = pc.match_substring_regex(sheet.columns[name].texts, r"^[^.]*[1-9][^.]*$")
+    return not pc.any(are_whole).as_py()

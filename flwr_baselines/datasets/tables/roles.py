@@ -1,35 +1,34 @@
 """Which column is the target, the owner, the text or the image; the others are inputs."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from flwr_baselines.datasets.common import rules
+from flwr_baselines.datasets.common.account import LEFT_OUT, Account, ColumnEntry, FileEntry, Guess
 from flwr_baselines.datasets.common.columns import Column
-from flwr_baselines.datasets.common.dataset import TEST, TRAIN, Format
-from flwr_baselines.datasets.common.names import in_class_order, lookalikes
+from flwr_baselines.datasets.common.dataset import TRAIN, USES, Format
+from flwr_baselines.datasets.common.encoding import ITEM
 from flwr_baselines.datasets.common.target_arrays import TargetArrays
+from flwr_baselines.datasets.common.unlabelled import Unlabelled, unlabelled_rows
 from flwr_baselines.datasets.images.manifest import decode_listed
 from flwr_baselines.datasets.images.masks import decode_masks
-from flwr_baselines.datasets.records import NOBODY, Ready, Records
+from flwr_baselines.datasets.records import Ready, Records
 from flwr_baselines.datasets.tables import parsing
-from flwr_baselines.datasets.tables.cells import Sheet, column_key
+from flwr_baselines.datasets.tables.cells import Part, Sheet, Stated, column_key
+from flwr_baselines.datasets.tables.column_kinds import LISTS, ColumnReader, read_written_lists
 from flwr_baselines.datasets.tables.image_columns import files_in_column, holds_images, image_column
+from flwr_baselines.datasets.tables.owners import doubts_about, numbered, owner_names
 from flwr_baselines.datasets.tables.spare_rows import drop_spare_rows
 from flwr_baselines.datasets.text.tokens import CHARACTERS, Texts
 from flwr_baselines.errors import InputError, KeyProblem, suggest
 
-
-@dataclass(frozen=True)
-class Part:
-    sheet: Sheet
-    use: int = TRAIN
-    site: str | None = None
-    folder: Path = Path()
-    """Where its image paths count from."""
+_USE_NAMES = {use: name for name, use in USES.items()}
+_WRITTEN_CHAT = re.compile(r"""\[\s*\{\s*['"]\w+['"]\s*:.*\}\s*\]""", re.DOTALL)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +40,9 @@ class Roles:
     text: str | None = None
     ignore: Sequence[str] = ()
     categorical: Sequence[str] = ()
+    numeric: Sequence[str] = ()
     decimal: str | None = None
+    unlabelled: Unlabelled = None
     tokenizer: str = CHARACTERS
     window: int | None = None
 
@@ -53,55 +54,56 @@ class Roles:
     def named(self) -> list[str]:
         return [*self.keys("target"), *self.keys("text")]
 
+    def reader(self, sheets: Sequence[Sheet]) -> ColumnReader:
+        mark = self.decimal and {"point": ".", "comma": ","}[self.decimal]
+        return ColumnReader(sheets, {*self.keys("categorical")}, {*self.keys("numeric")}, mark)
+
 
 def to_records(parts: Sequence[Part], roles: Roles, form: Format, one_site: bool) -> Records:
-    sheets = [part.sheet for part in parts]
-    targets, text = roles.keys("target"), next(iter(roles.keys("text")), None)
+    sheets, account = [part.sheet for part in parts], Account()
     others = _other_columns(parts, roles)
-    notes = [note for sheet in sheets for note in (*sheet.notes, *_drop_rows(sheet, roles, form))]
+    notes = [note for sheet in sheets for note in (*sheet.notes, *drop_spare_rows(sheet))]
+    _drop_rows_without_target(parts, roles, form, account, notes)
     if not any(len(sheet.rows) for sheet in sheets):
-        raise InputError(f"{sheets[0].source} has no rows with a {'target' if targets else 'text'}")
-    uses = np.repeat(np.array([part.use for part in parts], np.int8), [len(s.rows) for s in sheets])
-    owned = None if one_site else _owner_names(parts, roles)
-    owners = None if owned is None else _numbered(owned, uses, sheets[0].source)
-    notes += [] if owned is None else _lookalikes(owned)
-    inputs: Any
-    masks = None
-    if text is not None:
-        inputs = Texts(parsing.as_text(sheets, text).cells(), roles.tokenizer, roles.window)
-        unused, instead = others, "a text"
-    elif image := image_column(sheets, others):
-        inputs = _images(files := _files(parts, image), uses, form, notes)
-        if _has_masks(sheets, targets, form):
-            masks, targets = _masks(_files(parts, targets[0]), files, inputs, form), []
-        unused, instead = [name for name in others if name != image], "images"
+        needed = "target" if roles.keys("target") else "text"
+        raise InputError(f"{sheets[0].source} has no rows with a {needed}")
+    uses = _uses(parts)
+    owned = None if one_site else owner_names(parts, next(iter(roles.keys("owner")), None))
+    owners = None if owned is None else numbered(owned, uses, sheets[0].source)
+    notes += [] if owned is None else doubts_about(owned)
+
+    inputs, image_files = _inputs(parts, others, roles, form, account, notes)
+    targets: dict[str, Column] | TargetArrays
+    if image_files and _has_masks(sheets, roles.keys("target"), form):
+        targets = _masks(_files(parts, *roles.keys("target")), image_files, inputs, form)
+        account.columns.append(ColumnEntry(roles.keys("target")[0], "target", "masks"))
     else:
-        inputs = {name: _column(sheets, name, roles, any_case=True) for name in others}
-        unused, instead = (
-            [name for name in others if inputs[name].lacks.all()],
-            "others with values",
-        )
-    if unused:
-        notes.append(f"Beside {instead}, these columns are not used: {', '.join(unused)}.")
-    for name in (name for name in targets if name in sheets[0].packed):
-        problem = f"{name} holds images, which are targets only as the masks of other images"
-        raise KeyProblem("data.target", problem)
-    lists = form.targets == "labels" and len(targets) == 1
-    found = {name: _column(sheets, name, roles, as_names=lists) for name in targets}
-    columns = (inputs if isinstance(inputs, dict) else {}) | found
+        targets = _targets(sheets, roles, form, account)
+    _account_for_the_rest(parts, roles, account, notes)
+
+    columns = {
+        n: c for each in (inputs, targets) if isinstance(each, dict) for n, c in each.items()
+    }
     columns |= {name: owned for name in roles.keys("owner") if owned is not None}
-    return Records(inputs, masks or found, uses, owners, notes, columns)
+    return Records(inputs, targets, uses, owners, notes, columns, account)
+
+
+def _uses(parts: Sequence[Part]) -> NDArray[np.int8]:
+    sizes = [len(part.sheet.rows) for part in parts]
+    return np.repeat(np.array([part.use for part in parts], np.int8), sizes)
 
 
 def _other_columns(parts: Sequence[Part], roles: Roles) -> list[str]:
     first = parts[0].sheet
-    for role in ("target", "text", "ignore", "categorical"):
-        for name in (
-            name for name in roles.keys(role) if name not in (*first.columns, *first.packed)
-        ):
-            hint = suggest(name, list(first.columns)[:30])
-            raise KeyProblem(f"data.{role}", f"{first.source} has no column {name}; {hint}")
+    for role in ("target", "text", "ignore", "categorical", "numeric"):
+        for name in roles.keys(role):
+            if role in ("target", "text") and any(name in part.sheet.nested for part in parts):
+                raise KeyProblem(f"data.{role}", _holds_records(first.source, name))
+            if name not in first.columns and name not in (*first.packed, *first.nested):
+                hint = suggest(name, list(first.columns)[:30])
+                raise KeyProblem(f"data.{role}", f"{first.source} has no column {name}; {hint}")
     aside = {*roles.keys("owner"), *roles.keys("ignore")}
+    aside |= {name for part in parts for name in part.sheet.nested}
     each = [
         {*part.sheet.columns, *part.sheet.packed} - aside | {*roles.named} & {*part.sheet.columns}
         for part in parts
@@ -113,80 +115,154 @@ def _other_columns(parts: Sequence[Part], roles: Roles) -> list[str]:
     return sorted(each[0] - {*roles.named})
 
 
-def _drop_rows(sheet: Sheet, roles: Roles, form: Format) -> list[str]:
+def _holds_records(source: str, name: str) -> str:
+    return (
+        f"each cell of the column {name} in {source} holds a list or records, such as the turns of "
+        "a chat; give each row one text, and one value or a list of labels as its target"
+    )
+
+
+def _drop_rows_without_target(
+    parts: Sequence[Part], roles: Roles, form: Format, account: Account, notes: list[str]
+) -> None:
     """With a note, those that lack what is learnt."""
-    notes = drop_spare_rows(sheet)
-    for name in roles.named:
-        if name in roles.keys("text"):
-            lacking = sheet.columns[name].empty
-        elif name in sheet.packed:
-            continue
-        elif form.targets == "labels" and len(roles.keys("target")) == 1:
-            continue  # An empty list of labels is one too.
-        else:
-            lacking = _column([sheet], name, roles).lacks
-        if lacking.any():
-            first = sheet.place(lacking, name)
-            notes.append(f"{lacking.sum():,} rows are left out for an empty cell, as in {first}.")
-            sheet.keep(~lacking)
-    return notes
+    sheets, targets = [part.sheet for part in parts], roles.keys("target")
+    targets = [name for name in targets if name not in sheets[0].packed]
+    takes_lists = form.targets == "labels" and len(targets) == 1
+    if len(targets) == 1 and form.targets != "class":
+        read_written_lists(sheets, targets[0])
+
+    def leave_out(sheet: Sheet, rows: NDArray[np.bool_], name: str, cause: str) -> None:
+        if rows.any():
+            first = sheet.place(rows, name)
+            notes.append(f"{rows.sum():,} rows are left out for {cause}, as in {first}.")
+            sheet.leave_out(rows, f"{cause} in the column {name}")
+
+    for sheet in sheets:
+        for name in targets:
+            if not takes_lists or roles.reader([sheet]).stated(name) is Stated.LIST_OF_NUMBERS:
+                columns = roles.reader([sheet]).as_target(name, form.targets).values()
+                lacking = np.logical_or.reduce([column.lacks for column in columns])
+                leave_out(sheet, lacking, name, "an empty cell")
+        for name in roles.keys("text"):
+            leave_out(sheet, sheet.columns[name].empty, name, "an empty cell")
+    if len(targets) == 1 and form.targets in (None, "class"):
+        column, *further = roles.reader(sheets).as_target(targets[0], form.targets).values()
+        if column.is_numeric and not further:
+            training = _uses(parts) == TRAIN
+            rows = unlabelled_rows(column.cells(), training, roles.unlabelled, account, notes)
+            ends = np.cumsum([len(sheet.rows) for sheet in sheets])[:-1]
+            for sheet, own in zip(sheets, np.split(rows, ends), strict=True):
+                leave_out(sheet, own, targets[0], f"the label {roles.unlabelled or -1}")
 
 
-def _column(
-    sheets: Sequence[Sheet], name: str, roles: Roles, any_case: bool = False, as_names: bool = False
-) -> Column:
-    numbers = None
-    if not (as_names or name in roles.keys("categorical")):
-        mark = roles.decimal and {"point": ".", "comma": ","}[roles.decimal]
-        numbers = parsing.as_numbers(sheets, name, mark)
-    if numbers is None:
-        names = parsing.as_names(sheets, name, any_case)
-        if {*names.values} <= {"true", "false", ""}:
-            return Column(
-                np.select([names.values == "true", names.values == "false"], [1.0, 0.0], np.nan),
-                names.codes,
-            )
-        return names
-    return numbers
+def _inputs(
+    parts: Sequence[Part],
+    others: Sequence[str],
+    roles: Roles,
+    form: Format,
+    account: Account,
+    notes: list[str],
+) -> tuple[Any, list[Any]]:
+    """A text, images, or else all other columns; and the images' files, if any."""
+    sheets, inputs, files = [part.sheet for part in parts], dict[str, Column](), list[Any]()
+    found: Any = inputs
+    unused: dict[str, str] = {}
+    if text := next(iter(roles.keys("text")), None):
+        found = _texts(sheets, text, roles)
+        account.columns.append(ColumnEntry(text, "input", "text"))
+        unused, beside = dict.fromkeys(others, "the input is a text"), "a text"
+    elif image := image_column(sheets, others):
+        found = _images(files := _files(parts, image), _uses(parts), form, notes)
+        account.columns.append(ColumnEntry(image, "input", "images"))
+        account.guesses.append(Guess(f"The column {image} lists the inputs", "data.ignore"))
+        unused, beside = {n: "the inputs are images" for n in others if n != image}, "images"
+    else:
+        reader, beside = roles.reader(sheets), "others with values"
+        for name in others:
+            inputs |= (own := reader.as_input(name))
+            if all(column.lacks.all() for column in own.values()):
+                unused[name] = "it has no values" if own else "its lists are no rows of numbers"
+            else:
+                account.columns.append(ColumnEntry(name, "input", _kind_of(own)))
+        _note_guessed_kinds(reader, inputs.keys() & others - unused.keys(), inputs, account)
+    if unused:
+        notes.append(f"Beside {beside}, these columns are not used: {', '.join(unused)}.")
+    account.columns += [ColumnEntry(name, LEFT_OUT, reason=why) for name, why in unused.items()]
+    return found, files
 
 
-def _owner_names(parts: Sequence[Part], roles: Roles) -> Column | None:
-    name, each = next(iter(roles.keys("owner")), None), []
-    if name is None and all(part.site is None for part in parts):
-        return None
+def _note_guessed_kinds(
+    reader: ColumnReader, names: Collection[str], columns: dict[str, Column], account: Account
+) -> None:
+    guessed = {columns[name].is_numeric for name in names if reader.is_guessed(name)}
+    if True in guessed:
+        account.guesses.append(
+            Guess("Cells that read as numbers are quantities", "data.categorical")
+        )
+    if False in guessed:
+        account.guesses.append(Guess("Columns of other cells are categories", "data.numeric"))
+
+
+def _kind_of(columns: dict[str, Column]) -> str:
+    first, *others = columns.values()
+    if others:
+        return f"lists of {len(columns)} numbers"
+    if first.is_numeric:
+        return "numbers"
+    names = first.present()
+    return (
+        "lists of labels" if names and names[0].startswith(ITEM) else f"{len(names):,} categories"
+    )
+
+
+def _texts(sheets: Sequence[Sheet], name: str, roles: Roles) -> Texts:
+    texts = parsing.as_text(sheets, name).cells()
+    are_chats = all(map(_WRITTEN_CHAT.fullmatch, texts[:20])) and not rules.are_before_third()
+    if are_chats or roles.reader(sheets).stated(name) in LISTS:
+        raise KeyProblem("data.text", _holds_records(sheets[0].source, name))
+    return Texts(texts, roles.tokenizer, roles.window)
+
+
+def _targets(
+    sheets: Sequence[Sheet], roles: Roles, form: Format, account: Account
+) -> dict[str, Column]:
+    names, reader, found = roles.keys("target"), roles.reader(sheets), dict[str, Column]()
+    for name in names:
+        if name in sheets[0].packed:
+            problem = f"{name} holds images, which are targets only as the masks of other images"
+            raise KeyProblem("data.target", problem)
+        takes_lists = form.targets == "labels" and len(names) == 1
+        own = reader.as_label_lists(name) if takes_lists else reader.as_target(name, form.targets)
+        account.columns.append(ColumnEntry(name, "target", _kind_of(own)))
+        found |= own
+    return found
+
+
+def _account_for_the_rest(
+    parts: Sequence[Part], roles: Roles, account: Account, notes: list[str]
+) -> None:
+    """The files, their rows and guesses, and the columns that are neither inputs nor targets."""
+    entries = {entry.name: entry for entry in account.columns}
+    for name in roles.keys("owner"):
+        if any(name in part.sheet.columns for part in parts):
+            entries.setdefault(name, ColumnEntry(name, "owner", "names"))
+    for name in roles.keys("ignore"):
+        entries.setdefault(name, ColumnEntry(name, LEFT_OUT, reason="data.ignore names it"))
     for part in parts:
         sheet = part.sheet
-        if name is not None and name in sheet.columns:
-            each.append(own := parsing.as_owners([sheet], name))
-            if part.use != TEST and own.lacks.any():
-                raise InputError(
-                    f"{sheet.place(own.lacks, name)}: is empty, so the row has no owner"
-                )
-        elif part.site is None and part.use != TEST:
-            hint = suggest(name or "", list(sheet.columns)[:30])
-            raise KeyProblem("data.owner", f"{sheet.source} has no column {name}; {hint}")
-        else:
-            each.append(
-                Column(np.array([part.site or ""], object), np.zeros(len(sheet.rows), np.int8))
-            )
-    return parsing.joined([own.values for own in each], [own.codes for own in each])
-
-
-def _lookalikes(owned: Column) -> list[str]:
-    alike = lookalikes(owned.present())
-    return [f"The owners {alike} are spelt almost alike, but are not one client."] if alike else []
-
-
-def _numbered(owned: Column, uses: NDArray[np.int8], source: str) -> NDArray[np.int32]:
-    """In the order of their names. One who has only test rows is no client."""
-    names = in_class_order(owned.at(uses == TRAIN).present())
-    number = {name: index for index, name in enumerate(names)}
-    owners: NDArray[np.int32] = np.array([number.get(n, NOBODY) for n in owned.values], np.int32)[
-        owned.codes
-    ]
-    if (stray := (owners == NOBODY) & (uses != TEST)).any():
-        raise InputError(f"{source}: {owned.at(stray).cells()[0]} has no training rows")
-    return owners
+        account.files.append(
+            FileEntry(sheet.source, _USE_NAMES[part.use], sheet.rows_read, part.site)
+        )
+        account.left_out += sheet.left_out
+        account.guesses += sheet.guesses
+        for name in (name for name in sheet.nested if name not in entries):
+            entries[name] = ColumnEntry(name, LEFT_OUT, reason="its cells hold records")
+            notes.append(f"The column {name} of {sheet.source} is nested, and is not used.")
+        for name in (f"(number {number})" for number in sheet.unnamed):
+            entries.setdefault(name, ColumnEntry(name, LEFT_OUT, reason="it has no name"))
+    in_order = [name for name in (*parts[0].sheet.columns, *entries) if name in entries]
+    account.columns = [entries[name] for name in dict.fromkeys(in_order)]
 
 
 def _files(parts: Sequence[Part], name: str) -> list[Any]:

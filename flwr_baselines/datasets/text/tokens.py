@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flwr_baselines import registry
+from flwr_baselines.datasets.common import rules
+from flwr_baselines.datasets.common.account import Guess
 from flwr_baselines.datasets.common.encoding import PADDING, Encoding, Profile
 from flwr_baselines.errors import KeyProblem
 from flwr_baselines.host import extras
@@ -19,6 +21,7 @@ CHARACTERS = "characters"
 _WINDOW, _LONGEST = 80, 512
 _END = "\n"
 _TEXTS_AT_ONCE = 10_000
+_MANY_UNKNOWN = 0.1
 
 
 @dataclass(frozen=True)
@@ -50,17 +53,58 @@ class Texts:
         """Each group's texts joined and cut: inputs, their next tokens, and each group's windows.
 
         Every text is followed by a token that ends it, so even the shortest gives a window.
+        If the tokenizer has a start token, every window begins with that.
         """
         window = self.window or _WINDOW
         rows, end = self._tokens(self.texts, encoding, special=False), self._end(encoding)
+        start_token = self._start_token()
         inputs, labels, counts = list[Tokens](), list[Tokens](), []
         for group in groups:
             joined = np.concatenate([part for index in group for part in (rows[index], end)])
-            starts = range(0, len(joined) - 1, window)
-            inputs += [joined[:-1][start : start + window] for start in starts]
-            labels += [joined[1:][start : start + window] for start in starts]
+            if start_token is None:
+                starts = range(0, len(joined) - 1, window)
+                inputs += [joined[:-1][start : start + window] for start in starts]
+                labels += [joined[1:][start : start + window] for start in starts]
+            else:
+                starts = range(0, len(joined), window)
+                labels += (own := [joined[start : start + window] for start in starts])
+                inputs += [np.insert(following[:-1], 0, start_token) for following in own]
             counts.append(len(starts))
         return _padded(inputs), _padded(labels).astype(np.int64), counts
+
+    def doubts(self, splits: Sequence[Tokens]) -> list[str]:
+        """A warning if many tokens of a split are unknown."""
+        unknown = 1 if self.tokenizer == CHARACTERS else self._library.unk_token_id
+        if self.tokenizer != CHARACTERS and unknown == self._library.eos_token_id:
+            return []  # Such a tokenizer has a token for every byte.
+        share = max(np.count_nonzero(own == unknown) / max((own >= 0).sum(), 1) for own in splits)
+        if share < _MANY_UNKNOWN:
+            return []
+        return [f"{share:.0%} of the tokens are unknown to the tokenizer; see data.tokenizer."]
+
+    def guesses(self, longest: int) -> list[Guess]:
+        guesses = [Guess(f"Texts are read as tokens of: {self.tokenizer}", "data.tokenizer")]
+        if self.window is None:
+            guesses.append(Guess(f"An example has up to {longest:,} tokens", "data.window"))
+        return guesses
+
+    def shown(self, tokens: Tokens, encoding: Encoding) -> dict[str, Any]:
+        """An example's tokens, and what they say."""
+        real = tokens[tokens >= 0].tolist()
+        if self.tokenizer == CHARACTERS:
+            text = "".join(f"\ufffd\ufffd{encoding.alphabet}"[token] for token in real)
+        else:
+            text = self._library.decode(real)
+        return {"text": text, "tokens": real}
+
+    def _start_token(self) -> int | None:
+        """What the tokenizer puts before a text, if anything."""
+        if self.tokenizer == CHARACTERS or rules.are_before_third():
+            return None
+        plain, marked = (
+            self._library("a", add_special_tokens=s)["input_ids"] for s in (False, True)
+        )
+        return int(marked[0]) if marked[:1] != plain[:1] else None
 
     def _tokens(
         self, texts: Any, encoding: Encoding, most: int | None = None, special: bool = True
@@ -97,7 +141,14 @@ class Texts:
             own = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         except Exception as error:  # The hub's client fails in many ways.
             cause = str(error).strip().partition("\n")[0]
-            raise KeyProblem("data.tokenizer", f"cannot load that of {name} ({cause})") from None
+            problem = f"there is no tokenizer that can be loaded in {name} ({cause})"
+            raise KeyProblem("data.tokenizer", problem) from None
+        if len(own) <= len(own.all_special_ids) + 1 and not rules.are_before_third():
+            problem = (
+                f"there is no tokenizer in {name}, so every word would be unknown; save it there "
+                "with tokenizer.save_pretrained, or name it here"
+            )
+            raise KeyProblem("data.tokenizer", problem)
         if (self.window or 0) > own.model_max_length:
             raise KeyProblem("data.window", f"{name} takes at most {own.model_max_length} tokens")
         return own

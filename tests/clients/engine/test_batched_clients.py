@@ -25,6 +25,7 @@ from clients import (
     ScaffoldClient,
 )
 from clients.engine.stacks import Stack
+from clients.protocol import Instruction
 from clients.steps.kernels import conv_pool, library, routing
 from clients.steps.local_round import LocalRound
 from clients.steps.options import SpeedOptions
@@ -145,16 +146,19 @@ def test_a_lone_value_in_batch_norm_is_treated_as_when_alone():
     assert_stack_agrees(model, clients_of(model, sizes=[9, 1, 5]))
 
 
-def test_a_stack_that_raises_trains_singly_with_one_warning(monkeypatch, caplog):
-    ordinary = Stack.run_round
+@pytest.mark.parametrize(
+    ("strategy", "way"), [("scaffold", "run_round"), ("fedavg", "run_round_as_matrix")]
+)
+def test_a_stack_that_raises_trains_singly_with_one_warning(strategy, way, monkeypatch, caplog):
+    ordinary = getattr(Stack, way)
 
-    def fails_later(self, clients, instruction, states):
-        if instruction.round > 1:
+    def fails_later(self, *arguments):
+        if any(isinstance(each, Instruction) and each.round > 1 for each in arguments):
             raise RuntimeError("no room")
-        return ordinary(self, clients, instruction, states)
+        return ordinary(self, *arguments)
 
-    monkeypatch.setattr(Stack, "run_round", fails_later)
-    tiny.run("out", {"runtime.batch_clients": 2})
+    monkeypatch.setattr(Stack, way, fails_later)
+    tiny.run("out", {"strategy": strategy, "runtime.batch_clients": 2})
     assert caplog.text.count("A stack's clients train singly: RuntimeError: no room") == 1
     assert not any("failed" in line for line in tiny.lines("out"))
 

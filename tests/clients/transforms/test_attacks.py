@@ -109,7 +109,7 @@ def test_what_cannot_work_is_refused(overrides, message):
 
 @pytest.mark.parametrize(
     ("attack", "task", "message"),
-    [("label_flip", "regression", "needs a class for each"), ("backdoor", "text", "needs images")],
+    [("label_flip", "regression", "works class by class"), ("backdoor", "text", "needs images")],
 )
 def test_data_that_cannot_be_poisoned_so_is_refused(attack, task, message):
     with pytest.raises(InputError, match=message):

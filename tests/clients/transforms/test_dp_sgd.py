@@ -174,10 +174,10 @@ def test_a_users_loss_is_taken_example_by_example():
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ({"model.name": "tiny:Net"}, r"batch norm body\.1 mixes examples"),
-        ({"model.name": "tiny:Net", "strategy": "fedbn"}, "mixes examples"),
-        ({"client.wsm": True}, "exact class counts"),
-        ({"client.name": Peeking}, "Peeking may read its examples in `after_training`"),
+        ({"model.name": "tiny:Net"}, r"batch norm body\.1, .* bear on each other"),
+        ({"model.name": "tiny:Net", "strategy": "fedbn"}, "lets examples bear on each other"),
+        ({"client.wsm": True}, "WSM, by its class counts"),
+        ({"client.name": Peeking}, "Peeking, with its own `after_training`, may read"),
         ({"privacy.noise_cohort": 100}, "is for the level client"),
     ],
 )

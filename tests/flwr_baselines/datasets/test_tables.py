@@ -103,7 +103,7 @@ def test_parquet_and_json_lines_are_the_clean_one():
         ("site,level\na,1", "no column with values to learn from"),
         ("site,age,level\n", "has no rows"),
         ("", "is empty"),
-        ("PK\x03\x04", "is a workbook"),
+        ("PK\x03\x04", "is an archive or a damaged workbook"),
         (
             "site,id,level\n" + "".join(f"a,p{k},1\n" for k in range(2000)),
             "id has 1,600 different .* data.ignore",

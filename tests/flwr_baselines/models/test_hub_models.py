@@ -1,5 +1,6 @@
 """Transformers, from folders that the test fills with small ones."""
 
+import shutil
 from pathlib import Path
 
 import made_up
@@ -8,7 +9,7 @@ import tiny
 import torch
 import yaml
 from processes import ends
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import flwr_baselines
 from flwr_baselines import InputError
@@ -33,8 +34,22 @@ def saved(tmp_path_factory):
         intermediate_size=16,
     )
     gpt = hf.GPT2Config(vocab_size=size + 3, n_embd=16, n_layer=1, n_head=2, n_positions=32)
+    small = {"vocab_size": size, "max_position_embeddings": 6}
+    distil = hf.DistilBertConfig(vocab_size=size, dim=16, n_layers=1, n_heads=2, hidden_dim=16)
+    # Its last state is narrower than `hidden_size`,.
+    opt = hf.OPTConfig(
+        **small,
+        hidden_size=16,
+        word_embed_proj_dim=8,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        ffn_dim=8,
+    )
     torch.manual_seed(0)
-    for name, model in {"bert": hf.BertModel(bert), "gpt": hf.GPT2LMHeadModel(gpt)}.items():
+    models = {"bert": hf.BertModel(bert), "gpt": hf.GPT2LMHeadModel(gpt)}
+    models |= {"distil": hf.DistilBertModel(distil), "opt": hf.OPTForCausalLM(opt)}
+    for name, model in models.items():
+        model.save_pretrained(folder / f"{name} alone")
         model.save_pretrained(folder / name)
         tokenizer.save_pretrained(folder / name)
     return folder
@@ -76,9 +91,9 @@ def test_a_causal_model_learns_the_next_token(saved, lora):
     overrides = {"model": {"name": f"hf:{saved}/gpt", "lora": lora}, "evaluation.every": 1}
     # Adapters on a random network can do little, and need a high rate for that.
     client = {"optimizer": "adam", "lr": 0.2 if lora else 0.01}
-    made_up.run("next_token", "out", overrides | {"client": client, "rounds": 6})
-    first, *_, last = (line["test_perplexity"] for line in tiny.lines("out"))
-    assert last < 0.99 * first < 2 * len(WORDS)
+    trained = made_up.run("next_token", "out", overrides | {"client": client, "rounds": 6})
+    untrained = made_up.run("next_token", "idle", overrides | {"client.lr": 1e-12, "rounds": 1})
+    assert trained["test_perplexity"] < 0.995 * untrained["test_perplexity"] < 2 * len(WORDS)
 
 
 @pytest.mark.parametrize(
@@ -88,6 +103,11 @@ def test_a_causal_model_learns_the_next_token(saved, lora):
         ("text", {"data.tokenizer": "characters"}, "it needs a tokenizer, not characters"),
         ("text", {"data.window": 33}, "takes at most 32 tokens"),
         ("text", {"model.lora.layers": "nowhere"}, "model.lora.layers: .*nowhere"),
+        (
+            "text",
+            {"model.lora.layers": ["query", "valeu"]},
+            r"no layer valeu; did you mean value\?",
+        ),
         ("text", {"model.lora.ranc": 2}, r"model.lora.ranc: unknown key; did you mean rank\?"),
         ("regression", {}, "is not for these inputs"),
     ],
@@ -95,3 +115,50 @@ def test_a_causal_model_learns_the_next_token(saved, lora):
 def test_what_cannot_work_is_refused(saved, task, overrides, message):
     with pytest.raises(InputError, match=message):
         made_up.run(task, "out", {"model": f"hf:{saved}/bert", **overrides})
+
+
+@pytest.mark.parametrize("prefix", ["_orig_mod.", "base_model.model."])
+def test_weights_that_would_not_load_are_refused(saved, prefix):
+    shutil.copytree(saved / "bert", "renamed")
+    tensors = {prefix + name: t for name, t in load_file(saved / "bert/model.safetensors").items()}
+    save_file(tensors, "renamed/model.safetensors", {"format": "pt"})
+    with pytest.raises(InputError, match=f"would start at random: it lacks .*, and has {prefix}"):
+        made_up.run("text", "out", {"model": {"name": "hf:./renamed", "lora": 2}})
+
+
+def test_each_pretrained_tensor_is_accounted_for(saved):
+    account = flwr_baselines.inspect(made_up.config("text", {"model": f"hf:{saved}/bert"}))[
+        "pretrained"
+    ]
+    assert account["loaded"] == len(load_file(saved / "bert/model.safetensors"))
+    assert (list(account["new"]), account["unused"]) == (["head.weight", "head.bias"], {})
+
+
+@pytest.mark.parametrize(("task", "name"), [("text", "bert"), ("next_token", "gpt")])
+def test_a_folder_without_a_tokenizer_is_refused(saved, task, name):
+    with pytest.raises(InputError, match="there is no tokenizer"):
+        made_up.run(task, "out", {"model": f"hf:{saved}/{name} alone"})
+
+
+def test_every_window_begins_with_the_tokenizers_start_token(saved):
+    made = assemble(made_up.config("next_token", {"model": f"hf:{saved}/gpt"}), torch.device("cpu"))
+    inputs, labels = made.dataset.arrays["x_train"], made.dataset.labels
+    assert (inputs[:, 0] == WORDS.index("[CLS]")).all()
+    assert (inputs[:, 1:] == labels[:, :-1])[inputs[:, 1:] >= 0].all()
+    assert labels[0, 0] == WORDS.index(made_up.messages()[0]["text"].split()[0].strip("!é"))
+
+
+def test_a_models_window_and_width_are_measured(saved):
+    with pytest.raises(InputError, match=r"data.window: .* takes at most 6 tokens, not 16"):
+        made_up.run("next_token", "out", {"model": f"hf:{saved}/opt"})
+    summary = made_up.run(
+        "text", "out", {"model": f"hf:{saved}/opt", "data.window": 6, "rounds": 1}
+    )
+    assert summary["left_out"] == 0
+
+
+@pytest.mark.parametrize(("name", "lora"), [("distil", 2), ("bert", {"layers": "all-linear"})])
+def test_lora_takes_all_linear_layers(saved, name, lora):
+    made_up.run("text", "out", {"model": {"name": f"hf:{saved}/{name}", "lora": lora}, "rounds": 1})
+    trained = load_file("out/model.safetensors")
+    assert sum("lora_B" in name and bool(tensor.any()) for name, tensor in trained.items()) == 6

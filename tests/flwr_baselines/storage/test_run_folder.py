@@ -121,7 +121,7 @@ def test_a_second_resume_of_one_folder_is_refused():
         ({"data.classes": 100}, "data.classes: is 100, but digits has 10"),
         ({"strategy.sampler": "ucb"}, "strategy: a bandit .* no reward"),
         ({"strategy": "fedca", "partition.server_per_class": 0}, "partition.server_per_class"),
-        ({"strategy": "scaffold", "client.optimizer": "adam"}, "no meaning under adam"),
+        ({"strategy": "scaffold", "client.optimizer": "adam"}, "not so under adam"),
         ({"strategy": "fedetf", "model.head": "linear"}, "FedETF needs the etf head"),
         ({"strategy": "fedetf", "model.etf_dim": 9}, "10 classes cannot be built in 9"),
         ({"strategy": "fedetf", "partition.holdout": 0}, "scored on the hold-out"),

@@ -78,14 +78,17 @@ def test_fedbuff_on_three_clients():
     require(schedule, models[-1])
 
 
-def test_fedasync_on_three_clients():
+@pytest.mark.parametrize("halving", [{}, {"halve_at": 4}])
+def test_fedasync_on_three_clients(halving):
     # At 2, 5 and 6.4 s a round: client 0 lands at 2, 4, 6 and 8, client 1 at 5, and 2 at 6.4.
     schedule = [(2, {0: 0}), (4, {0: 0}), (5, {1: 2}), (6, {0: 1}), (6.4, {2: 4}), (8, {0: 1})]
-    start, trained = three_clients([2, 5, 6.4], {"name": "fedasync", "exponent": 0.8}, 3, 6)
+    start, trained = three_clients(
+        [2, 5, 6.4], {"name": "fedasync", "exponent": 0.8, **halving}, 3, 6
+    )
     models = [start]
     for _, staleness in schedule:
         ((k, late),) = staleness.items()
-        share = 0.6 * (1 + late) ** -0.8
+        share = (0.3 if halving and len(models) >= 4 else 0.6) * (1 + late) ** -0.8
         models.append((1 - share) * models[-1] + share * trained(k, models[-1 - late]))
     require(schedule, models[-1])
 
@@ -185,10 +188,13 @@ def test_fedasync_outlives_a_failure_but_not_ten_in_a_row(monkeypatch):
     ("overrides", "message"),
     [
         (updates.PRIVATE, "assumes a coin for each client"),
-        ({"compression.down": "sign"}, "clients get older ones"),
+        ({"compression.down": "sign"}, "the clients of fedbuff get older ones"),
         ({"strategy.concurrency": 7}, "more than the 6 clients"),
         ({"deployment.arrival": "real"}, "real times, so no system section"),
-        ({"deployment.arrival": "real", "strategy": "fedavg"}, "is for fedbuff or fedasync"),
+        (
+            {"deployment.arrival": "real", "strategy": "fedavg", "system": {}},
+            "is for fedbuff or fedasync",
+        ),
     ],
 )
 def test_what_cannot_combine_is_refused(overrides, message):

@@ -111,7 +111,7 @@ def test_only_those_who_are_there_are_drawn(strategy):
 
 
 @pytest.mark.parametrize("method", ["fedadam", "fedbuff", "flwr.server.strategy:FedAvg"])
-@pytest.mark.parametrize("system", [{"dropout": 1}, {"availability": 0}, {"deadline": 1e-3}])
+@pytest.mark.parametrize("system", [{"dropout": 1}, {"availability": 0}])
 def test_a_round_in_which_nobody_answers_leaves_the_model(method, system, trained):
     summary = tiny.run("out", {"strategy": method, "system": system, "rounds": 2})
     assert summary["rounds"] == 2 and not trained

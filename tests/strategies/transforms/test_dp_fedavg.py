@@ -179,7 +179,7 @@ class Watching(FedAvg):
     ("overrides", "message"),
     [
         ({"model.name": "tiny:Net"}, r"body\.1\.running_mean is a statistic"),
-        ({"strategy.weighting": "samples"}, "large client count for more"),
+        ({"strategy.weighting": "samples"}, "may let one client count for more"),
         *(
             ({"strategy.weighting": name}, "no sum of clipped updates")
             for name in ("median", "trimmed_mean", "krum", "bulyan", "norm_bound")
@@ -187,11 +187,11 @@ class Watching(FedAvg):
         ({"strategy.filter": "loss"}, "decide on another's"),
         ({"strategy": {"sampler": "weighted", "weighting": "equal"}}, "a higher chance"),
         ({"strategy": "scaffold"}, "extras beside the clipped update"),
-        ({"strategy": "feddyn"}, "sees the cohort without noise, in its `observe`"),
+        ({"strategy": "feddyn"}, "in its `observe`, sees the cohort without noise"),
         ({"strategy": Watching}, "in its `end_of_round`"),
         ({"strategy": "flwr.server.strategy:FedAvg"}, "in its own way"),
-        ({"attack": "alie"}, "pass on what other clients have sent"),
-        ({"attack": "ipm"}, "pass on what other clients have sent"),
+        ({"attack": "alie"}, "passes on what other clients have sent"),
+        ({"attack": "ipm"}, "passes on what other clients have sent"),
         ({"privacy.epsilon": 1}, "set one to null"),
         ({"privacy.noise_multiplier": None}, "is missing"),
         ({"privacy.noise_cohort": 2}, "less than the 4"),

@@ -1,0 +1,3 @@
+"""Checks on what was read. They catch a misread whatever its cause."""
+
+__all__: list[str] = []
