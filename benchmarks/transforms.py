@@ -6,7 +6,7 @@ Without a GPU, replays are left out while the waits are counted.
 import argparse
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from statistics import median
 from typing import Any
@@ -19,11 +19,13 @@ from benchmarks.operations import steady_round
 from benchmarks.watch import scratch
 from benchmarks.workloads import write_generated_images
 from clients import Update
+from clients.protocol import Assignment
 from clients.vector import Vector
 from flwr_baselines import registry
 from flwr_baselines.assembly.experiment import assemble
 from strategies.connection import Connection
 from strategies.round import run_round
+from strategies.transforms.secure_sum import SecureSum
 
 _PRIVATE = {"clip": 0.4, "noise_multiplier": 1.1}
 _SECTIONS: dict[str, dict[str, Any]] = {
@@ -47,6 +49,9 @@ class _Trained:
 
     def train(self, assignments: object, in_stacks: bool) -> Iterator[Update]:
         return self._updates
+
+    def train_into_sum(self, assignments: Sequence[Assignment], total: SecureSum) -> Iterator[Any]:
+        return iter(total.add_unmasked(assignments, self._updates))
 
     def receive(self, replies: Iterable[Update]) -> Iterator[Update]:
         return iter(replies)

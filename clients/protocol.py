@@ -205,6 +205,14 @@ def read_reply(client_id: int, result: FitRes, layout: Layout) -> Update | Failu
     return Update(client_id, tensors, result.num_examples, extras, logs, has_state)
 
 
+def array_names(notes: Mapping[str, Scalar], layout: Layout) -> list[str]:
+    """Of the arrays in a reply with those metrics, in their order."""
+    repeated = {position for position, _ in json.loads(str(notes.get(_REPEATED, "[]")))}
+    shared = (name for name in layout.shared if name not in (layout.held or ()))
+    sent = [name for position, name in enumerate(shared) if position not in repeated]
+    return [*sent, *json.loads(str(notes.get(_EXTRAS, "[]")))]
+
+
 def _require_as_large_as_stated(raw: bytes) -> None:
     """NumPy would allocate whatever the header asks for."""
     npy, stream = np.lib.format, io.BytesIO(raw)
@@ -219,6 +227,12 @@ def without_notes(config: Mapping[str, Scalar]) -> dict[str, Scalar]:
     return {
         key: value for key, value in config.items() if key not in (_EXTRAS, _BFLOAT16, _REPEATED)
     }
+
+
+def without_logs(metrics: Mapping[str, Scalar]) -> dict[str, Scalar]:
+    """Of a reply's metrics, only what the protocol itself needs."""
+    needed = (CLIENT_ID, _HAS_STATE, _EXTRAS, _BFLOAT16, _REPEATED)
+    return {key: value for key, value in metrics.items() if key in needed}
 
 
 def without_transforms(state: Tensors) -> Tensors:

@@ -1,6 +1,6 @@
 """Scores as sums, which add up over clients without any prediction leaving one."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -82,12 +82,16 @@ class Tally:
         return [self.examples.tolist(), self.correct.tolist(), self.summed_loss, statistics]
 
     @classmethod
-    def from_plain(cls, plain: Any, like: "Tally") -> "Tally":
-        """Raises `ValueError` unless it is a possible tally, of the same form as `like`."""
+    def from_plain(cls, plain: Any, like: "Tally", optional: Collection[str] = ()) -> "Tally":
+        """Raises `ValueError` unless it is a possible tally, of the same form as `like`.
+
+        It may lack the statistics that `optional` names.
+        """
         examples, correct, loss, given = plain
-        statistics = {name: np.array(given[name], float) for name in like.statistics}
+        names = [name for name in like.statistics if name in given or name not in optional]
+        statistics = {name: np.array(given[name], float) for name in names}
         counts = np.array([examples, correct], np.int64)
-        shapes = [(statistics[name].shape, own.shape) for name, own in like.statistics.items()]
+        shapes = [(own.shape, like.statistics[name].shape) for name, own in statistics.items()]
         if counts.shape[1:] != like.examples.shape or any(a != b for a, b in shapes):
             raise ValueError("its tally has the wrong shape")
         if (counts < 0).any() or (counts[1] > counts[0]).any() or not 0 < counts.max() < 2**40:

@@ -17,6 +17,8 @@ from flwr_baselines.config.loader import load_config, parse_overrides
 from flwr_baselines.config.recipes import recipes
 from flwr_baselines.deployment import security
 from flwr_baselines.deployment.id_ranges import parse_ids
+from flwr_baselines.deployment.policy import Policy
+from flwr_baselines.deployment.security import TlsFiles
 from flwr_baselines.errors import InputError, RunError
 from flwr_baselines.host.shadowing import require_own_packages
 from flwr_baselines.host.signals import interruptible
@@ -155,15 +157,28 @@ def server(
     key: Annotated[Path | None, _option("FILE", "Its private key.")] = None,
     token_file: TokenFile = None,
     insecure: Insecure = False,
+    ca: Annotated[
+        Path | None, _option("FILE", "Let in only sites with a certificate from this authority.")
+    ] = None,
+    shut_out: Annotated[str | None, _option("K", "Refuse these ids, with --resume.")] = None,
 ) -> None:
     """Be the server of clients that run as other processes."""
     checked = load_config(config, _changes(overrides, profile))
-    endpoint = security.server_endpoint(address, cert, key, token_file, insecure)
+    endpoint = security.server_endpoint(address, TlsFiles(cert, key, ca), token_file, insecure)
+    refused = parse_ids(shut_out, "--shut-out") if shut_out else []
+    if (
+        refused
+        and not checked.partition.data_decides_clients
+        and refused[-1] >= checked.partition.clients
+    ):
+        raise InputError(
+            f"--shut-out {shut_out}: the config has {checked.partition.clients} clients"
+        )
     request = Request.of(checked, out, resume, allow_changed_code)
     require_own_packages()
     from flwr_baselines.deployment.commands import serve
 
-    serve(request, endpoint)
+    serve(request, endpoint, refused)
 
 
 @app.command()
@@ -179,15 +194,26 @@ def client(
     ca: Annotated[Path | None, _option("FILE", "Use TLS, and trust this authority.")] = None,
     token_file: TokenFile = None,
     insecure: Insecure = False,
+    cert: Annotated[Path | None, _option("FILE", "This site's own certificate.")] = None,
+    key: Annotated[Path | None, _option("FILE", "Its private key.")] = None,
+    policy: Annotated[Path | None, _option("FILE", "This site's limits on what it sends.")] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print what the handshake would disclose, and stop.")
+    ] = False,
 ) -> None:
     """Be one or more clients of a server."""
     checked = load_config(config, _changes(overrides))
-    endpoint = security.client_endpoint(address, ca, token_file, insecure)
-    chosen = parse_ids(ids)
+    endpoint = security.client_endpoint(address, TlsFiles(cert, key, ca), token_file, insecure)
+    chosen, limits = parse_ids(ids), Policy.read(policy)
+    limits.require_allows(checked)
     require_own_packages()
-    from flwr_baselines.deployment.commands import take_part
+    from flwr_baselines.deployment.commands import rehearse, take_part
 
-    take_part(checked, chosen, data, state, endpoint)
+    if dry_run:
+        for hello in rehearse(checked, chosen, data, state, limits):
+            print(json.dumps(hello, indent=2, ensure_ascii=False))
+    else:
+        take_part(checked, chosen, data, state, limits, endpoint)
 
 
 @app.command()
@@ -196,11 +222,18 @@ def credentials(
     hosts: Annotated[
         list[str] | None, _option("NAME", "The server's name or IP address, as dialled.", "--host")
     ] = None,
+    sites: Annotated[
+        int, typer.Option(metavar="N", min=0, max=10_000, help="Also certify the sites 0 to N - 1.")
+    ] = 0,
 ) -> None:
     """Make a test authority, a server certificate and a token."""
     from flwr_baselines.deployment.credentials import make_credentials
 
-    make_credentials(out, hosts or [])
+    make_credentials(out, hosts or [], sites)
+    if sites:
+        print(f"Server:  --cert {out}/server.pem --key {out}/server.key --ca {out}/ca.pem")
+        print(f"Site K:  --cert {out}/site-K.pem --key {out}/site-K.key --ca {out}/ca.pem")
+        return
     print(f"Server:  --cert {out}/server.pem --key {out}/server.key --token-file {out}/token")
     print(f"Clients: --ca {out}/ca.pem --token-file {out}/token")
 

@@ -221,12 +221,16 @@ class TensorStrategy(Strategy):
             elif fault := self.find_fault(reply):
                 report.failed.append(Failure(client_id, fault))
             else:
-                report.answered.append(client_id)
-                version = self.round_trained_in(client_id, server_round)
-                self.state_versions[client_id] = version if reply.has_state else 0
-                for name, value in reply.logs.items():
-                    report.log(name, value, reply.examples)
+                self.note_answer(server_round, reply, report)
                 yield reply.to(self.device)
+
+    def note_answer(self, server_round: int, update: Update, report: RoundReport) -> None:
+        """Take note of a client whose update counts: of its state, and of its logs."""
+        report.answered.append(update.client_id)
+        version = self.round_trained_in(update.client_id, server_round)
+        self.state_versions[update.client_id] = version if update.has_state else 0
+        for name, value in update.logs.items():
+            report.log(name, value, update.examples)
 
     def client_records(self) -> dict[str, NDArray[Any]]:
         """Columns with one value per client, for the run folder."""

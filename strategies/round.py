@@ -13,6 +13,7 @@ from strategies.base import RoundReport
 from strategies.server import Server
 from strategies.stacked import aggregate_stacks
 from strategies.timing.schedule import Arrivals
+from strategies.transforms.secure_sum import SecureSum
 from strategies.transforms.withheld_logs import WithheldLogs
 
 
@@ -24,6 +25,9 @@ class Clients(Protocol):
 
     def train(self, assignments: Sequence[Assignment], in_stacks: bool) -> Iterator[Any]:
         """Their replies in id order, after their own transforms and compression."""
+
+    def train_into_sum(self, assignments: Sequence[Assignment], total: SecureSum) -> Iterator[Any]:
+        """The same, but their updates go into the total, and the replies have no tensors."""
 
     def receive(self, replies: Iterable[Any]) -> Iterator[Any]:
         """The same replies, counted as they cross the wire."""
@@ -62,7 +66,11 @@ def run_round(server: Server, clients: Clients, server_round: int) -> Outcome:
 
     # 6. Local training, and 7. each client's transforms.
     in_stacks = server.takes_stacks and clients.can_stack(assignments)
-    trained = clients.train(assignments, in_stacks)
+    secure_sum = server.secure_sum(server_round, assignments)
+    if secure_sum is None:
+        trained = clients.train(assignments, in_stacks)
+    else:
+        trained = clients.train_into_sum(assignments, secure_sum)
 
     # 8. The wire.
     replies = clients.receive(chain(arrivals.replies or (), trained))
@@ -74,7 +82,9 @@ def run_round(server: Server, clients: Clients, server_round: int) -> Outcome:
     # 11. Screen, 12. aggregate, and 13. take the server's step.
     logs = WithheldLogs(server.is_private)
     updates = logs.taken_from(server.check_finite(discounted))
-    if in_stacks:
+    if secure_sum is not None:
+        report = secure_sum.aggregate(strategy, updates)
+    elif in_stacks:
         report = aggregate_stacks(strategy, server_round, updates)
     else:
         report = strategy.aggregate(server_round, updates)

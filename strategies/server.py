@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from clients import devices
 from clients.protocol import Assignment, Failure, Update
+from clients.transforms.fixed_point import FixedPoint
 from clients.transforms.noise import NoiseSource
 from clients.transforms.uplink import Uplink
 from strategies.base import TensorStrategy
@@ -19,6 +20,7 @@ from strategies.stacked import takes_stacks
 from strategies.timing.schedule import Replies, Schedule
 from strategies.transforms.downlink import Downlink
 from strategies.transforms.ledger import ExampleLedger, Ledger
+from strategies.transforms.secure_sum import SecureSum
 from strategies.transforms.traffic import Traffic
 
 _KEY = "__transforms__"
@@ -35,6 +37,8 @@ class Server:
     ledger: Ledger
     noise_source: NoiseSource
     traffic: Traffic = field(default_factory=Traffic)
+    fixed_point: FixedPoint | None = None
+    """Under secure aggregation, how updates become whole numbers."""
 
     @property
     def is_private(self) -> bool:
@@ -43,7 +47,7 @@ class Server:
     @property
     def takes_stacks(self) -> bool:
         """Whether nothing here or in the strategy has to see single updates."""
-        return self.uplink is None and takes_stacks(self.strategy)
+        return self.uplink is None and self.fixed_point is None and takes_stacks(self.strategy)
 
     def start(self, connection: Connection) -> None:
         """Once the clients are known, before round 1 and before `load_state_dict`."""
@@ -54,6 +58,12 @@ class Server:
         for part in self._parts().values():
             part.start(Federation(known, strategy.seed, strategy.layout))
         strategy.start_with(replace(connection, round_seconds=self.schedule.round_seconds(known)))
+
+    def secure_sum(self, server_round: int, assignments: Sequence[Assignment]) -> SecureSum | None:
+        """Under secure aggregation, the empty sum that those clients' updates are to go into."""
+        if self.fixed_point is None:
+            return None
+        return SecureSum.planned(self.strategy, self.fixed_point, server_round, assignments)
 
     def decode(self, due: Sequence[Assignment], replies: Replies) -> Replies:
         """Compressed updates as named tensors. One that is malformed becomes a `Failure`."""

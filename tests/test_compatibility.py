@@ -39,6 +39,7 @@ FEATURES = {
         for name in ("label_flip", "alie", "backdoor")
     },
     "transform": {"transforms": ["updates:Smoothed"]},
+    "secure aggregation": {"secure_aggregation": True, "clients_per_round": 3},
     "clock": {"system.speed": "lognormal"},
     "over-selection": {"system.over_select": 1.5},
     "wsm": {"client.wsm": True},
@@ -56,6 +57,7 @@ FEATURES = {
 # The config's own rules refuse these. They are two values of one choice, not two features.
 ALTERNATIVES = [
     {"stacks", "lanes"},
+    {"secure aggregation", "client privacy"},  # These cohorts are too small for that.
     {"fedrs", "term fedrs"},
     {"fedbabu", "local head"},
     *({"fedbn", f"task {name}"} for name in ("multilabel", "regression", "text", "next_token")),

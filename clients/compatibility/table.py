@@ -173,6 +173,25 @@ _PRIVACY = [
     _uncovered(T.DATA_IN_TENSORS, T.EXAMPLE_PRIVACY, "a forward pass changes {a} without noise"),
 ]
 
+
+def _unsummed(first: T, problem: str) -> Conflict:
+    return Conflict(first, T.SECURE_AGGREGATION, problem + ", and {b} gives the server only a sum")
+
+
+_SECURE_AGGREGATION = [
+    Conflict(T.SECURE_AGGREGATION, T.POOLS_DATA, _POOLED),
+    _unsummed(T.ASYNCHRONOUS, "{a} takes updates as they arrive"),
+    _unsummed(T.OWN_COHORT, "{a} averages in its own way"),
+    _unsummed(T.FILTERS, "{a} looks at single updates"),
+    _unsummed(T.NEEDS_LOSSES, "{a} looks at single updates"),
+    _unsummed(T.POLLS, "{a} asks single clients about their data"),
+    _unsummed(T.EXTRAS_UP, "the clients of {a} send extras that could give their updates away"),
+    _unsummed(T.NEEDS_SINGLE_UPDATES, "{a} looks at single updates"),
+    _unsummed(T.NO_PLAIN_MEAN, "{a} is no plain weighted mean"),
+    _unsummed(T.COMPRESSES_UP, "{a} has to be decoded client by client"),
+    _unsummed(T.SCORES_AFTER_TRAINING, "{a} describes a single client's model"),
+]
+
 _DEPLOYMENT = [
     Conflict(
         T.SIMULATION_ONLY,
@@ -192,6 +211,7 @@ REFUSED_BY_TOPIC = {
     "Compression, attacks and transforms": _UPDATES,
     "Time": _TIME,
     "Privacy": _PRIVACY,
+    "Secure aggregation": _SECURE_AGGREGATION,
     "Deployment": _DEPLOYMENT,
 }
 REFUSED = [conflict for conflicts in REFUSED_BY_TOPIC.values() for conflict in conflicts]

@@ -70,6 +70,11 @@ class Trait(Enum):
     DRAWS_BY_SIZE = "The samplers `weighted` and `by_size`"
     WEIGHS_BY_SIZE = "The weightings `samples`, `stale` and `pdp`"
     NO_PLAIN_SUM = "Any weighting but `equal`, unless it is a method's default `samples`"
+    NO_PLAIN_MEAN = "Any weighting but `samples` and `equal`"
+    NEEDS_SINGLE_UPDATES = (
+        "FedDyn, FedExP, and a strategy that overrides `observe`, `combine`, `aggregate` or "
+        "`find_fault`"
+    )
     SEES_UPDATES = (
         "FedDyn, FedExP, and a strategy that overrides `plan`, `observe`, `combine`, `aggregate`, "
         "`find_fault` or `end_of_round`"
@@ -79,7 +84,10 @@ class Trait(Enum):
     PRIVACY = "`privacy`, at either level"
     CLIENT_PRIVACY = "`privacy.level: client`"
     EXAMPLE_PRIVACY = "`privacy.level: example`"
-    ACTS_ON_WEIGHTS = "`privacy`, `compression`, `attack` and `transforms`"
+    ACTS_ON_WEIGHTS = "`privacy`, `compression`, `attack`, `transforms` and `secure_aggregation`"
+    SECURE_AGGREGATION = "`secure_aggregation`"
+    SCORES_AFTER_TRAINING = "`evaluation.after_training`"
+    COMPRESSES_UP = "`compression.up`"
     COMPRESSES_DOWN = "`compression.down`"
     ATTACK = "`attack`"
     COLLUDES = "The attacks `alie` and `ipm`"

@@ -4,10 +4,14 @@
     g = (Σ g_i · min(1, clip / ‖g_i‖) + N(0, (noise_multiplier · clip)²)) / (q·n)
 
 The proximal term, the method's correction and the optimiser then take g as any gradient.
+
+One example must not bear on another's gradient, and so not on its dropout mask. A model that draws
+random numbers therefore takes its examples one by one, each with a seed from its own content.
 """
 
+import hashlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,10 +24,12 @@ from clients.batch import Batch, for_each
 from clients.context import Context
 from clients.faults import is_out_of_memory
 from clients.promises import declares
+from clients.protocol import seed_globals
+from clients.settings import LocalTraining
 from clients.steps.step import Objective, Stepper, log_mean_loss
 from clients.transforms.budget import Budget, Exposure
 from clients.transforms.noise import NoiseSource
-from clients.vector import Tensors, changing, copy_into, real
+from clients.vector import Tensors, bytes_of, changing, copy_into, real
 
 MULTIPLIER = "noise_multiplier_for_epsilon"
 # The examples' gradients are held this many values at a time.
@@ -50,7 +56,8 @@ class PrivateStepper(Stepper):
     def steps(self, objective: Objective, ctx: Context) -> Iterator[None]:
         settings, data, clip = objective.settings, ctx.data, self._privacy.clip
         rate, steps = Exposure.of_example(len(data), settings)
-        deviation = clip * self._multiplier(objective, ctx)
+        sent = float(ctx.config.get(MULTIPLIER, 0))
+        deviation = clip * self.multiplier(len(data), settings, sent)
         start = [*changing(ctx.received).values(), *ctx.extras.values(), *ctx.state.values()]
         rng = self.noise_source.generator("dp-sgd", ctx.round, ctx.client_id, hides=start)
         rows = np.arange(len(data)) if data.indices is None else data.indices
@@ -74,12 +81,11 @@ class PrivateStepper(Stepper):
         if each := torch.cat(losses).tolist() if losses else []:
             log_mean_loss(ctx, each, [1] * len(each))
 
-    def _multiplier(self, objective: Objective, ctx: Context) -> float:
+    def multiplier(self, examples: int, settings: LocalTraining, sent: float) -> float:
         """For a target ε the server sends one that fits all. A site takes no less than it needs."""
-        sent = float(ctx.config.get(MULTIPLIER, 0))
         if sent and self.noise_source.secret is None:
             return sent
-        own = Exposure.of_example(len(ctx.data), objective.settings, self._privacy.most_rounds)
+        own = Exposure.of_example(examples, settings, self._privacy.most_rounds)
         return max(self._privacy.budget.multiplier([own]), sent)
 
     def _by_example(
@@ -87,13 +93,28 @@ class PrivateStepper(Stepper):
     ) -> Iterator[Gradients]:
         if self._vectorises is None:
             self._vectorises = _can_vectorise(objective, ctx)
-        size, compute = 1, _of_one
-        if self._vectorises:
-            values = sum(parameter.numel() for parameter in ctx.parameters.values())
-            part = -(-len(rows) // objective.settings.micro_batches)
-            size, compute = max(min(part, _MOST_VALUES // values), 1), _of_many
+        if not self._vectorises:
+            key = rng.spawn(1)[0].bytes(32)  # A child does not depend on how much was drawn.
+            for row in rows:
+                yield _of_one(objective, ctx, _seeded_example(ctx, int(row), key))
+            return
+        values = sum(parameter.numel() for parameter in ctx.parameters.values())
+        part = -(-len(rows) // objective.settings.micro_batches)
+        size = max(min(part, _MOST_VALUES // values), 1)
         for start in range(0, len(rows), size):
-            yield compute(objective, ctx, ctx.data.batch_of_rows(rows[start : start + size], rng))
+            yield _of_many(objective, ctx, ctx.data.batch_of_rows(rows[start : start + size], rng))
+
+
+def _seeded_example(ctx: Context, row: int, step_key: bytes) -> Batch:
+    """A batch of that example alone. Whatever is drawn for it follows from it and the key."""
+    rows, digest = np.array([row]), hashlib.blake2b(key=step_key)
+    plain = ctx.data.batch_of_rows(rows, None)
+    inputs = plain.inputs.values() if isinstance(plain.inputs, Mapping) else [plain.inputs]
+    for tensor in (*inputs, plain.labels):
+        digest.update(bytes_of(tensor))
+    rng = np.random.default_rng(int.from_bytes(digest.digest()))
+    seed_globals(rng, ctx.data.labels.device)
+    return plain if ctx.data.augment is None else ctx.data.batch_of_rows(rows, rng)
 
 
 class _Loss(nn.Module):
@@ -128,7 +149,7 @@ def _of_many(objective: Objective, ctx: Context, batch: Batch) -> Gradients:
         )
         return found
 
-    each = torch.func.vmap(torch.func.grad_and_value(loss), (None, 0, 0), randomness="different")
+    each = torch.func.vmap(torch.func.grad_and_value(loss), (None, 0, 0), randomness="error")
     parameters = {name: parameter.detach() for name, parameter in ctx.parameters.items()}
     found: Gradients = each(parameters, batch.inputs, batch.labels)
     return found
@@ -141,7 +162,7 @@ def _of_one(objective: Objective, ctx: Context, batch: Batch) -> Gradients:
 
 
 def _can_vectorise(objective: Objective, ctx: Context) -> bool:
-    """A recurrent layer cannot, for one. An augmentation might mix a batch's examples."""
+    """Dropout and recurrent layers cannot. An augmentation might mix a batch's examples."""
     data, device = ctx.data, ctx.data.labels.device
     may_mix = data.augment is not None and not declares(type(data.augment), "per_example")
     # Texts differ in length, and with that in what a model does with them.

@@ -15,7 +15,7 @@ from clients.metrics import Metric
 from clients.scoring import Tally
 from clients.tasks.targets import KINDS, Groups, Shape, TargetKind, Targets, widened
 
-_OWN = "task/"
+TASK_SUM = "task/"
 
 
 class Task(ABC):
@@ -147,13 +147,15 @@ class Task(ABC):
         summed_losses = np.bincount(client, losses.numpy(), len(sizes)).tolist()
         counts = np.array(sizes, np.int64)[:, None]
         first, *rest = map(Tally, counts, np.zeros_like(counts), summed_losses)
-        statistics = {_OWN + name: np.asarray(total) for name, total in sums.items()}
+        statistics = {TASK_SUM + name: np.asarray(total) for name, total in sums.items()}
         return [replace(first, statistics=statistics), *rest]
 
     def scores_of_tally(self, tally: Tally) -> dict[str, float]:
         """All scores by name, with the loss among them."""
         found = tally.statistics.items()
-        sums = {name.removeprefix(_OWN): each for name, each in found if name.startswith(_OWN)}
+        sums = {
+            name.removeprefix(TASK_SUM): each for name, each in found if name.startswith(TASK_SUM)
+        }
         with np.errstate(divide="ignore", invalid="ignore"):
             own = self.scores(sums, tally.count)
         return {**{name: float(value) for name, value in own.items()}, "loss": tally.loss}

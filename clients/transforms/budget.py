@@ -5,7 +5,8 @@ Two datasets are neighbours if one client, or one example, is in the one and not
 
 import logging
 import math
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -41,6 +42,24 @@ class Budget:
         if not exposure.steps or not multiplier:
             return math.inf if exposure.steps else 0.0
         return _epsilon(self.accountant, multiplier, *exposure, self.delta)
+
+    def spent_in_all(self, each: Sequence[tuple[float, Exposure]]) -> float:
+        """The same for several stretches of training, each with its own multiplier and rate."""
+        steps = Counter[tuple[float, float]]()
+        for multiplier, exposure in each:
+            steps[multiplier, exposure.rate] += exposure.steps
+        if len(steps) < 2:
+            return sum(self.spent(z, Exposure(rate, count)) for (z, rate), count in steps.items())
+        if not all(multiplier for multiplier, _ in steps):
+            return math.inf
+        from dp_accounting import rdp
+
+        curves = {kind: _one_step("rdp", *kind) for kind in steps}
+        summed = sum(count * curves[kind].rdp for kind, count in steps.items())
+        with _quietly():
+            return float(
+                rdp.compute_epsilon(next(iter(curves.values())).orders, summed, self.delta)[0]
+            )
 
     def multiplier(self, exposures: Iterable[Exposure]) -> float:
         """The stated one, or the least that keeps each of them within `epsilon`."""

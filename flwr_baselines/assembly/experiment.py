@@ -40,7 +40,12 @@ from flwr_baselines.assembly.building.method import (
 )
 from flwr_baselines.assembly.building.model import ModelSpec
 from flwr_baselines.assembly.building.network import Network
-from flwr_baselines.assembly.building.privacy import client_privacy_of, dp_sgd_of, example_ledger
+from flwr_baselines.assembly.building.privacy import (
+    client_privacy_of,
+    dp_sgd_of,
+    example_ledger,
+    tell_what_epsilon_covers,
+)
 from flwr_baselines.assembly.building.scores import ScorePlan, blank_tally, choose_selection
 from flwr_baselines.assembly.building.server import build_server
 from flwr_baselines.assembly.building.start_weights import load_start
@@ -306,6 +311,8 @@ def _assemble(
     ledger = client_privacy.ledger if client_privacy else Ledger()
     if spec.dp_sgd is not None:
         ledger = example_ledger(spec.dp_sgd, maker.settings)
+        if len(dataset.labels):
+            tell_what_epsilon_covers(settled, dataset, task)
     server = build_server(settled, strategy, maker, ledger, noise_source)
     if new and own is None:
         checks.require_someone_in_time(server.schedule, partition)

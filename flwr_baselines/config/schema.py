@@ -47,7 +47,7 @@ _Columns = Annotated[list[str] | None, Checked(fields.column_names), AS_IT_IS, R
 _FOR_LEAF = ("test", "tokenizer", "window")
 _FOR_TABLES = (
     *(*_FOR_LEAF, "target", "owner", "text", "ignore", "categorical", "numeric", "decimal"),
-    *("unlabelled", "splits", "header", "delimiter", "charset", "quoting", "sheet"),
+    *("unlabelled", "splits", "header", "delimiter", "charset", "quoting", "sheet", "encoding"),
 )
 _DELIMITERS = ("comma", "semicolon", "tab", "bar", "space")
 
@@ -103,6 +103,8 @@ class DataConfig(Section):
     """false if the quotation marks in a text file are part of its cells."""
     sheet: Annotated[Text | None, AS_IT_IS] = None
     """Of a workbook. By default the first one that has the target."""
+    encoding: Annotated[File | None, AS_IT_IS, _ANYWHERE | Rule.PATH] = None
+    """A YAML file that states the table's columns, categories and scales in advance."""
     decimal: Annotated[Annotated[str, one_of("point", "comma")] | None, AS_IT_IS] = None
     """point or comma, for a file that leaves it open."""
     tokenizer: Annotated[str | None, Checked(fields.tokenizer), AS_IT_IS, Rule.SITES_AGREE] = None
@@ -463,6 +465,8 @@ class Config(Section):
     by the targets."""
     transforms: Annotated[list[Named], list_of(_Transform), Rule.SITES_AGREE] = []
     """module:Name of each Transform that a client's change passes before it is sent."""
+    secure_aggregation: Annotated[bool, Rule.SITES_AGREE] = False
+    """The server learns only the sum of a cohort's updates."""
     data: DataConfig = DataConfig()
     partition: PartitionConfig = PartitionConfig()
     model: ModelConfig = ModelConfig()
@@ -498,7 +502,7 @@ class Config(Section):
     @model_serializer(mode="wrap")
     def _without_absent_options(self, serialise: Any) -> Any:
         absent = [k for k, v in self if isinstance(v, OptionalSection) and not v.is_given]
-        absent += [] if self.transforms else ["transforms"]
+        absent += [key for key in ("transforms", "secure_aggregation") if not getattr(self, key)]
         return {key: value for key, value in serialise(self).items() if key not in absent}
 
     @model_validator(mode="after")

@@ -52,6 +52,10 @@ class PrivacyConfig(OptionalSection):
     population: Count | None = None
     """Simulate this number of clients, for ε."""
 
+    @property
+    def protects_examples(self) -> bool:
+        return self.is_on and self.level == "example"
+
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
         if self.is_on and self.epsilon is None and self.noise_multiplier is None:

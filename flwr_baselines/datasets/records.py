@@ -1,5 +1,6 @@
 """Rows of inputs and targets, from any source, made into a dataset."""
 
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,7 @@ from flwr_baselines.datasets.common.encoding import (
     Profile,
     too_many_categories,
 )
+from flwr_baselines.datasets.common.lots import FOR_HOLDOUT, FOR_TEST, Lots, lots_of
 from flwr_baselines.datasets.common.names import unify
 from flwr_baselines.datasets.common.target_arrays import TargetArrays
 from flwr_baselines.datasets.common.targets import encode_targets, summarise_targets
@@ -61,7 +63,7 @@ class Records:
         return np.zeros(len(self.uses), np.int8) if self.owners is None else self.owners + 1
 
 
-def with_test(records: Records, test: float | str | None) -> Records:
+def with_test(records: Records, test: float | str | None, form: Format) -> Records:
     """A share is drawn unless the data has its own test rows."""
     if (records.uses == TEST).any():
         if isinstance(test, float) and test:
@@ -71,7 +73,27 @@ def with_test(records: Records, test: float | str | None) -> Records:
     if test is None:
         guess = Guess(f"{TEST_SHARE:.0%} of each owner's rows are drawn to test on", "data.test")
         records.account.guesses.append(guess)
+    if share and form.splits_by_lot:
+        is_drawn = (records.uses == TRAIN) & (_lots(records)[:, FOR_TEST] < share)
+        return replace(records, uses=np.where(is_drawn, TEST, records.uses).astype(np.int8))
     return with_test_drawn(records, share) if share else records
+
+
+def _lots(records: Records) -> Lots:
+    """From the cells as they were read, since the encoding depends on the other rows."""
+    inputs, targets = records.inputs, records.targets
+    columns = [
+        part[name].cells().tolist()
+        for part in (inputs, targets)
+        if isinstance(part, Mapping)
+        for name in sorted(part)
+    ]
+    if isinstance(inputs, Texts):
+        columns.append(inputs.texts.tolist())
+    elif isinstance(inputs, Ready):
+        columns.append([zlib.crc32(row.tobytes()) for row in inputs.array])
+    rows = (ascii(cells).encode() for cells in zip(*columns, strict=True))
+    return lots_of(rows, records.groups.tolist())
 
 
 @contextmanager
@@ -143,6 +165,8 @@ def to_dataset(records: Records, form: Format) -> Dataset:
         arrays["use"] = uses[held]
     if owners is not None:
         arrays["owner"] = owners[held].astype(np.int64)
+    if form.splits_by_lot and encoding.targets != "token":  # There, an example is no row.
+        arrays["lot"] = _lots(records)[held, FOR_HOLDOUT]
     if isinstance(texts := records.inputs, Texts):
         notes += texts.doubts([arrays["x_train"], arrays["x_test"]])
         first = arrays["x_train"][np.flatnonzero(uses[held] == TRAIN)[:_TEXTS_SHOWN]]

@@ -41,7 +41,7 @@ from flwr_baselines.deployment.id_ranges import format_ids
 from flwr_baselines.deployment.remote import Remote, in_thread
 from flwr_baselines.deployment.roster import Roster
 from flwr_baselines.deployment.secret import secret_in
-from flwr_baselines.errors import KeyProblem, RunError
+from flwr_baselines.errors import InputError, KeyProblem, RunError
 from flwr_baselines.runtimes.backends import Backend
 from flwr_baselines.runtimes.base import Runtime
 from flwr_baselines.runtimes.simulation import LocalPool, Simulation
@@ -62,7 +62,8 @@ class ServerAlone(Backend):
         require_deployable(config)
         self._config = config
         # A round that is run again may give away more than ε has counted.
-        self.checkpoint_every = 1 if config.privacy.is_on else config.checkpoint.every
+        is_guarded = config.privacy.is_on or config.secure_aggregation
+        self.checkpoint_every = 1 if is_guarded else config.checkpoint.every
         self._terms: Terms | None = None
         self._holdings: list[Holding] = []
         if folder is not None and folder.sites_file.exists():
@@ -139,6 +140,12 @@ class Deployed(ServerAlone):
             if not self._holdings:
                 self._gather()
             return self._with_holdings(experiment)
+        if self._terms is None and (file := config.data.encoding):
+            from flwr_baselines.datasets.tables.stated_encoding import read_encoding
+
+            self._terms = Terms.stated(read_encoding(file), uuid.uuid4().hex)
+            self._require_no_filter(self._assemble_on(self._terms, data, device, stored).strategy)
+            self._gather()
         if self._terms is None:
             self._try_out(device)
             self._gather()
@@ -220,6 +227,10 @@ class Deployed(ServerAlone):
 
     def _gather(self) -> None:
         everyone = range(self._config.partition.clients)
+        if self._roster.shut_out:
+            raise InputError(
+                "--shut-out is for a run that goes on; a new run needs all of partition.clients"
+            )
         if not self._wait_for_all():
             raise RunError(
                 f"clients {format_ids(set(everyone) - set(self._roster.members))} did not join "
@@ -237,7 +248,8 @@ class Deployed(ServerAlone):
         self._listen(clients := config.partition.clients)
         self._listening = True
         deadline = time.monotonic() + config.deployment.wait_seconds
-        return self._roster.wait_until_joined(range(clients), clients, deadline)
+        wanted = [k for k in range(clients) if k not in self._roster.shut_out]
+        return self._roster.wait_until_joined(wanted, len(wanted), deadline)
 
     def _objection(self, hello: Hello) -> str | None:
         if reason := handshake.mismatch(hello, self._settings, self._code):
@@ -253,7 +265,14 @@ class Deployed(ServerAlone):
             lacks = f"it lacks its state from round {due}; give it the --state folder that it had"
             return lacks * (due not in (0, *hello.states))
         if shared is None:
-            return "the server has no dataset to share out, so it needs --data" * (not holding.own)
+            if holding.own is None:
+                return "the server has no dataset to share out, so it needs --data"
+            if holding.own.is_blank and not self._config.data.encoding:
+                return (
+                    "it sends no statistics of its data, so the server needs data.encoding, or "
+                    "training examples of its own"
+                )
+            return None
         if holding.own is None:
             size = len(shared.engine.client(client_id).data)
             differs = (holding.sha256, holding.examples) != (handshake.share_sha256(shared), size)
@@ -262,12 +281,16 @@ class Deployed(ServerAlone):
             return conflict_of(Trait.POOLS_DATA, Trait.SITES_BRING_DATA).explain(
                 "this method", "it"
             )
+        if holding.own.is_blank:
+            return None
         try:
             handshake.common_encoding([shared.dataset.profile, holding.own.profile])
         except ValueError as error:
             return f"its data is unlike the server's: {error}"
         strange = sorted(set(holding.own.classes) - set(shared.dataset.classes))
-        if strange and shared.task.target_kind.names_classes:
+        targets = holding.own.profile.targets.values() if holding.own.profile else ()
+        is_withheld = any(summary.withheld for summary in targets)
+        if strange and shared.task.target_kind.names_classes and not is_withheld:
             return f"it has the class {strange[0]}, which the server's data lacks"
         if len(holding.own.moments) not in (1, shared.dataset.channels):
             return f"its images do not have the server's {shared.dataset.channels} channels"

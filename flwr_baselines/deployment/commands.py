@@ -6,6 +6,7 @@ from concurrent.futures import as_completed, wait
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from flwr.common import ReconnectIns
 
@@ -13,10 +14,14 @@ from flwr_baselines.config.loader import building
 from flwr_baselines.config.schema import Config
 from flwr_baselines.deployment import transport
 from flwr_baselines.deployment.backends import Deployed
+from flwr_baselines.deployment.handshake import Question
+from flwr_baselines.deployment.outbox import values_in
+from flwr_baselines.deployment.policy import Policy
 from flwr_baselines.deployment.remote import in_thread
 from flwr_baselines.deployment.roster import Roster
 from flwr_baselines.deployment.security import Endpoint
-from flwr_baselines.deployment.site import Site, SiteClient
+from flwr_baselines.deployment.site import Site
+from flwr_baselines.deployment.site_client import SiteClient
 from flwr_baselines.host.resources import allow_connections
 from flwr_baselines.runtimes import hardware
 from flwr_baselines.training.request import Request
@@ -28,9 +33,9 @@ _HANDSHAKE_SECONDS = 30
 _GOODBYE_SECONDS = 10
 
 
-def serve(request: Request, endpoint: Endpoint) -> None:
+def serve(request: Request, endpoint: Endpoint, shut_out: Sequence[int] = ()) -> None:
     """Clients are dismissed only if the run is done; else they wait for a resumed server."""
-    roster = Roster(_HANDSHAKE_SECONDS)
+    roster = Roster(_HANDSHAKE_SECONDS, shut_out)
     with ExitStack() as stack:
 
         def listen(clients: int) -> None:
@@ -44,12 +49,27 @@ def serve(request: Request, endpoint: Endpoint) -> None:
         wait(leaving, _GOODBYE_SECONDS)
 
 
+def rehearse(
+    config: Config, ids: Sequence[int], data: Path | None, state: Path | None, policy: Policy
+) -> list[dict[str, Any]]:
+    """What each of those clients would say in the handshake. Nothing is sent."""
+    with building(config), hardware.own_device(config.runtime) as device:
+        site = Site(config, device, data, state, policy)
+        site.require_ids(ids)
+        return [values_in(SiteClient(site, k).hello(Question())) for k in ids]
+
+
 def take_part(
-    config: Config, ids: Sequence[int], data: Path | None, state: Path | None, endpoint: Endpoint
+    config: Config,
+    ids: Sequence[int],
+    data: Path | None,
+    state: Path | None,
+    policy: Policy,
+    endpoint: Endpoint,
 ) -> None:
     allow_connections(len(ids))
     with building(config), hardware.own_device(config.runtime) as device:
-        site = Site(config, device, data, state)
+        site = Site(config, device, data, state, policy)
         site.require_ids(ids)
 
         def run_client(client_id: int) -> None:

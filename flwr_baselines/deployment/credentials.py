@@ -1,4 +1,4 @@
-"""A throwaway certificate authority, a server certificate and a token."""
+"""A throwaway certificate authority, certificates for the server and the sites, and a token."""
 
 import os
 import secrets
@@ -8,18 +8,20 @@ from pathlib import Path
 
 import trustme
 
+from flwr_baselines.deployment.security import site_name
 from flwr_baselines.errors import InputError
 from flwr_baselines.storage.folder import require_absent, writable
 
 
-def make_credentials(folder: Path, hosts: list[str]) -> None:
+def make_credentials(folder: Path, hosts: list[str], sites: int = 0) -> None:
     """The authority's key is never written, so nobody can sign another certificate with it."""
     names = dict.fromkeys([*(host.strip("[]") for host in hosts), "localhost", "127.0.0.1", "::1"])
     authority = trustme.CA(organization_name="flwr-baselines test authority", path_length=0)
+    expiry = datetime.now(UTC) + timedelta(days=365)
     try:
         if any(not name or set(name) & set("/@") for name in names):
             raise ValueError
-        server = authority.issue_cert(*names, not_after=datetime.now(UTC) + timedelta(days=365))
+        server = authority.issue_cert(*names, not_after=expiry)
     except ValueError:
         problem = "expected a name or an IP address, without a port"
         raise InputError(f"--host {' '.join(hosts)}: {problem}") from None
@@ -29,6 +31,11 @@ def make_credentials(folder: Path, hosts: list[str]) -> None:
         "server.key": server.private_key_pem.bytes(),
         "token": f"{secrets.token_urlsafe(32)}\n".encode(),
     }
+    for name in map(site_name, range(sites)):
+        # Under a host name that nobody can dial, a site cannot pass for the server.
+        site = authority.issue_cert(f"{name}.invalid", common_name=name, not_after=expiry)
+        files[f"{name}.pem"] = site.cert_chain_pems[0].bytes()
+        files[f"{name}.key"] = site.private_key_pem.bytes()
     require_absent(*(folder / name for name in files))
     with writable(folder):
         folder.mkdir(parents=True, exist_ok=True)

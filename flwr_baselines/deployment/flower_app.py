@@ -1,5 +1,6 @@
 """The `ServerApp` and `ClientApp` behind `flwr run .`; pyproject.toml lists their settings."""
 
+import logging
 import shlex
 from dataclasses import replace
 from functools import cache
@@ -14,14 +15,19 @@ from flwr.serverapp import ServerApp
 from flwr_baselines.config.loader import load_config, parse_overrides
 from flwr_baselines.config.schema import Config
 from flwr_baselines.deployment.backends import Deployed
+from flwr_baselines.deployment.outbox import Outbox
+from flwr_baselines.deployment.policy import Policy
 from flwr_baselines.deployment.roster import Roster
-from flwr_baselines.deployment.site import Site, SiteClient
+from flwr_baselines.deployment.site import Site, default_state_folder
+from flwr_baselines.deployment.site_client import DecliningClient, SiteClient
 from flwr_baselines.errors import InputError
 from flwr_baselines.host.terminal import show_own_log
 from flwr_baselines.runtimes import hardware
 from flwr_baselines.storage.folder import RunFolder
 from flwr_baselines.training.request import Request
 from flwr_baselines.training.run import train_run
+
+_log = logging.getLogger(__name__)
 
 # A SuperNode starts a process for every message, and the first may have data to decode.
 _HANDSHAKE_SECONDS = 600
@@ -56,20 +62,30 @@ def _make_server(context: Context) -> ServerAppComponents:
 
 
 @cache
-def _site(config_name: str, assignments: str, data: str, state: str) -> Site:
+def _site(config_name: str, assignments: str, data: str, state: Path, policy: Policy) -> Site:
     """Flower's simulation asks for a client with every message; its actors keep this cache."""
     config = _load(config_name, assignments)
     device = hardware.choose_devices(config.runtime.device)[0]
     hardware.compute_alike(config.runtime.threads, device)
-    return Site(config, device, Path(data) if data else None, Path(state) if state else None)
+    return Site(config, device, Path(data) if data else None, state, policy)
 
 
 def _make_client(context: Context) -> Client:
     settings, node = context.run_config, context.node_config
-    places = str(node.get("data", "")), str(node.get("state", ""))
-    site = _site(str(settings["config"]), str(settings["set"]), *places)
-    client_id = int(node["partition-id"])
-    site.require_ids([client_id])
+    client_id, state = (
+        int(node["partition-id"]),
+        Path(str(node.get("state") or default_state_folder())),
+    )
+    # Until the policy is read, no error's text may leave.
+    policy = Policy(send_statistics=False) if node.get("policy") else Policy()
+    try:
+        policy = Policy.read(Path(str(node["policy"]))) if node.get("policy") else policy
+        config, assignments = str(settings["config"]), str(settings["set"])
+        site = _site(config, assignments, str(node.get("data", "")), state, policy)
+        site.require_ids([client_id])
+    except Exception as error:  # Flower would send its text to the server, past the outbox.
+        _log.error("Client %d cannot take part: %s", client_id, error)
+        return DecliningClient(Outbox(state, policy, Config()), client_id, error)
     # Each message may reach another process, so the node is what holds the id.
     return SiteClient(site, client_id, instance=str(context.node_id))
 

@@ -40,7 +40,7 @@ _log = logging.getLogger(__name__)
 
 # Keys of Flower's dictionaries.
 QUESTION, HELLO, VERDICT, TERMS, KEEP = "question", "hello", "refusal", "terms", "keep_versions"
-STATE_HASH = "state_sha256"
+STATE_HASH, DECLINES, WITHHELD = "state_sha256", "declines", "withheld"
 IN_USE = "is in use by another process"
 
 _Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
@@ -73,6 +73,15 @@ class Description(BaseModel):
     untrained: list[str] = []
     """The classes that it only scores."""
     profile: Profile | None = None
+
+    @classmethod
+    def blank(cls) -> "Description":
+        """Of a site that tells nothing of its data."""
+        return cls(classes=[], size=(1, 1), moments=[(0, 0, 0)])
+
+    @property
+    def is_blank(self) -> bool:
+        return self == self.blank()
 
     @classmethod
     def of(cls, dataset: Dataset) -> "Description":
@@ -141,9 +150,21 @@ class Terms(BaseModel):
         moments = np.sum([np.array(site.moments, object) for site in sites], axis=0).tolist()
         mean, std = statistics(moments)
         form = common_form(sites, test, sites[0].size)
+        targets = (pair for s in sites if s.profile for pair in s.profile.targets.items())
+        for name in sorted({name for name, summary in targets if summary.withheld}):
+            _log.warning(
+                "The target %s is read as numbers, since its values do not look like classes at "
+                "every site. If they are classes, set task to classification.",
+                printable(name),
+            )
         classes = form.encoding.outputs if form.encoding else _common_classes(sites, test)
         pooled = Dataset.empty(classes, sites[0].size, len(moments), form.encoding)
         return cls.of(replace(pooled, mean=mean, std=std, moments=moments, depth=form.depth), run)
+
+    @classmethod
+    def stated(cls, encoding: Encoding, run: str) -> "Terms":
+        """Of a table whose encoding is given in advance."""
+        return cls.of(Dataset.empty(encoding.outputs, (1, 1), 1, encoding), run)
 
     @property
     def form(self) -> Format:

@@ -9,16 +9,18 @@ from flwr_baselines.errors import InputError
 MOST_PER_PROCESS = 1000
 
 
-def parse_ids(text: str) -> list[int]:
+def parse_ids(text: str, option: str = "--id") -> list[int]:
     ids: set[int] = set()
     for piece in text.split(","):
         found = re.fullmatch(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?", piece)
         span = range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
         if not span:
-            raise InputError(f"--id {text}: expected a number, a range or a list, such as 0-9,15")
+            raise InputError(
+                f"{option} {text}: expected a number, a range or a list, such as 0-9,15"
+            )
         ids.update(span[: MOST_PER_PROCESS + 1])
     if len(ids) > MOST_PER_PROCESS:
-        raise InputError(f"--id {text}: one process hosts at most {MOST_PER_PROCESS:,} clients")
+        raise InputError(f"{option} {text}: one process hosts at most {MOST_PER_PROCESS:,} clients")
     return sorted(ids)
 
 

@@ -25,11 +25,15 @@ from flwr_baselines.config.schema import DeploymentConfig
 from flwr_baselines.deployment.arrivals import RealFlights
 from flwr_baselines.deployment.catching_up import BEHIND, short_message
 from flwr_baselines.deployment.frozen import DELIVERY, WANTED, as_parameters
-from flwr_baselines.deployment.handshake import KEEP, STATE_HASH, TERMS, Terms, printable
+from flwr_baselines.deployment.handshake import KEEP, STATE_HASH, TERMS, WITHHELD, Terms, printable
+from flwr_baselines.deployment.masking.messages import KEY as MASKING
+from flwr_baselines.deployment.masking.messages import Request
+from flwr_baselines.deployment.masking.server_side import MaskedSum, Sites
 from flwr_baselines.deployment.roster import Roster
 from flwr_baselines.runtimes.base import Absence, Runtime
 from strategies import AsyncStrategy
 from strategies.server import Server
+from strategies.transforms.secure_sum import SecureSum
 
 _log = logging.getLogger(__name__)
 
@@ -55,6 +59,9 @@ class Remote(Runtime):
         self.min_answers = self._config.min_answers
         self._terms = terms.model_dump_json()
         self._blank_tally = experiment.score_plan.blank_tally
+        self._metrics = [metric.name for metric in experiment.score_plan.scoring.metrics]
+        self._scored_round, self._unscored = 0, set[int]()
+        self._withheld_metrics: set[str] = set()
         self._keep: dict[int, str] = {}
         self._turns: list[Any] = [
             threading.Lock() if config.arrival == "real" else nullcontext() for _ in sizes
@@ -69,6 +76,24 @@ class Remote(Runtime):
         for each, (_, reply) in zip(assignments, replies, strict=True):
             yield self._read_update(each, reply)
 
+    def train_into_sum(
+        self, assignments: Sequence[Assignment], total: SecureSum
+    ) -> list[Update | Failure]:
+        def ask(requests: Mapping[int, Request]) -> Iterator[tuple[int, str | Failure]]:
+            nothing = Instruction(total.plan.round, {})
+            asked = [Assignment(k, nothing) for k in requests]
+            for k, reply in self._ask_all(asked, _evaluate, requests):
+                if not isinstance(reply, Absence) and reply.status.code != Code.OK:
+                    reply = Failure(k, printable(reply.status.message))
+                yield k, reply if isinstance(reply, Failure) else str(reply.metrics.get(MASKING))
+
+        def train(requests: Mapping[int, Request]) -> Iterator[Update | Failure]:
+            asked = [each for each in assignments if each.client_id in requests]
+            for each, (_, reply) in zip(asked, self._ask_all(asked, _fit, requests), strict=True):
+                yield self._read_update(each, reply, is_masked=True)
+
+        return MaskedSum(total, Sites(ask, train)).run()
+
     def ask(self, assignments: Sequence[Assignment]) -> Iterator[Update | Failure]:
         return self.train(assignments)  # The instruction says that it is a question.
 
@@ -82,11 +107,14 @@ class Remote(Runtime):
     def _launch(self, assignment: Assignment) -> Future[Update | Failure]:
         return in_thread(lambda: next(self.train([assignment])))
 
-    def _read_update(self, assignment: Assignment, reply: Any) -> Update | Failure:
+    def _read_update(
+        self, assignment: Assignment, reply: Any, is_masked: bool = False
+    ) -> Update | Failure:
         client_id = assignment.client_id
         layout = protocol.holding(self._layout, frozen_in(assignment.instruction.tensors))
         if not isinstance(reply, Absence):
-            only_extras = self._compressed or protocol.QUESTION in assignment.instruction.config
+            is_answer = protocol.QUESTION in assignment.instruction.config
+            only_extras = self._compressed or is_masked or is_answer
             reply = protocol.read_reply(client_id, reply, Layout({}) if only_extras else layout)
         if isinstance(reply, Failure):
             return type(reply)(client_id, printable(reply.reason))
@@ -94,13 +122,32 @@ class Remote(Runtime):
         return update
 
     def assess(self, assignments: Sequence[Assignment]) -> dict[int, dict[str, Tally]]:
-        found = {}
+        found, missing = {}, set()
         for k, reply in self._ask_all(assignments, _evaluate):
             try:
                 found[k] = self._read_tallies(reply)
             except Exception as error:  # What a peer sends can be wrong in any way.
                 _log.warning("Client %d is left out of the scores: %s.", k, printable(error))
+            if k not in found or WITHHELD in reply.metrics:
+                missing.add(k)
+        if assignments and protocol.POLL not in (first := assignments[0].instruction).config:
+            earlier = self._unscored if first.round == self._scored_round else set()
+            self._scored_round, self._unscored = first.round, earlier | missing
+        self._drop_partial_metrics([tally for own in found.values() for tally in own.values()])
         return found
+
+    def unscored(self) -> list[int]:
+        return sorted(self._unscored)
+
+    def _drop_partial_metrics(self, tallies: Sequence[Tally]) -> None:
+        """A metric over only some of the sites would pass for one over all."""
+        for name in self._metrics:
+            if not all(name in tally.statistics for tally in tallies):
+                for tally in tallies:
+                    tally.statistics.pop(name, None)
+                if name not in self._withheld_metrics:
+                    self._withheld_metrics.add(name)
+                    _log.warning("The sites' scores lack %s: a site withholds its counts.", name)
 
     def score_holdouts(self, server_round: int, weights: Tensors) -> dict[int, Tally]:
         instruction = Instruction(server_round, weights)
@@ -127,10 +174,21 @@ class Remote(Runtime):
         if isinstance(reply, Absence) or reply.status.code != Code.OK:
             raise ValueError(reply.reason if isinstance(reply, Absence) else reply.status.message)
         plain = json.loads(str(reply.metrics["tallies"]))
-        return {name: Tally.from_plain(each, self._blank_tally) for name, each in plain.items()}
+        return {
+            name: Tally.from_plain(each, self._blank_tally, self._metrics)
+            for name, each in plain.items()
+        }
 
-    def _ask_all(self, assignments: Sequence[Assignment], call: Call) -> Iterator[tuple[int, Any]]:
-        """All at once, under one deadline. The replies come in id order."""
+    def _ask_all(
+        self,
+        assignments: Sequence[Assignment],
+        call: Call,
+        masking: Mapping[int, Request] | None = None,
+    ) -> Iterator[tuple[int, Any]]:
+        """All at once, under one deadline. The replies come in id order.
+
+        `masking` has each client's own request, in a phase of secure aggregation.
+        """
         messages = list(protocol.to_messages(assignments, for_sites=self._layout))
         deadline = time.monotonic() + self._config.round_seconds
         futures, shortcuts = {}, {id(a.shortcut): a for a in assignments if a.shortcut}
@@ -143,8 +201,10 @@ class Remote(Runtime):
             client_id = assignment.client_id
             config = {**config, TERMS: self._terms}
             # Said once: the client may have stored a newer version by the next message.
-            in_flight = self._config.arrival == "real" and call is not _fit
-            config[KEEP] = "" if in_flight else self._keep.pop(client_id, "")
+            keeps_all = call is not _fit and (self._config.arrival == "real" or masking is not None)
+            config[KEEP] = "" if keeps_all else self._keep.pop(client_id, "")
+            if masking is not None:
+                config[MASKING] = masking[client_id].model_dump_json()
             frozen = frozen_in(assignment.instruction.tensors)
             question = partial(_with_frozen, frozen, call, weights, config)
             if assignment.shortcut:

@@ -11,6 +11,7 @@ from flwr.server.client_proxy import ClientProxy
 from pydantic import ValidationError
 
 from flwr_baselines.deployment.handshake import (
+    DECLINES,
     HELLO,
     IN_USE,
     QUESTION,
@@ -20,6 +21,7 @@ from flwr_baselines.deployment.handshake import (
     printable,
 )
 from flwr_baselines.deployment.id_ranges import format_ids
+from flwr_baselines.deployment.security import site_name
 
 _log = logging.getLogger(__name__)
 
@@ -29,8 +31,9 @@ _REPORT_SECONDS = 2
 class Roster(SimpleClientManager):
     """Flower registers every connection here; `members` has those that were let in, by id."""
 
-    def __init__(self, handshake_seconds: float) -> None:
+    def __init__(self, handshake_seconds: float, shut_out: Collection[int] = ()) -> None:
         super().__init__()
+        self.shut_out = shut_out
         self.members: dict[int, ClientProxy] = {}
         self.hellos: dict[int, Hello] = {}
         self.changed = threading.Condition()
@@ -113,7 +116,7 @@ class Roster(SimpleClientManager):
     def _greet(self, client: ClientProxy) -> None:
         self._open.wait()
         try:
-            who, refusal, hello = self._judge(self._put(self.question, client))
+            who, refusal, hello = self._judge(self._put(self.question, client), client)
             # One that waits for its id asks again and again.
             if refusal and not (IN_USE in refusal and self._last_refusal.get(who) == refusal):
                 _log.warning("Refused %s: %s.", who, printable(refusal))
@@ -135,7 +138,11 @@ class Roster(SimpleClientManager):
         ins = GetPropertiesIns(config)
         return client.get_properties(ins, seconds or self._handshake_seconds, group_id=0).properties
 
-    def _judge(self, properties: Properties) -> tuple[str, str | None, Hello | None]:
+    def _judge(
+        self, properties: Properties, client: ClientProxy
+    ) -> tuple[str, str | None, Hello | None]:
+        if DECLINES in properties:
+            return "a site", printable(properties[DECLINES]), None
         try:
             hello = Hello.model_validate_json(str(properties.get(HELLO, "")))
         except ValidationError as error:
@@ -144,8 +151,17 @@ class Roster(SimpleClientManager):
             return "a peer", problem, None
         who = f"client {hello.client_id}"
         with self.changed:
-            refusal = self._objection(hello) or self._taken(hello)
+            refusal = (
+                self._not_its_id(hello, client) or self._objection(hello) or self._taken(hello)
+            )
         return who, refusal, None if refusal else hello
+
+    def _not_its_id(self, hello: Hello, client: ClientProxy) -> str | None:
+        """Under `server --ca`, a connection has the name in its certificate."""
+        name = getattr(client, "certified_name", None)
+        if name is not None and name != site_name(hello.client_id):
+            return f"its certificate is that of {printable(name)}, not {site_name(hello.client_id)}"
+        return "the server has shut it out" if hello.client_id in self.shut_out else None
 
     def _taken(self, hello: Hello) -> str | None:
         if (k := hello.client_id) in self.members and self.hellos[k].instance != hello.instance:

@@ -26,59 +26,87 @@ class Endpoint:
     address: str
     loopback: bool
     certificate: bytes | None = None
-    """The server's own; or, for a client, the authority's."""
+    """This side's own."""
     key: bytes | None = field(default=None, repr=False)
     proof: str = field(default="", repr=False)
     """What a client shows: the token's digest, which has one length and is plain ASCII."""
+    authority: bytes | None = None
+    """Whose signature the other side's certificate must have."""
 
     def accepts(self, shown: str | bytes) -> bool:
         raw = shown if isinstance(shown, bytes) else shown.encode()
         return not self.proof or hmac.compare_digest(raw, self.proof.encode())
 
 
+@dataclass(frozen=True)
+class TlsFiles:
+    """The options --cert, --key and --ca."""
+
+    cert: Path | None = None
+    key: Path | None = None
+    ca: Path | None = None
+
+
+def site_name(client_id: int) -> str:
+    """The common name in that site's certificate."""
+    return f"site-{client_id}"
+
+
 def server_endpoint(
-    address: str, cert: Path | None, key: Path | None, token_file: Path | None, insecure: bool
+    address: str, tls: TlsFiles, token_file: Path | None, insecure: bool
 ) -> Endpoint:
-    if cert is None or key is None:
-        if cert or key:
-            raise InputError("--cert and --key go together")
-        endpoint = Endpoint(address, _is_loopback(address), proof=_proof(token_file))
-    else:
-        files = _read(cert, "--cert"), _read(key, "--key")
-        try:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")
-        except ssl.SSLError:
-            raise InputError(
-                f"{cert} and {key} are not a PEM certificate and its plain key"
-            ) from None
-        kind = x509.load_pem_x509_certificate(files[0]).public_key()
-        if not isinstance(kind, RSAPublicKey | EllipticCurvePublicKey):
-            name = type(kind).__name__.removesuffix("PublicKey")
-            raise InputError(f"{key} is an {name} key, but gRPC takes only RSA and ECDSA")
-        endpoint = Endpoint(address, _is_loopback(address), *files, _proof(token_file))
-    return _require_safe(endpoint, "--cert and --key", insecure)
+    if tls.ca and not (tls.cert or tls.key):
+        raise InputError("--ca checks the sites' certificates, and so needs --cert and --key too")
+    endpoint = _endpoint(address, tls, token_file)
+    is_safe = endpoint.certificate and (endpoint.proof or endpoint.authority)
+    return endpoint if is_safe or insecure else _on_loopback(endpoint, "--cert and --key")
 
 
 def client_endpoint(
-    address: str, ca: Path | None, token_file: Path | None, insecure: bool
+    address: str, tls: TlsFiles, token_file: Path | None, insecure: bool
 ) -> Endpoint:
+    if (tls.cert or tls.key) and not tls.ca:
+        raise InputError("--cert and --key need --ca, by which the server is checked")
+    endpoint = _endpoint(address, tls, token_file)
+    is_safe = endpoint.authority and (endpoint.proof or endpoint.certificate)
+    return endpoint if is_safe or insecure else _on_loopback(endpoint, "--ca")
+
+
+def _endpoint(address: str, tls: TlsFiles, token_file: Path | None) -> Endpoint:
+    certificate, key = _identity(tls.cert, tls.key)
     authority = None
-    if ca is not None:
-        authority = _read(ca, "--ca")
+    if tls.ca is not None:
+        authority = _read(tls.ca, "--ca")
         try:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(ca)
+            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(tls.ca)
         except ssl.SSLError:
-            raise InputError(f"--ca: {ca} is not a PEM certificate") from None
-    endpoint = Endpoint(address, _is_loopback(address), authority, proof=_proof(token_file))
-    return _require_safe(endpoint, "--ca", insecure)
+            raise InputError(f"--ca: {tls.ca} is not a PEM certificate") from None
+    return Endpoint(address, _is_loopback(address), certificate, key, _proof(token_file), authority)
 
 
-def _require_safe(endpoint: Endpoint, tls_options: str, insecure: bool) -> Endpoint:
-    if not (endpoint.loopback or insecure or (endpoint.certificate and endpoint.proof)):
+def _identity(cert: Path | None, key: Path | None) -> tuple[bytes, bytes] | tuple[None, None]:
+    if cert is None or key is None:
+        if cert or key:
+            raise InputError("--cert and --key go together")
+        return None, None
+    files = _read(cert, "--cert"), _read(key, "--key")
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")
+    except ssl.SSLError:
+        raise InputError(f"{cert} and {key} are not a PEM certificate and its plain key") from None
+    kind = x509.load_pem_x509_certificate(files[0]).public_key()
+    if not isinstance(kind, RSAPublicKey | EllipticCurvePublicKey):
+        name = type(kind).__name__.removesuffix("PublicKey")
+        raise InputError(f"{key} is an {name} key, but gRPC takes only RSA and ECDSA")
+    return files
+
+
+def _on_loopback(endpoint: Endpoint, tls_options: str) -> Endpoint:
+    if not endpoint.loopback:
         raise InputError(
             f"{endpoint.address} is not a loopback address, so it needs TLS ({tls_options}) and a "
-            f"token (--token-file or ${TOKEN_VARIABLE}). The `credentials` command makes them. "
-            "On a network that you trust, --insecure does without"
+            f"token (--token-file or ${TOKEN_VARIABLE}) or a certificate for each site. The "
+            "`credentials` command makes them. On a network that you trust, --insecure does without"
         )
     return endpoint
 

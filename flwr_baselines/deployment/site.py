@@ -1,26 +1,28 @@
 """The clients' side of a deployment: one process, which hosts one or more of them."""
 
+import hmac
 import json
 import logging
 import os
 import threading
-import uuid
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from flwr import common
-from flwr.client import Client as FlowerClient
 from flwr.common import Code, Scalar, Status
 
-from clients import Client, StateStore, protocol
-from clients.faults import describe_error
+from clients import Client, Instruction, Layout, StateStore, Update, protocol
 from clients.protocol import FROZEN, STATE_VERSION
-from clients.steps.dp_sgd import PrivateStepper
+from clients.steps.dp_sgd import MULTIPLIER, PrivateStepper
+from clients.terms import terms_in
+from clients.transforms.budget import Exposure
 from clients.transforms.codec import Codec
 from clients.transforms.flattener import Flattener
+from clients.vector import Frozen
 from flwr_baselines import registry
 from flwr_baselines.assembly.building.data import DataSource, read_dataset
 from flwr_baselines.assembly.building.numerics import Determinism
@@ -33,10 +35,17 @@ from flwr_baselines.datasets.common import rules
 from flwr_baselines.datasets.common.dataset import TRAIN, Dataset, Format
 from flwr_baselines.datasets.images.conform import uses_with_test_share, with_test_share
 from flwr_baselines.deployment import handshake
-from flwr_baselines.deployment.catching_up import BEHIND, Behind, caught_up
-from flwr_baselines.deployment.frozen import DELIVERY, WANTED, FrozenShelf, FrozenWanted
+from flwr_baselines.deployment.catching_up import caught_up
+from flwr_baselines.deployment.disclosure import described, require_enough_rows
+from flwr_baselines.deployment.frozen import FrozenShelf, FrozenWanted
 from flwr_baselines.deployment.handshake import Description, Hello, Holding, Question, Terms
+from flwr_baselines.deployment.masking import messages
+from flwr_baselines.deployment.masking.messages import AskMasked
+from flwr_baselines.deployment.masking.site_side import Masker
+from flwr_baselines.deployment.outbox import Kind, Message, Outbox
+from flwr_baselines.deployment.policy import Policy, Refusal
 from flwr_baselines.deployment.secret import secret_in
+from flwr_baselines.deployment.spending import Spending, digest_of
 from flwr_baselines.errors import InputError
 from flwr_baselines.version import VERSION
 from partitions import Share
@@ -55,14 +64,22 @@ class Site:
     """Its clients share one model and one copy of the data, and so take turns."""
 
     def __init__(
-        self, config: Config, device: torch.device, data: Path | None, state: Path | None
+        self,
+        config: Config,
+        device: torch.device,
+        data: Path | None,
+        state: Path | None,
+        policy: Policy,
     ) -> None:
         handshake.require_deployable(config)
+        policy.require_allows(config)
         if config.system.is_on:  # The clock is the server's, and so is any file of devices.
             config = load_config(config, {"system.speed": 1, "system.bandwidth": None})
         self._config, self._device = config, device
         self._down: Codec | None = None
-        self._state = state or default_state_folder()
+        self._state, self._policy = state or default_state_folder(), policy
+        self.outbox = Outbox(self._state, policy, config)
+        self.spending = Spending(self._state, policy, config)
         self._turn, self._frozen = threading.Lock(), FrozenShelf()
         self._source = None if data is None else self._own_source(data)
         self._terms: Terms | None = None
@@ -81,24 +98,18 @@ class Site:
             )
         if self._source is not None and len(ids) > 1:
             raise InputError("--data is one client's data, so it goes with a single --id")
+        if self._source is not None:
+            self._holding(ids[0], None)  # Whatever it would not disclose is refused now.
 
     def hello(self, client_id: int, instance: str, question: Question) -> Hello:
         self._follow(question.data_rules)
-        if self._source is None:
-            assert self._experiment is not None
-            client, own = self._experiment.engine.client(client_id), None
-            examples, tested = len(client.data), bool(client.test)
-        else:
-            described = self._own if question.form is None else self._in_form(question.form)
-            share, own = self._own_share(client_id), Description.of(described)
-            examples, tested = len(share.train), len(share.test) > 0
         return Hello(
             client_id=client_id,
             instance=instance,
             version=VERSION,
             settings=self._settings,
             code=self._code,
-            holding=Holding(examples=examples, sha256=self._sha256, own=own, tested=tested),
+            holding=self._holding(client_id, question.form),
             states=StateStore(self._state / question.run).versions(client_id)
             if question.run
             else [],
@@ -120,8 +131,6 @@ class Site:
             held = self._frozen.fetch(config, network, folder) if FROZEN in config else None
             _, keep, _ = (config.pop(key, "") for key in (handshake.TERMS, handshake.KEEP, FROZEN))
             store = StateStore(folder, durable=True)
-            if isinstance(engine.stepper, PrivateStepper):
-                engine.stepper.noise_source.use_secret(secret_in(folder / f"privacy-{client_id}"))
             if keep:
                 store.prune(client_id, [*json.loads(str(keep)), int(config[STATE_VERSION])])
             with engine.hosting(client_id, store) as client:
@@ -129,14 +138,91 @@ class Site:
                 determinism = Determinism(required=self._config.runtime.deterministic is True)
                 return determinism.attempt(lambda: action(client))
 
-    def fit(self, client: Client, ins: common.FitIns) -> common.FitRes:
+    def fit(self, client: Client, ins: common.FitIns) -> Message[common.FitRes]:
+        """Inside `act`: train, or answer a question."""
+        if protocol.QUESTION in ins.config:
+            self.outbox.require_allowed(Kind.ANSWER)
+            reply = client.to_client().fit(ins)
+            return Message(Kind.ANSWER, reply, protocol.array_names(reply.metrics, Layout({})))
+        ins = replace(ins, config=dict(ins.config))
+        asked = ins.config.pop(messages.KEY, None)
+        if asked is None:
+            self.outbox.require_allowed(Kind.UPDATE)
         if self._down is None and (config := self._config.compression).down != "none":
             self._down = build_codec(
                 config, "down", Flattener.trainable(client.model, client.layout)
             )
-        if self._down and protocol.QUESTION not in ins.config:
+        if self._down:
             ins = caught_up(client, self._down, ins)
+        if asked is not None:
+            return self._fit_masked(client, ins, AskMasked.model_validate_json(str(asked)))
+        reply = self._train(client, ins)
+        layout = Layout({}) if self._config.compression.up != "none" else client.layout
+        return Message(Kind.UPDATE, reply, protocol.array_names(reply.metrics, layout))
+
+    def masker(self, run: str, client_id: int) -> Masker:
+        if not self._config.secure_aggregation:
+            raise Refusal("this site's config has no secure_aggregation")
+        return Masker(self._state / run / f"masking-{client_id}", client_id, self._policy.min_sites)
+
+    def _fit_masked(
+        self, client: Client, ins: common.FitIns, asked: AskMasked
+    ) -> Message[common.FitRes]:
+        assert client.store is not None and self._experiment is not None
+        masker = self.masker(client.store.folder.name, client.client_id)
+        plan = masker.plan(asked, int(ins.config[protocol.ROUND]))
+        update = protocol.read_reply(client.client_id, self._train(client, ins), client.layout)
+        fixed_point = self._experiment.server.fixed_point
+        assert isinstance(update, Update) and fixed_point is not None
+        share = plan.share_of([client.client_id])
+        summand = fixed_point.encode(_instruction_in(ins, client), update, share, plan.clip)
+        masker.mask(asked, summand)
+        masked = dict(zip(messages.MASKED, map(torch.from_numpy, summand.arrays), strict=True))
+        arrays, examples, metrics = replace(update, tensors={}, extras=masked).to_flower()
+        reply = common.FitRes(_OK, common.ndarrays_to_parameters(arrays), examples, metrics)
+        return Message(Kind.MASKED_UPDATE, reply, messages.MASKED)
+
+    def _train(self, client: Client, ins: common.FitIns) -> common.FitRes:
+        """The round is counted first, and DP-SGD is given its secret."""
+        if self.spending.is_counted:
+            assert client.store is not None
+            client_id, folder, stepper = client.client_id, client.store.folder, client.stepper
+            instruction = _instruction_in(ins, client)
+            state = client.store.sha256(client_id, int(ins.config[STATE_VERSION]))
+            context = [folder.name, state, self._sha256, self._terms, self._settings, self._code]
+            held = client.layout.held
+            sha256 = digest_of(instruction, *context, isinstance(held, Frozen) and held.sha256)
+            multiplier, examples = 0.0, len(client.data)
+            if isinstance(stepper, PrivateStepper):
+                if not all(term.per_example for term in terms_in(instruction.config)):
+                    raise Refusal("this site is under DP-SGD, and a term would mix its examples")
+                # Two instructions must not share their noise, or it could be subtracted.
+                secret = secret_in(folder / f"privacy-{client_id}")
+                stepper.noise_source.use_secret(hmac.digest(secret, sha256.encode(), "sha256"))
+                sent = float(ins.config.get(MULTIPLIER, 0))
+                multiplier = stepper.multiplier(examples, client.settings, sent)
+            exposure = Exposure.of_example(examples, client.settings)
+            self.spending.enter(client_id, folder.name, sha256, multiplier, exposure)
         return client.to_client().fit(ins)
+
+    def _holding(self, client_id: int, form: Format | None) -> Holding:
+        if self._source is None:
+            assert self._experiment is not None
+            client = self._experiment.engine.client(client_id)
+            return Holding(
+                examples=len(client.data), sha256=self._sha256, own=None, tested=bool(client.test)
+            )
+        share, policy, sha256 = self._own_share(client_id), self._policy, self._sha256
+        if policy.send_statistics is False or self._config.data.encoding:
+            description = Description.blank()
+        else:
+            require_enough_rows(self._own, share.train, policy.min_count)
+            dataset = self._own if form is None else self._in_form(form)
+            description = described(dataset, self._own, policy.min_count)
+        if policy.is_stated:  # A plain hash would let the server try out guesses at the data.
+            sha256 = hmac.digest(secret_in(self._state), sha256.encode(), "sha256").hex()
+        tested = len(share.test) > 0 and policy.send_statistics is not False
+        return Holding(examples=len(share.train), sha256=sha256, own=description, tested=tested)
 
     def take_frozen(self, client_id: int, ins: common.EvaluateIns) -> None:
         with self._turn:
@@ -210,57 +296,15 @@ class Site:
         if kind == "npz" and stated.unlabelled is not None:
             keys["unlabelled"] = stated.unlabelled
         data = DataConfig(name=kind, root=str(path), size=stated.size, **keys)
-        return DataSource(data, self._config.model.name, one_site=True, task=self._config.task)
+        return replace(DataSource.of(self._config), data=data, by_site=False, one_site=True)
 
     def _own_share(self, client_id: int) -> Share:
         config, uses = self._config, uses_with_test_share(self._own)
-        return site_share(config.partition, uses, config.seed, client_id, np.arange(len(uses)))
+        rows, lots = np.arange(len(uses)), self._own.arrays.get("lot")
+        return site_share(config.partition, uses, config.seed, client_id, rows, lots)
 
 
-class SiteClient(FlowerClient):
-    """One client of a site, as any of Flower's transports sees it."""
-
-    def __init__(self, site: Site, client_id: int, instance: str = "") -> None:
-        self._site, self.client_id = site, client_id
-        self._instance = instance or uuid.uuid4().hex
-        self.verdict: str | None = None
-        """The server's reason for refusing this client; empty if it was let in."""
-
-    def get_properties(self, ins: common.GetPropertiesIns) -> common.GetPropertiesRes:
-        if handshake.VERDICT in ins.config:
-            self.verdict = handshake.printable(ins.config[handshake.VERDICT])
-            return common.GetPropertiesRes(_OK, {})
-        question = Question.model_validate_json(str(ins.config.get(handshake.QUESTION, "{}")))
-        hello = self._site.hello(self.client_id, self._instance, question)
-        return common.GetPropertiesRes(_OK, {handshake.HELLO: hello.model_dump_json()})
-
-    def fit(self, ins: common.FitIns) -> common.FitRes:
-        try:
-            result = self._site.act(self.client_id, ins.config, lambda c: self._site.fit(c, ins))
-        except Exception as error:
-            status = self._failure(Code.FIT_NOT_IMPLEMENTED, error)
-            return common.FitRes(status, common.Parameters([], ""), 0, {})
-        _log.info("Client %d has trained round %s.", self.client_id, ins.config[protocol.ROUND])
-        return result
-
-    def evaluate(self, ins: common.EvaluateIns) -> common.EvaluateRes:
-        def answer(client: Any) -> Any:
-            if handshake.STATE_HASH not in ins.config:
-                return client.to_client().evaluate(ins)
-            found = client.store.sha256(self.client_id, ins.config[STATE_VERSION])
-            return common.EvaluateRes(_OK, 0.0, 0, {handshake.STATE_HASH: found})
-
-        try:
-            if DELIVERY in ins.config:
-                self._site.take_frozen(self.client_id, ins)
-                return common.EvaluateRes(_OK, 0.0, 0, {})
-            return self._site.act(self.client_id, ins.config, answer)
-        except Exception as error:
-            return common.EvaluateRes(self._failure(Code.EVALUATE_NOT_IMPLEMENTED, error), 0, 0, {})
-
-    def _failure(self, code: Code, error: Exception) -> Status:
-        """Flower's only codes for a failure say "not implemented"; the message has the cause."""
-        if isinstance(error, FrozenWanted | Behind):
-            return Status(code, BEHIND if isinstance(error, Behind) else WANTED)
-        _log.warning("Client %d has failed: %s", self.client_id, describe_error(error))
-        return Status(code, describe_error(error))
+def _instruction_in(ins: common.FitIns, client: Client) -> Instruction:
+    return Instruction.from_flower(
+        common.parameters_to_ndarrays(ins.parameters), ins.config, client.layout
+    )

@@ -25,7 +25,7 @@ from flwr.server.superlink.fleet.grpc_bidi.grpc_client_proxy import GrpcClientPr
 
 from flwr_baselines.deployment.handshake import IN_USE, printable
 from flwr_baselines.deployment.security import Endpoint
-from flwr_baselines.deployment.site import SiteClient
+from flwr_baselines.deployment.site_client import SiteClient
 from flwr_baselines.errors import InputError, RunError
 
 _log = logging.getLogger(__name__)
@@ -52,6 +52,8 @@ _OPTIONS = [
 ]
 # Words in gRPC's account of a fault that dialling again will not mend, and what to look at.
 _LASTING_FAULTS = {
+    "certificate_required": "it wants this site's own certificate; give --cert and --key",
+    "unknown_ca": "it does not know the authority of this site's certificate",
     "certificate has expired": "its certificate has expired",
     "certificate": "its certificate is not from the authority in --ca, or not valid yet",
     "hostname verification": "its certificate is not for that host name",
@@ -61,9 +63,11 @@ _LASTING_FAULTS = {
 
 
 class _Connection(GrpcClientProxy):
-    def __init__(self, context: Any, cid: str, bridge: GrpcBridge) -> None:
+    def __init__(self, context: Any, is_certified: bool, cid: str, bridge: GrpcBridge) -> None:
         super().__init__(cid, bridge)
         self.hang_up = context.cancel
+        names = context.auth_context().get("x509_common_name") or [b"nobody"]
+        self.certified_name = names[0].decode(errors="replace") if is_certified else None
 
 
 class _Gate(service.FlowerServiceServicer):
@@ -77,7 +81,7 @@ class _Gate(service.FlowerServiceServicer):
                 self._quiet_until = time.monotonic() + 1
                 _log.warning("Refused %s: %s.", printable(context.peer()), _NO_TOKEN)
             context.abort(grpc.StatusCode.UNAUTHENTICATED, _NO_TOKEN)
-        proxies = partial(_Connection, context)
+        proxies = partial(_Connection, context, self._endpoint.authority is not None)
         servicer = FlowerServiceServicer(self._manager, grpc_client_proxy_factory=proxies)
         with suppress(GrpcBridgeClosed):
             yield from servicer.Join(request_iterator, context)
@@ -93,14 +97,23 @@ def listening(manager: ClientManager, endpoint: Endpoint, clients: int) -> Itera
         if endpoint.certificate is None:
             server.add_insecure_port(endpoint.address)
         else:
-            credentials = grpc.ssl_server_credentials([(endpoint.key, endpoint.certificate)])
+            credentials = grpc.ssl_server_credentials(
+                [(endpoint.key, endpoint.certificate)],
+                endpoint.authority,
+                require_client_auth=endpoint.authority is not None,
+            )
             server.add_secure_port(endpoint.address, credentials)
     except RuntimeError:
         raise InputError(
             f"cannot listen on {endpoint.address}: the port is in use, or the host is another"
         ) from None
     server.start()
-    guards = " and ".join(["TLS"] * bool(endpoint.certificate) + ["a token"] * bool(endpoint.proof))
+    offered = {
+        "TLS": endpoint.certificate,
+        "a token": endpoint.proof,
+        "a certificate for each site": endpoint.authority,
+    }
+    guards = " and ".join(name for name, is_on in offered.items() if is_on)
     _log.info("Listening on %s, with %s.", endpoint.address, guards or "no TLS or token")
     try:
         yield
@@ -139,6 +152,8 @@ def run_client(client: SiteClient, endpoint: Endpoint, retry_seconds: float) -> 
                 if words in cause.lower():
                     problem = f"cannot connect to {endpoint.address}: {meaning}"
                     raise InputError(f"{problem} ({cause})") from None
+        if client.fault is not None:
+            raise client.fault
         now, verdict = time.monotonic(), client.verdict
         if verdict:
             id_taken_at = id_taken_at or now
@@ -151,7 +166,11 @@ def run_client(client: SiteClient, endpoint: Endpoint, retry_seconds: float) -> 
             raise RunError(f"no server at {endpoint.address} for {retry_seconds:g} s: {cause}")
         kind = "absent" if "refused" in cause else "unanswered" if verdict is None else "lost"
         if kind != told:
-            told, hint = kind, " Do both sides use TLS, or neither?" * (kind == "unanswered")
+            told, hint = kind, ""
+            if kind == "unanswered":
+                hint = (
+                    " Do both sides use TLS, or neither? A server with --ca needs a site's --cert."
+                )
             where = f"{endpoint.address} ({cause}).{hint}"
             _log.info("Client %d is waiting for the server at %s", client.client_id, where)
         time.sleep(pause)
@@ -161,10 +180,10 @@ def run_client(client: SiteClient, endpoint: Endpoint, retry_seconds: float) -> 
 def _converse(client: SiteClient, endpoint: Endpoint) -> bool:
     """One connection. True if the server has said that the run is over."""
     options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not endpoint.loopback))]
-    if endpoint.certificate is None:
+    if endpoint.authority is None:
         channel = grpc.insecure_channel(endpoint.address, options)
     else:
-        trust = grpc.ssl_channel_credentials(endpoint.certificate)
+        trust = grpc.ssl_channel_credentials(endpoint.authority, endpoint.key, endpoint.certificate)
         channel = grpc.secure_channel(endpoint.address, trust, options)
     replies: queue.SimpleQueue[ClientMessage | None] = queue.SimpleQueue()
     try:

@@ -10,6 +10,7 @@ from clients.protocol import Assignment, Failure, Tensors, Update
 from clients.scoring import Tally
 from clients.update_stack import StackReply
 from strategies.server import Server
+from strategies.transforms.secure_sum import SecureSum
 
 
 class Absence(Failure):
@@ -36,6 +37,16 @@ class Runtime(ABC):
     def train_in_stacks(self, assignments: Sequence[Assignment]) -> Iterator[StackReply]:
         """`train`, with one reply for all clients of a stack."""
         return self.train(assignments)
+
+    def train_into_sum(
+        self, assignments: Sequence[Assignment], total: SecureSum
+    ) -> list[Update | Failure]:
+        """`train` under secure aggregation. The replies have no tensors."""
+        return total.add_unmasked(assignments, self.train(assignments))
+
+    def unscored(self) -> list[int]:
+        """The clients that are missing from the latest evaluation, in whole or in part."""
+        return []
 
     def adapt(self, server: Server) -> Server:
         """The server as it is to run with these clients."""

@@ -73,6 +73,10 @@ class Evaluator:
         before, after = map(fmean, zip(*pairs, strict=True)) if pairs else (None, None)
         return {"before": before, "after": after, "clients": len(pairs)}
 
+    def unscored(self) -> list[int]:
+        """The clients that the latest scores do not cover."""
+        return self._runtime.unscored()
+
     def states_sha256(self) -> str | None:
         """Over what stays with the clients, which the weights' hash does not cover."""
         versions = {k: v for k, v in enumerate(self._strategy.state_versions.tolist()) if v}
@@ -119,5 +123,6 @@ class Evaluator:
             return {}
         scores = self.plan.task.scores_of_tally(tally)
         for metric in self.plan.scoring.metrics:
-            scores[metric.name] = float(metric.value(tally.statistics[metric.name]))
+            if metric.name in tally.statistics:  # Sites may withhold them.
+                scores[metric.name] = float(metric.value(tally.statistics[metric.name]))
         return {f"{split}_{name}": v for name, v in scores.items() if math.isfinite(v)}

@@ -27,6 +27,7 @@ from flwr_baselines.training.profile import Profile
 from strategies import ServerSet
 from strategies.connection import Connection
 from strategies.server import Server
+from strategies.transforms.secure_sum import SecureSum
 
 
 class ClientLink:
@@ -66,6 +67,20 @@ class ClientLink:
         self._profile.move_on_to("aggregation")
         train = self._runtime.train_in_stacks if in_stacks else self._runtime.train
         return self._profile.waiting_for(train(assignments))
+
+    def train_into_sum(
+        self, assignments: Sequence[Assignment], total: SecureSum
+    ) -> Iterator[Update | Failure]:
+        def receipts() -> Iterator[Update | Failure]:
+            skipped = total.too_small()
+            yield from (
+                self._runtime.train_into_sum(assignments, total) if skipped is None else skipped
+            )
+            self._bytes_up += total.bytes_up
+            self._bytes_down += total.bytes_down
+
+        self._profile.move_on_to("aggregation")
+        return self._profile.waiting_for(receipts())
 
     def receive(self, replies: Iterable[Any]) -> Iterator[Any]:
         """It also takes out the tally after training, which is not for the strategy."""

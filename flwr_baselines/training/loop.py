@@ -34,6 +34,7 @@ from strategies import RoundReport, TensorStrategy
 from strategies.round import Outcome, run_round
 from strategies.screening import NotFinite, first_not_finite
 from strategies.server import Server
+from strategies.transforms.secure_sum import LeftOver, Skipped
 
 _log = logging.getLogger(__name__)
 
@@ -122,6 +123,8 @@ class RoundLoop(FlowerServer):
             needed = min(self._runtime.min_answers, len(arrivals.due) or len(report.failed))
             absent = [each.client_id for each in report.failed if isinstance(each, Absence)]
             if len(report.answered) >= needed or (arrivals.may_fail and not absent):
+                break
+            if any(isinstance(each, Skipped) for each in report.failed):
                 break
             if not (absent and self._runtime.await_return(absent, first_try)):
                 raise _too_few_answers(server_round, report, needed)
@@ -261,6 +264,8 @@ def _too_few_answers(server_round: int, report: RoundReport, needed: int) -> Run
     outcome = "every client failed"
     if report.answered:
         outcome = f"{len(report.answered)} clients answered, where {needed} are needed"
+    elif isinstance(last := report.failed[-1], LeftOver):
+        outcome = last.reason
     problem = f"{outcome}; client {first.client_id}: {first.reason}"
     if isinstance(first.reason, NotFinite):
         return _diverged(server_round, problem)

@@ -164,6 +164,12 @@ def _finish(
         "wall_seconds": progress.seconds,
     }
     doubts = [nobody_answered(metrics), fall_from_best(metrics, facts["selection"])]
+    if unscored := evaluator.unscored():
+        summary["unscored_clients"] = unscored
+        doubts.append(
+            f"The last scores do not cover the clients {', '.join(map(str, unscored))}, which were "
+            "away or have withheld their scores."
+        )
     for doubt in filter(None, doubts):
         _log.warning("%s", doubt)
     summary["warnings"] = [*warnings, *filter(None, doubts)]

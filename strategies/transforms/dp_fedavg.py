@@ -82,7 +82,7 @@ class PrivateMean(Weighting):
             for summed, values in zip(blocks(total), blocks(change), strict=True):
                 summed.addcmul_(values, factor)
             count += torch.where(factor == 1, 0.5, -0.5)
-        return self._with_noise(total, count, start, current)
+        return self.with_noise(total, count, start, current)
 
     def average_stacks(self, stacks: Iterable[UpdateStack], current: Tensors) -> Tensors:
         start = self._flattener.read(current)
@@ -92,9 +92,9 @@ class PrivateMean(Weighting):
             factors = (self.clip / torch.linalg.vector_norm(changes, dim=1)).clamp(max=1)
             total.addmv_(changes.T, factors)
             count += torch.where(factors == 1, 0.5, -0.5).sum()
-        return self._with_noise(total, count, start, current)
+        return self.with_noise(total, count, start, current)
 
-    def _with_noise(self, total: Tensor, count: Tensor, start: Tensor, current: Tensors) -> Tensors:
+    def with_noise(self, total: Tensor, count: Tensor, start: Tensor, current: Tensors) -> Tensors:
         """The average, from the sum of the clipped changes and the count for adaptive clipping."""
         self.rounds += 1
         rng = self._noise_source.generator("noise", self.rounds, hides=(total, count))

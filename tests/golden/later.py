@@ -1,6 +1,7 @@
 """Golden cases that the first release cannot run: `python -m golden.later NAME...` prints JSON.
 
 A record never changes. New cases go into a further file, later-N.json.
+So does a corrected result, and the highest N then counts.
 """
 
 import json
@@ -23,6 +24,7 @@ CASES = {
     "oort": _TIMED | {"strategy.sampler": "oort", "system.over_select": 1.5},
     "client privacy": _PRIVATE | {"privacy.clip_quantile": 0.5},
     "example privacy": _PRIVATE | {"privacy.level": "example"},
+    "secure aggregation": {"secure_aggregation": True, "clients_per_round": 3},
     "compression": {"compression": {"up": "randk", "down": "float16"}, "client.lr": 0.01},
     "attack": {"attack": "noise", "strategy.weighting": "geometric_median"},
     **{name: {"strategy": name} for name in METHODS},

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from clients.examples import Augmentation
@@ -21,6 +22,7 @@ from flwr_baselines.datasets.checks.examples import checked
 from flwr_baselines.datasets.common import rules
 from flwr_baselines.datasets.common.dataset import Dataset, Format
 from flwr_baselines.datasets.common.encoding import IMAGE_SIDES, Encoding
+from flwr_baselines.datasets.common.lots import FOR_HOLDOUT, lots_of
 from flwr_baselines.datasets.images.conform import conform
 from flwr_baselines.errors import KeyProblem
 from flwr_baselines.models import libraries
@@ -38,11 +40,24 @@ class DataSource:
     by_site: bool = False
     one_site: bool = False
     task: Named = "auto"
+    protects_rows: bool = False
+    """Whether the run has example-level privacy."""
 
     @classmethod
     def of(cls, config: Config) -> "DataSource":
         by_site = config.partition.kind == registry.BY_SITE
-        return cls(config.data, config.model.name, by_site, task=config.task)
+        return cls(
+            config.data,
+            config.model.name,
+            by_site,
+            task=config.task,
+            protects_rows=config.privacy.protects_examples,
+        )
+
+    @property
+    def splits_by_lot(self) -> bool:
+        has_sites = self.by_site or self.one_site
+        return self.protects_rows and has_sites and not rules.are_before_third()
 
 
 @contextmanager
@@ -103,7 +118,7 @@ def read_dataset(
         offered["tokenizer"] = config.model.removeprefix(registry.HUB)
     size = None if data.size is None else (data.size, data.size)
     form = form or Format(size, 3 if config.model.startswith(registry.LIBRARY_MODELS) else None)
-    form = replace(form, targets=wanted_targets(config.task))
+    form = replace(form, targets=wanted_targets(config.task), splits_by_lot=config.splits_by_lot)
     offered |= {"root": data.root, "form": form, "by_site": config.by_site}
     memory = _memories[-1] if _memories else {}
     if (key := repr((reader, data.further, offered, rules.in_force()))) not in memory:
@@ -112,7 +127,18 @@ def read_dataset(
         for note in found.notes if warns else ():
             _log.warning("%s", note)
         memory[key] = conform(found, form)
+        if form.splits_by_lot:
+            memory[key] = _with_lots(memory[key])
     return normalised(memory[key], config)
+
+
+def _with_lots(dataset: Dataset) -> Dataset:
+    """Those of images, and of whatever else a reader has given none."""
+    if "lot" in (arrays := dataset.arrays):
+        return dataset
+    owners = arrays.get("owner", np.zeros(len(dataset.labels), np.int64))
+    lots = lots_of((example.tobytes() for example in arrays["x_train"]), owners.tolist())
+    return replace(dataset, arrays={**arrays, "lot": lots[:, FOR_HOLDOUT]})
 
 
 def _read(target: Any, config: DataConfig, offered: dict[str, Any]) -> Dataset:

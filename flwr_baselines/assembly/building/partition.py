@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from clients.protocol import generator
 from flwr_baselines import registry
@@ -54,7 +55,8 @@ def draw_partition(
         owners = np.asarray(dataset.arrays["owner"])[rest]
         ends = np.bincount(owners, minlength=config.clients).cumsum()
         sites = np.split(rest[np.argsort(owners, kind="stable")], ends[:-1])
-        shares = [site_share(config, dataset.uses, seed, *site) for site in enumerate(sites)]
+        lots = dataset.arrays.get("lot")
+        shares = [site_share(config, dataset.uses, seed, *site, lots) for site in enumerate(sites)]
         return Partition(shares, server)
 
     with plugins.blamed_on("partition"):
@@ -93,15 +95,30 @@ def _rule(config: PartitionConfig, dataset: Dataset, train: Indices, per_class: 
 
 
 def site_share(
-    config: PartitionConfig, uses: Labels, seed: int, client_id: int, rows: Indices
+    config: PartitionConfig,
+    uses: Labels,
+    seed: int,
+    client_id: int,
+    rows: Indices,
+    lots: NDArray[np.float64] | None = None,
 ) -> Share:
     """A site's own val/ and test/ replace the random ones. No other site has a say in it."""
     train, val, test = (rows[uses[rows] == use] for use in (TRAIN, VAL, TEST))
-    rng = generator(seed, "own data", client_id=client_id)
-    cut = cut_share(
-        train, rng, 0 if len(val) else config.holdout, 0 if len(test) else config.test, config.keep
-    )
+    shares = 0 if len(val) else config.holdout, 0 if len(test) else config.test, config.keep
+    if lots is None:
+        cut = cut_share(train, generator(seed, "own data", client_id=client_id), *shares)
+    else:
+        cut = _cut_by_lot(train, lots[train], *shares)
     return Share(cut.train, val if len(val) else cut.holdout, test if len(test) else cut.test)
+
+
+def _cut_by_lot(
+    rows: Indices, lots: NDArray[np.float64], holdout: float, test: float, keep: float
+) -> Share:
+    places = np.digitize(lots, keep * np.array([1 - holdout - test, 1 - test, 1]))
+    if len(rows) and not (places == 0).any():  # Every client trains on something.
+        places[lots.argmin()] = 0
+    return Share(rows[places == 0], rows[places == 1], rows[places == 2])
 
 
 def read_partition(path: Path) -> Partition:

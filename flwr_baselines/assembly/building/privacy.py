@@ -1,22 +1,27 @@
 """The privacy of a config: DP-SGD's settings, or the server's two parts; and the ledger of ε."""
 
+import logging
 from dataclasses import dataclass
 
-from clients import LocalTraining
+from clients import LocalTraining, Task
 from clients.steps.dp_sgd import DpSgd
 from clients.transforms.budget import Budget, Exposure
 from clients.transforms.flattener import Flattener
 from clients.transforms.noise import NoiseSource
+from flwr_baselines import registry
 from flwr_baselines.assembly.building.network import Network
 from flwr_baselines.config import plugins
 from flwr_baselines.config.schema import Config
 from flwr_baselines.config.updates import PrivacyConfig
+from flwr_baselines.datasets.common.dataset import Dataset
 from flwr_baselines.errors import KeyProblem
 from strategies import AsyncStrategy, ComposedStrategy, TensorStrategy, Uniform
 from strategies.connection import PrivateParts
 from strategies.parts.samplers import most_draws
 from strategies.transforms.dp_fedavg import Adaptation, Poisson, PrivateMean
 from strategies.transforms.ledger import ClientLedger, ExampleLedger
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,21 @@ def dp_sgd_of(config: Config, strategy: TensorStrategy) -> DpSgd | None:
         return None
     most = _most_rounds(config, strategy) if privacy.epsilon else config.rounds
     return DpSgd(_budget(privacy), privacy.clip, most)
+
+
+def tell_what_epsilon_covers(config: Config, dataset: Dataset, task: Task) -> None:
+    """Under DP-SGD, wherever that is not one row of the user's file."""
+    if task.target_kind.follows_text:
+        _log.warning(
+            "ε covers one window of %d tokens, not one row of the file: a row may span several "
+            "windows, and shifts those after it.",
+            dataset.arrays["x_train"].shape[1],
+        )
+    elif "lot" not in dataset.arrays and config.data.name in registry.NEED_A_ROOT:
+        _log.warning(
+            "ε covers one example of a client's training share, not one row of the file: without "
+            "a row, the shares would be drawn anew. With data.owner, or at sites, it covers a row."
+        )
 
 
 def example_ledger(dp_sgd: DpSgd, settings: LocalTraining) -> ExampleLedger:

@@ -44,7 +44,8 @@ from strategies import (
 
 Declarations = Iterator[Declaration]
 
-_SEE_UPDATES = ("aggregate", "combine", "observe", "find_fault", "end_of_round", "plan")
+_SEE_SINGLE_UPDATES = ("aggregate", "combine", "observe", "find_fault")
+_SEE_UPDATES = (*_SEE_SINGLE_UPDATES, "end_of_round", "plan")
 _SEE_EXAMPLES = (
     *("run_round", "fit", "train", "before_training", "after_training"),
     *("fill_gradients", "adjust_gradients"),
@@ -85,10 +86,13 @@ def of_config(config: Config) -> Declarations:
         ("attack", config.attack.is_on),
         ("compression", down or config.compression.up != "none"),
         ("transforms", config.transforms),
+        ("secure_aggregation", config.secure_aggregation),
     ):
         yield from _held(key, "it", {Trait.ACTS_ON_WEIGHTS: is_on})
     for key, trait, is_on in (
         ("compression.down", Trait.COMPRESSES_DOWN, down),
+        ("compression.up", Trait.COMPRESSES_UP, config.compression.up != "none"),
+        ("evaluation.after_training", Trait.SCORES_AFTER_TRAINING, evaluation.after_training),
         ("attack", Trait.ATTACK, config.attack.is_on),
         ("attack", Trait.SIMULATION_ONLY, config.attack.is_on),
         ("privacy.noise_cohort", Trait.SIMULATION_ONLY, privacy.noise_cohort),
@@ -98,6 +102,8 @@ def of_config(config: Config) -> Declarations:
         ("deployment.arrival", Trait.REAL_ARRIVALS, config.deployment.arrival == "real"),
     ):
         yield from _held(key, "it", {trait: is_on})
+    if config.secure_aggregation:
+        yield Declaration(Trait.SECURE_AGGREGATION, "secure_aggregation", "secure aggregation")
 
 
 def of_partition_rule(config: Config) -> Declarations:
@@ -220,7 +226,11 @@ def of_strategy(strategy: TensorStrategy, method: Method, config: Config) -> Dec
     if isinstance(strategy, ComposedStrategy):
         for hook in _SEE_UPDATES:
             if getattr(type(strategy), hook) is not getattr(ComposedStrategy, hook):
-                yield Declaration(Trait.SEES_UPDATES, "strategy", f"{name}, in its `{hook}`,")
+                traits = {
+                    Trait.SEES_UPDATES: True,
+                    Trait.NEEDS_SINGLE_UPDATES: hook in _SEE_SINGLE_UPDATES,
+                }
+                yield from _held("strategy", f"{name}, in its `{hook}`,", traits)
         yield from _of_parts(strategy, config)
         for term in strategy.loss_terms:
             yield from _of_term(term)
@@ -237,7 +247,10 @@ def _of_parts(strategy: ComposedStrategy, config: Config) -> Declarations:
         Trait.UNEQUAL_CHANCES: type(sampler) not in fair,
     }
     yield from _held("strategy.sampler", "this sampler", traits)
-    traits = {Trait.NO_PLAIN_SUM: type(weighting) not in plain}
+    traits = {
+        Trait.NO_PLAIN_SUM: type(weighting) not in plain,
+        Trait.NO_PLAIN_MEAN: type(weighting) not in (Equal, Samples),
+    }
     yield from _held("strategy.weighting", "this weighting", traits)
     if (part := strategy.filter) is not None:
         traits = {

@@ -54,7 +54,7 @@ def leaf(
             records = _records(
                 files, one_site, partial(Texts, tokenizer=tokenizer, window=window), wanted
             )
-            return to_dataset(with_test(records, test), wanted)
+            return to_dataset(with_test(records, test, wanted), wanted)
 
     identity = [root, wanted, one_site, test, tokenizer, window, rules.in_force()]
     return cached("leaf", identity, [path for path, _ in files], decode)

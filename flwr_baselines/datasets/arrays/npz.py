@@ -23,7 +23,7 @@ def npz(
         path = inside[0]
     if not path.is_file():
         raise InputError(f"data.root: {path} is not an npz file")
-    wanted = Format(encoding=form.encoding, targets=form.targets) if form else Format()
+    wanted = replace(form, size=None, channels=None, depth=None) if form else Format()
     identity = [str(path), wanted, one_site, unlabelled, rules.in_force()]
     dataset = cached("npz", identity, [path], lambda _: _decode(path, wanted, one_site, unlabelled))
     files = [replace(entry, path=f"{path} ({entry.path})") for entry in dataset.account.files]

@@ -72,6 +72,8 @@ class Summary:
     has_text: bool = False
     continuous: bool = False
     """That its numbers are no classes."""
+    withheld: bool = False
+    """That its site keeps its whole numbers to itself, since they do not look like classes."""
 
     @classmethod
     def pooled(cls, each: Sequence["Summary"]) -> "Summary":
@@ -80,6 +82,7 @@ class Summary:
             [names for summary in each for names in summary.names],
             any(summary.has_text for summary in each),
             any(summary.continuous for summary in each),
+            any(summary.withheld for summary in each),
         )
 
     @property

@@ -59,6 +59,8 @@ class Format:
     depth: Depth | None = None
     encoding: Encoding | None = None
     targets: Targets | None = None
+    splits_by_lot: bool = False
+    """Whether a row's own content decides if it is held out, as DP-SGD's ε needs."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ class Dataset:
 
     x_train is all that the clients hold. It may come with `owner`, each image's site, and with
     `use`, which marks those that were supplied as a hold-out or as a site's own test share.
+    Under `Format.splits_by_lot` there is also `lot`, by which a hold-out is drawn.
     """
 
     arrays: Mapping[str, NDArray[Any]]

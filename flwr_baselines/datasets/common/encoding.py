@@ -177,7 +177,7 @@ def _kind_of(targets: dict[str, Summary]) -> Targets:
     """Whole numbers are classes if there are few, or if they count up from 0 or 1 without a gap."""
     if not targets:
         return "token"
-    if any(own.continuous for own in targets.values()):
+    if any(own.continuous or own.withheld for own in targets.values()):
         return "standardised"
     first, *others = targets.values()
     if others:

@@ -60,7 +60,7 @@ def hub(
         reason = "it is not named train, validation or test"
         records.account.files.append(FileEntry(f"{source} ({name})", LEFT_OUT, reason=reason))
     with blamed_on_source(source):
-        return to_dataset(with_test(records, test), form)
+        return to_dataset(with_test(records, test, form), form)
 
 
 def _load(library: Any, source: str, subset: str | None) -> dict[str, Any]:

@@ -27,17 +27,26 @@ def table(
     test: float | str | None = None,
     tokenizer: str = CHARACTERS,
     splits: Mapping[str, Any] | None = None,
+    encoding: str | None = None,
     **keys: Any,
 ) -> Dataset:
     extras.require("pyarrow", "data.name")
     from flwr_baselines.datasets.tables.cells import Dialect, Part
     from flwr_baselines.datasets.tables.files import read_sheet, require_within_limit
     from flwr_baselines.datasets.tables.roles import Roles, to_records
+    from flwr_baselines.datasets.tables.stated_encoding import fitted_to, read_encoding
 
     written = {f.name: keys.pop(f.name) for f in fields(Dialect) if f.name in keys}
     roles, form = Roles(**keys, tokenizer=tokenizer), form or Format()
     if not roles.named:
         raise KeyProblem("data.target", "name the column to predict; or data.text, to learn a text")
+    stated = None if encoding is None else read_encoding(encoding)
+    if stated is not None:
+        if form.encoding not in (None, stated):
+            raise KeyProblem("data.encoding", f"{encoding} is not the encoding of the server")
+        if form.targets not in (None, stated.targets):
+            raise KeyProblem("data.encoding", f"the targets in {encoding} are not this task's")
+        form = replace(form, encoding=stated, targets=stated.targets)
     dialect = Dialect(named=roles.named, **written)
     files = _files(Path(root), Path(test) if isinstance(test, str) else None, splits or {})
     if one_site and len({file.site for file in files} - {None}) > 1:
@@ -46,10 +55,12 @@ def table(
     parts = [Part(read_sheet(f.path, dialect), USES[f.split], f.site, f.path.parent) for f in files]
     records = to_records(parts, roles, form, one_site)
     del parts
+    if stated is not None:
+        records = fitted_to(stated, records, root)
     if Path(root).is_dir():
         _account_for_folder(Path(root), files, splits or {}, records)
     with blamed_on_source(root):
-        return to_dataset(with_test(records, test), form)
+        return to_dataset(with_test(records, test, form), form)
 
 
 def _files(root: Path, test: Path | None, splits: Mapping[str, Any]) -> list[FileRole]:
