@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import Field, StrictBool
+from pydantic import Field, StrictBool, field_validator
 
 from flwr_baselines.config.schema import Config
 from flwr_baselines.config.small_files import SmallFile, read_small_file
@@ -29,6 +29,14 @@ class Policy(SmallFile):
     min_sites: Annotated[int, Field(ge=3, strict=True)] = 3
     send_statistics: StrictBool | None = None
     """None sends all but the counts behind `evaluation.metrics` under privacy."""
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _has_a_value(cls, value: object) -> object:
+        """A forgotten number must not lift the limit."""
+        if value is None:
+            raise ValueError("has no value; give one, or remove the key")
+        return value
 
     @classmethod
     def read(cls, path: Path | None) -> "Policy":

@@ -233,6 +233,7 @@ def test_a_supernodes_policy_holds_against_any_submitted_config(policy, assignme
         ("min_count: 5\nmax_epsilon: -1", "line 2: max_epsilon: it should be greater than 0"),
         ("max_epsilon: yes", "max_epsilon: it should be a valid number"),
         ("min_sites: 2", "min_sites: it should be greater than or equal to 3"),
+        ("max_epsilon:", "max_epsilon: has no value"),
         ("", "holds no settings"),
     ],
 )
