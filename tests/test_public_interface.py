@@ -78,6 +78,7 @@ def interface(inherited=False):
         "flag": FLAGS,
         "key": {
             *flatten(flwr_baselines.Config()),
+            *(flwr_baselines.Config.model_fields.keys() - SECTIONS.keys()),
             *(f"{name}.{key}" for name, own in SECTIONS.items() for key in own.model_fields),
         },
         "strategy": registry.METHODS,
