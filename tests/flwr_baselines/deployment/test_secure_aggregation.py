@@ -244,6 +244,7 @@ def test_with_too_few_left_a_round_is_repeated_or_skipped(phase, deploy, monkeyp
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 def test_five_supernodes_with_a_policy_give_the_simulations_hash(tmp_path):
     overrides = FIVE | {"rounds": 1, "evaluation.every": 0}
     config, programs = (
