@@ -245,4 +245,9 @@ def test_no_shared_code_names_the_task():
     packages = ("clients", "flwr_baselines", "partitions", "strategies")
     paths = (path for package in packages for path in (ROOT / package).rglob("*.py"))
     naming = {path.name for path in paths if "segmentation" in path.read_text("utf-8").lower()}
-    assert naming == {"segmentation.py", "__init__.py", "registry.py"}
+    assert naming == {
+        "segmentation.py",
+        "__init__.py",
+        "registry.py",
+        "schema.py",
+    }  # Its help text.

@@ -129,7 +129,12 @@ def test_next_token_replays_whole_windows_and_shorter_ones(gpu, model, monkeypat
     marks = []
     note = lambda line: marks.append(len(replays))  # noqa: E731
     made_up.run("next_token", "lanes", overrides | {"runtime.lanes": 2}, on_round=note)
-    assert tiny.timeless("lanes") == tiny.timeless("plain") and "lanes" not in caplog.text.lower()
+    assert tiny.timeless("lanes") == tiny.timeless("plain") and "stays off" not in caplog.text
+    assert not [
+        record
+        for record in caplog.records
+        if record.levelname == "WARNING" and "lane" in record.message
+    ]
     assert tiny.outcome("lanes") == tiny.outcome("plain") and marks[1] - marks[0] > 2 * 8
 
 

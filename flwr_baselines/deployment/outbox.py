@@ -93,7 +93,10 @@ class Outbox:
         if isinstance(reply, EvaluateRes) and message.kind in (Kind.SCORES, Kind.POLL):
             reply = self._allowed_scores(reply)
         tensors = reply.parameters.tensors if isinstance(reply, FitRes) else []
-        sizes = dict(zip(message.tensor_names, map(len, tensors), strict=True))
+        names = message.tensor_names
+        if len(names) != len(tensors):  # A user's client may return anything.
+            names = [f"array {number}" for number in range(len(tensors))]
+        sizes = dict(zip(names, map(len, tensors), strict=True))
         self._record(
             {
                 "time": datetime.now(UTC).isoformat(timespec="seconds"),
