@@ -32,7 +32,15 @@ from clients.methods.per_fedavg import PerFedAvgClient
 from clients.methods.pfedme import PFedMeClient
 from clients.methods.qffl import QFflClient
 from clients.methods.scaffold import ScaffoldClient
-from clients.metrics import Auroc, BalancedAccuracy, MacroF1, Metric
+from clients.metrics import (
+    Auroc,
+    BalancedAccuracy,
+    CalibrationError,
+    MacroF1,
+    Metric,
+    Sensitivity,
+    Specificity,
+)
 from clients.protocol import Assignment, Failure, Instruction, Tensors, Update
 from clients.scoring import Scoring, Tally
 from clients.settings import LocalTraining
@@ -63,6 +71,7 @@ __all__ = [
     "BalancedAccuracy",
     "Batch",
     "Calibration",
+    "CalibrationError",
     "CcvrClient",
     "CentralisedClient",
     "Classification",
@@ -111,9 +120,11 @@ __all__ = [
     "ScaffoldClient",
     "Scoring",
     "Segmentation",
+    "Sensitivity",
     "Sharpness",
     "Sign",
     "SignFlip",
+    "Specificity",
     "StateStore",
     "Tally",
     "Task",

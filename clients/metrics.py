@@ -52,6 +52,71 @@ class BalancedAccuracy(_FromCounts):
         return float(np.mean(right / examples))
 
 
+class _Rate(_FromCounts):
+    def __init__(self, positive: int | None = None) -> None:
+        """Choose the class that counts as positive.
+
+        Args:
+            positive: Its index. By default it is the second of two classes. Of more classes, each
+                is taken against the rest in turn, and the score is their mean.
+        """
+        self.positive = positive
+
+    def statistics(self, logits: Tensor, labels: Tensor) -> NDArray[Any]:
+        if self.positive is not None and self.positive not in range(logits.shape[1]):
+            raise ValueError(f"positive is the index of a class, from 0 to {logits.shape[1] - 1}")
+        return super().statistics(logits, labels)
+
+    def _mean_share(self, hits: NDArray[Any], cases: NDArray[Any], occur: NDArray[Any]) -> float:
+        positive = 1 if self.positive is None and len(cases) == 2 else self.positive
+        counted = (cases > 0) & (occur if positive is None else np.arange(len(cases)) == positive)
+        return float(np.mean(hits[counted] / cases[counted])) if counted.any() else math.nan
+
+
+class Sensitivity(_Rate):
+    """The share of the positive examples that are predicted to be positive."""
+
+    name = "sensitivity"
+
+    def value(self, summed: NDArray[Any]) -> float:
+        examples, _, right = summed
+        return self._mean_share(right, examples, examples > 0)
+
+
+class Specificity(_Rate):
+    """The share of the negative examples that are predicted to be negative."""
+
+    name = "specificity"
+
+    def value(self, summed: NDArray[Any]) -> float:
+        examples, predicted, right = summed
+        negatives = examples.sum() - examples
+        return self._mean_share(negatives - (predicted - right), negatives, examples > 0)
+
+
+class CalibrationError(Metric):
+    """The expected calibration error of Guo et al. 2017, with 15 bins of equal width.
+
+    The examples are binned by the probability of their predicted class. The score is the gap
+    between a bin's accuracy and its mean probability, averaged over the examples.
+    """
+
+    name = "calibration_error"
+    lower_is_better = True
+    _BINS = 15
+
+    def statistics(self, logits: Tensor, labels: Tensor) -> NDArray[Any]:
+        """Per bin: examples, right predictions, and the summed probability."""
+        confidence, predicted = logits.softmax(1).nan_to_num(0).max(1)
+        bins = ((confidence * self._BINS).ceil() - 1).clamp(0, self._BINS - 1).long()
+        columns = torch.ones_like(confidence), (predicted == labels).double(), confidence
+        return np.stack([np.bincount(bins, column, self._BINS) for column in columns])
+
+    def value(self, summed: NDArray[Any]) -> float:
+        examples, right, confidence = summed
+        return float(np.abs(right - confidence).sum() / examples.sum())
+
+
 class Auroc(Metric):
     """One class against the rest, averaged over the classes, from histograms of log-odds.
 

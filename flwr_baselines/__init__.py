@@ -19,11 +19,22 @@ _os.environ.setdefault("GRPC_VERBOSITY", "none")
 
 if TYPE_CHECKING:
     from clients import *  # noqa: F403
-    from flwr_baselines.api import evaluate, inspect, report, resume, run, sweep  # noqa: F401
+    from flwr_baselines.api import (  # noqa: F401
+        evaluate,
+        export,
+        inspect,
+        load,
+        predict,
+        report,
+        resume,
+        run,
+        sweep,
+    )
     from flwr_baselines.config.loader import load_config  # noqa: F401
     from flwr_baselines.config.schema import Config  # noqa: F401
     from flwr_baselines.deployment.flower_app import client_app, server_app  # noqa: F401
     from flwr_baselines.errors import Diverged, InputError, RunError  # noqa: F401
+    from flwr_baselines.trained.model import TrainedModel  # noqa: F401
     from partitions import *  # noqa: F403
     from strategies import *  # noqa: F403
 
@@ -31,6 +42,8 @@ __version__ = _VERSION
 
 _HOMES = {
     **dict.fromkeys(("evaluate", "inspect", "report", "resume", "run", "sweep"), "api"),
+    **dict.fromkeys(("export", "load", "predict"), "api"),
+    "TrainedModel": "trained.model",
     **dict.fromkeys(("client_app", "server_app"), "deployment.flower_app"),
     **dict.fromkeys(("Diverged", "InputError", "RunError"), "errors"),
     "load_config": "config.loader",

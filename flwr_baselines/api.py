@@ -3,16 +3,20 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from flwr_baselines import registry
 from flwr_baselines.config import objects
 from flwr_baselines.config.loader import Source, flatten, load_config
 from flwr_baselines.errors import InputError, RunError
 from flwr_baselines.host.shadowing import require_own_packages
-from flwr_baselines.storage.folder import RunFolder
+from flwr_baselines.storage.folder import RunFolder, require_absent
 from flwr_baselines.sweeps.plan import read_plan
 from flwr_baselines.training.launch import simulate
 from flwr_baselines.training.request import Location, Request, require_continuable
+
+if TYPE_CHECKING:
+    from flwr_baselines.trained.model import Predictor, TrainedModel
 
 
 def run(
@@ -51,8 +55,45 @@ def resume(
         return simulate(Request.of(config, folder, True, allow_changed_code, progress))
 
 
-def evaluate(folder: Location, *, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Score a run's last and best models again. Nothing is written."""
+def evaluate(
+    folder: Location,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    data: Location | None = None,
+    which: str | int | None = None,
+    client: str | int | None = None,
+    device: str = "cpu",
+) -> dict[str, Any]:
+    """Score a run's model, on new data or on its own again. Nothing is written.
+
+    Args:
+        folder: The run's folder.
+        overrides: Config keys, as `load` takes them.
+        data: New labelled data: a table, an npz file, or a folder of classes.
+        which: As for `load`. Without `data`, both the last and the best model are scored unless
+            this names one.
+        client: As for `load`. It needs `data`.
+        device: Where the model runs on `data`.
+
+    Returns:
+        For "last", "best" or the round's number: that model's `round` and its scores.
+
+    Raises:
+        InputError: If there is no such model, or no data to score it on.
+    """
+    if data is not None:
+        predictor = _predictor(
+            folder, "last" if which is None else which, client, device, overrides
+        )
+        from flwr_baselines.trained.labelled import score_new_data
+
+        scores = score_new_data(predictor, Path(data).expanduser())
+        return {predictor.origin.which: {"round": predictor.origin.round, **scores}}
+    if client is not None or which not in (None, "last", "best"):
+        raise InputError(
+            "the model of one client or round is scored on --data; its scores in the run are in "
+            "clients.jsonl and metrics.jsonl"
+        )
     stored = RunFolder(folder)
     config = load_config(stored.config(), overrides)
     require_continuable(stored, config, complete=False, any_code=True)
@@ -63,7 +104,130 @@ def evaluate(folder: Location, *, overrides: Mapping[str, Any] | None = None) ->
 
     deployed = ServerAlone(config, stored) if stored.sites_file.exists() else None
     with objects.in_use({}):
-        return score_stored_run(stored, config, deployed)
+        found = score_stored_run(stored, config, deployed)
+    if deployed and found["last"].keys() == {"round"}:
+        raise InputError(
+            f"the data of the run in {stored.path} is at its sites, so there is nothing here to "
+            "score on; give labelled data with --data. summary.json has the sites' own scores"
+        )
+    if which is not None and which not in found:
+        raise InputError(f"{stored.path} has no best model")
+    return found if which is None else {str(which): found[str(which)]}
+
+
+def load(
+    folder: Location,
+    which: str | int = "last",
+    *,
+    client: str | int | None = None,
+    device: str = "cpu",
+    overrides: Mapping[str, Any] | None = None,
+) -> "TrainedModel":
+    """Load a run's model, with its preprocessing. It needs neither the training data nor Ray.
+
+    Args:
+        folder: The run's folder; or, at a site, the run's folder among the client's states.
+        which: "last", "best", or the number of a round under `checkpoint.keep_models`.
+        client: The name or the id of a client, for its own model in place of the global one.
+        device: Such as "cpu" or "cuda".
+        overrides: Config keys, by dotted name: how new files are written, such as `data.charset`;
+            a `model` that was given as a Python object; or `data.root`, for an older run.
+
+    Returns:
+        An object with the `nn.Module` as `.model`, and `.predict` for raw inputs.
+
+    Raises:
+        InputError: If the folder has no such model.
+    """
+    predictor = _predictor(folder, which, client, device, overrides)
+    from flwr_baselines.trained.model import TrainedModel
+
+    return TrainedModel(predictor)
+
+
+def predict(
+    folder: Location,
+    inputs: Location,
+    out: Location,
+    *,
+    which: str | int = "last",
+    client: str | int | None = None,
+    device: str = "cpu",
+    overrides: Mapping[str, Any] | None = None,
+) -> int:
+    """Write a CSV file with a prediction for each input, in their order.
+
+    Args:
+        folder: The run's folder. The keyword arguments are those of `load`.
+        inputs: A table, a text file, an npz file, or a folder of images.
+        out: The file to write. Masks go into a folder beside it.
+
+    Returns:
+        The number of rows.
+
+    Raises:
+        InputError: If an input cannot be read, or `out` exists. Nothing is written then.
+    """
+    require_absent(file := Path(out).expanduser())
+    predictor = _predictor(folder, which, client, device, overrides)
+    from flwr_baselines.trained.predictions import write_predictions
+
+    return write_predictions(predictor, inputs, file)
+
+
+def export(
+    folder: Location,
+    out: Location,
+    *,
+    format: str = "onnx",
+    which: str | int = "last",
+    client: str | int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> Path:
+    """Save a run's model as a file that runs without this package, and a model card beside it.
+
+    Args:
+        folder: The run's folder. `which`, `client` and `overrides` are those of `load`.
+        out: The file to write.
+        format: "onnx" or "torch", with the preprocessing inside. For a model of timm or
+            torchvision, that library's name gives the weights under its own names.
+
+    Returns:
+        The model card's file.
+
+    Raises:
+        InputError: If there is no such model or format, or `out` exists.
+        RunError: If the exported model does not give the outputs of the run's.
+    """
+    if (form := format.lower()) not in registry.EXPORT_FORMATS:
+        raise InputError(f"--format {format}: choose from {', '.join(registry.EXPORT_FORMATS)}")
+    require_absent(file := Path(out).expanduser())
+    predictor = _predictor(folder, which, client, "cpu", overrides)
+    from flwr_baselines.trained.exporting import export_model
+
+    return export_model(predictor, form, file)
+
+
+def _predictor(
+    folder: Location,
+    which: str | int,
+    client: str | int | None,
+    device: str,
+    overrides: Mapping[str, Any] | None,
+) -> "Predictor":
+    stored, deployed = RunFolder(folder), None
+    if not stored.description_file.exists():
+        stored.require_run()
+    require_own_packages()
+    from flwr_baselines.trained.loading import Choice
+    from flwr_baselines.training.opening import open_model
+
+    if stored.sites_file.exists() and not stored.description_file.exists():
+        from flwr_baselines.deployment.backends import ServerAlone
+
+        deployed = ServerAlone(load_config(stored.config(), overrides), stored)
+    with objects.in_use({}):
+        return open_model(stored, Choice(which, client, device), overrides or {}, deployed)
 
 
 def inspect(config: Source, *, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -132,6 +296,11 @@ def report(
     score: str | None = None,
     columns: Sequence[str] | None = None,
     labels: Mapping[str, str] | None = None,
+    math: bool | None = None,
+    highlight: str | Sequence[str] | None = None,
+    size: str | Sequence[float] | None = None,
+    xlim: str | Sequence[float] | None = None,
+    ylim: str | Sequence[float] | None = None,
     progress: bool = True,
 ) -> list[dict[str, Any]]:
     """Write the report over run and sweep folders, and return the rows of results.csv."""
@@ -140,4 +309,6 @@ def report(
     given = [folders] if isinstance(folders, str | os.PathLike) else folders
     *sources, into = (Path(each).expanduser() for each in (*given, out))
     options = {"at": at, "baseline": baseline, "target": target, "x": x, "score": score}
-    return write_report(sources, into, {**options, "columns": columns, "labels": labels}, progress)
+    names = {"columns": columns, "labels": labels, "math": math}
+    looks = {"highlight": highlight, "size": size, "xlim": xlim, "ylim": ylim}
+    return write_report(sources, into, {**options, **names, **looks}, progress)

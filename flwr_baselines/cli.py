@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import click
 import typer
+import typer.core
 
 from flwr_baselines import api, registry
 from flwr_baselines.config import catalogue, flags
@@ -101,10 +102,58 @@ def resume(
     api.resume(folder, overrides=changes, allow_changed_code=allow_changed_code)
 
 
+_WHICH = _option("last|best|ROUND", "Which of the run's models.")
+OwnModel = Annotated[str | None, _option("NAME|ID", "Take this client's own model.")]
+Device = Annotated[str, _option("cpu|cuda", "Where the model runs on the new data.")]
+
+
 @app.command()
-def evaluate(folder: Folder, overrides: Overrides = None) -> None:
-    """Score a run's last and best models, and print the result as JSON."""
-    print(json.dumps(api.evaluate(folder, overrides=_changes(overrides)), indent=2))
+def evaluate(
+    folder: Folder,
+    overrides: Overrides = None,
+    data: Annotated[Path | None, _option("PATH", "New labelled data to score on.")] = None,
+    which: Annotated[str | None, _WHICH] = None,
+    client: OwnModel = None,
+    device: Device = "cpu",
+) -> None:
+    """Score a run's models, on new data or on its own, and print the result as JSON."""
+    chosen: Any = {"data": data, "which": which, "client": client, "device": device}
+    print(json.dumps(api.evaluate(folder, overrides=_changes(overrides), **chosen), indent=2))
+
+
+@app.command()
+def predict(
+    folder: Folder,
+    inputs: Annotated[
+        Path, typer.Argument(metavar="INPUT", help="A table, texts, arrays or a folder of images.")
+    ],
+    out: Annotated[Path, _option("FILE.csv", "The file to write.")],
+    which: Annotated[str, _WHICH] = "last",
+    client: OwnModel = None,
+    device: Device = "cpu",
+    overrides: Overrides = None,
+) -> None:
+    """Write a run's prediction for each new input."""
+    chosen: Any = {"which": which, "client": client, "device": device}
+    rows = api.predict(folder, inputs, out, overrides=_changes(overrides), **chosen)
+    print(f"Wrote {rows:,} predictions to {out}")
+
+
+@app.command()
+def export(
+    folder: Folder,
+    out: Annotated[Path, _option("FILE", "The file to write.")],
+    form: Annotated[
+        str, _option("|".join(registry.EXPORT_FORMATS), "Its kind.", "--format")
+    ] = "onnx",
+    which: Annotated[str, _WHICH] = "last",
+    client: OwnModel = None,
+    overrides: Overrides = None,
+) -> None:
+    """Save a run's model so that it runs without this package."""
+    chosen: Any = {"format": form, "which": which, "client": client}
+    card = api.export(folder, out, overrides=_changes(overrides), **chosen)
+    print(f"Wrote {out}, and its model card {card}")
 
 
 @app.command()
@@ -200,6 +249,9 @@ def client(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print what the handshake would disclose, and stop.")
     ] = False,
+    name: Annotated[
+        str | None, _option("NAME", "What the run's files call this site.", "--name")
+    ] = None,
 ) -> None:
     """Be one or more clients of a server."""
     checked = load_config(config, _changes(overrides))
@@ -210,10 +262,10 @@ def client(
     from flwr_baselines.deployment.commands import rehearse, take_part
 
     if dry_run:
-        for hello in rehearse(checked, chosen, data, state, limits):
+        for hello in rehearse(checked, chosen, data, state, limits, name):
             print(json.dumps(hello, indent=2, ensure_ascii=False))
     else:
-        take_part(checked, chosen, data, state, limits, endpoint)
+        take_part(checked, chosen, data, state, limits, endpoint, name)
 
 
 @app.command()
@@ -268,18 +320,27 @@ def report(
     folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Runs and sweeps.")],
     out: Out,
     at: Annotated[str | None, _option("last|best|last5", "The leading accuracy.")] = None,
-    baseline: Annotated[str | None, _option("VARIANT", "For the speed-up.")] = None,
+    baseline: Annotated[str | None, _option("VARIANT", "What the rows are compared with.")] = None,
     target: Annotated[str | None, _option("X|baseline", "The accuracy to reach.")] = None,
     x: Annotated[str | None, _option("rounds|clock|bytes|epsilon", "The cost to go by.")] = None,
     score: Annotated[str | None, _option("NAME", "The score that leads.")] = None,
     column: Annotated[list[str] | None, _option("NAME", "A logged value to show too.")] = None,
     label: Annotated[list[str] | None, _option("OLD:NEW", "Another name in the figures.")] = None,
+    math: Annotated[
+        bool, typer.Option("--math", help="Set what the labels have between $ as mathematics.")
+    ] = False,
+    highlight: Annotated[list[str] | None, _option("VARIANT", "Let it stand out.")] = None,
+    size: Annotated[str | None, _option("W,H", "The figures' size, in inches.")] = None,
+    xlim: Annotated[str | None, _option("LOW,HIGH", "The curves' range of the cost.")] = None,
+    ylim: Annotated[str | None, _option("LOW,HIGH", "The range of the score's axis.")] = None,
 ) -> None:
     """Write a table and figures over runs, finished or not."""
     if unclear := [each for each in label or () if ":" not in each]:
         raise InputError(f"--label {unclear[0]}: expected OLD:NEW, such as partition.alpha:α")
     labels = dict(each.rsplit(":", 1) for each in label or ())
     further: Any = {"x": x, "score": score, "columns": column or None, "labels": labels or None}
+    further |= {"math": math or None, "highlight": highlight or None}
+    further |= {"size": size, "xlim": xlim, "ylim": ylim}
     api.report(folders, out, at=at, baseline=baseline, target=target, **further)
 
 
@@ -317,6 +378,7 @@ def _exit_status(arguments: list[str]) -> int:
         return 0
     command = typer.main.get_command(app)
     assert isinstance(command, click.Group)
+    typer.core.HAS_RICH = False  # Else it escapes the brackets of plain help, as in \[required].
     arguments = arguments or ["--help"]
     if arguments[0] not in (*command.commands, "-h", "--help"):
         arguments = ["run", *arguments]

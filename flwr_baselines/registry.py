@@ -88,6 +88,9 @@ METRICS = {
     "macro_f1": "clients:MacroF1",
     "balanced_accuracy": "clients:BalancedAccuracy",
     "auroc": "clients:Auroc",
+    "calibration_error": "clients:CalibrationError",
+    "sensitivity": "clients:Sensitivity",
+    "specificity": "clients:Specificity",
 }
 
 AUGMENTATIONS = {"crop": "clients:Crop", "crop_flip": "clients:CropFlip"}
@@ -107,6 +110,8 @@ ATTACKS = {
     "ipm": "clients:Ipm",
     "backdoor": "clients:Backdoor",
 }
+
+EXPORT_FORMATS = ("onnx", "torch", "timm", "torchvision")
 
 NEED_A_ROOT = {"folder", "npz", "tiny_imagenet", "table", "leaf"}
 DRAW_OWN_SIZES = {"dirichlet_per_class", BY_SITE}

@@ -27,11 +27,19 @@ class Share:
 class Partition:
     clients: list[Share]
     server: Indices
+    unseen: dict[int, Indices] = field(default_factory=dict)
+    """All examples of each client that never trains, by the number that it was drawn with.
+    The `clients` are the others, numbered anew."""
+
+    @property
+    def drawn_numbers(self) -> list[int]:
+        """The number that each of the `clients` had before the unseen ones were set aside."""
+        return [k for k in range(len(self.clients) + len(self.unseen)) if k not in self.unseen]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As one array: three for each of 100,000 clients take seconds to reach a worker."""
         lists = self._lists()
-        return _unpickle, (np.concatenate(lists), [len(own) for own in lists])
+        return _unpickle, (np.concatenate(lists), [len(own) for own in lists], self.unseen)
 
     def _lists(self) -> list[Indices]:
         return [*(own for s in self.clients for own in (s.train, s.holdout, s.test)), self.server]
@@ -41,7 +49,10 @@ class Partition:
             {name: own.tolist() for name, own in vars(share).items() if name != "test" or len(own)}
             for share in self.clients
         ]
-        return json.dumps({"clients": clients, "server": self.server.tolist()}) + "\n"
+        whole: dict[str, Any] = {"clients": clients, "server": self.server.tolist()}
+        if self.unseen:
+            whole["unseen"] = {number: own.tolist() for number, own in self.unseen.items()}
+        return json.dumps(whole) + "\n"
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Partition":
@@ -54,7 +65,8 @@ class Partition:
                 numbered = all(name.strip().isdecimal() for name in clients)
                 clients = [clients[n] for n in (sorted(clients, key=int) if numbered else clients)]
             shares = [_share(own if isinstance(own, dict) else {"train": own}) for own in clients]
-            return cls(shares, _indices(whole.get("server", [])))
+            unseen = {int(k): _indices(own) for k, own in whole.get("unseen", {}).items()}
+            return cls(shares, _indices(whole.get("server", [])), unseen)
         except (KeyError, TypeError, AttributeError):
             raise ValueError(
                 'expected {"clients": [{"train": [...], "holdout": [...]}, ...], "server": [...]}, '
@@ -68,7 +80,9 @@ class Partition:
         for client, share in enumerate(self.clients):
             if len(share.train) == 0:
                 raise ValueError(f"client {client} has no training examples")
-        _check_disjoint(self._lists(), examples)
+        if len(self.drawn_numbers) != len(self.clients):
+            raise ValueError("an unseen client has a number beyond those of all clients")
+        _check_disjoint([*self._lists(), *self.unseen.values()], examples)
 
 
 def _share(lists: dict[str, Any]) -> Share:
@@ -78,9 +92,9 @@ def _share(lists: dict[str, Any]) -> Share:
     return Share(*map(_indices, (lists["train"], holdout, lists.get("test", []))))
 
 
-def _unpickle(joined: Indices, lengths: list[int]) -> Partition:
+def _unpickle(joined: Indices, lengths: list[int], unseen: dict[int, Indices]) -> Partition:
     *lists, server = (joined[a:b] for a, b in pairwise(accumulate(lengths, initial=0)))
-    return Partition([*map(Share, lists[0::3], lists[1::3], lists[2::3])], server)
+    return Partition([*map(Share, lists[0::3], lists[1::3], lists[2::3])], server, unseen)
 
 
 def split(

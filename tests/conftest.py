@@ -39,7 +39,7 @@ def figures_only_where_asked_for(request, monkeypatch):
     """Drawing them takes longer than a tiny run. Other processes draw them all the same."""
     if not request.node.get_closest_marker("figures"):
         for name in ("draw_curves", "draw_partition"):
-            monkeypatch.setattr(f"flwr_baselines.training.run.{name}", lambda *arguments: None)
+            monkeypatch.setattr(f"flwr_baselines.training.run.{name}", lambda *a, **k: None)
 
 
 @pytest.fixture

@@ -73,6 +73,16 @@ _TASKS = [
 
 _METHODS = [
     Conflict(
+        T.NO_PLAIN_MEAN,
+        T.CLUSTERS,
+        "a cluster of {b} may have one member; take the weighting equal or samples",
+    ),
+    Conflict(
+        T.UNSEEN_CLIENTS,
+        T.LOCAL_TENSORS,
+        "unseen clients are scored with the global model, and under {b} a part of it is local",
+    ),
+    Conflict(
         T.NEEDS_SGD,
         T.ADAPTIVE_STEPS,
         "{a} takes a step to be the learning rate times the gradient, which is not so under {b}; "
@@ -193,6 +203,12 @@ _SECURE_AGGREGATION = [
 ]
 
 _DEPLOYMENT = [
+    Conflict(
+        T.UNSEEN_CLIENTS,
+        T.DEPLOYMENT,
+        "is for simulation; leave a real site out of the run, and score the model there with "
+        "`evaluate --data`",
+    ),
     Conflict(
         T.SIMULATION_ONLY,
         T.DEPLOYMENT,

@@ -57,6 +57,7 @@ class Trait(Enum):
     # Servers
     OWN_COHORT = "Flower's strategies, and any other that is no `ComposedStrategy`"
     CHOOSES_MODELS = "IFCA, Flower's strategies, and whatever declares `sends_several_models`"
+    CLUSTERS = "IFCA"
     ASYNCHRONOUS = "FedBuff and FedAsync"
     SYNCHRONOUS = "Any method but FedBuff and FedAsync"
     POLLS = "Power-of-Choice, CCVR, IFCA, and whatever declares `polls`"
@@ -92,6 +93,7 @@ class Trait(Enum):
     ATTACK = "`attack`"
     COLLUDES = "The attacks `alie` and `ipm`"
     TRIGGER = "The attack `backdoor`"
+    UNSEEN_CLIENTS = "`partition.unseen`"
     CLOCK = "`system`"
     OVER_SELECTS = "`system.over_select`"
     REAL_ARRIVALS = "`deployment.arrival: real`"

@@ -21,6 +21,7 @@ from clients.vector import to_device
 from clients.weights import Role, read_tensors
 from flwr_baselines import registry
 from flwr_baselines.assembly.building import partition as partitioning
+from flwr_baselines.assembly.building import unseen
 from flwr_baselines.assembly.building.client_data import ClientData
 from flwr_baselines.assembly.building.clients import (
     ClientSpec,
@@ -28,7 +29,12 @@ from flwr_baselines.assembly.building.clients import (
     client_class,
     find_client,
 )
-from flwr_baselines.assembly.building.data import DataSource, load_dataset, stand_in
+from flwr_baselines.assembly.building.data import (
+    DataSource,
+    load_dataset,
+    remembering_datasets,
+    stand_in,
+)
 from flwr_baselines.assembly.building.engine import build_engine
 from flwr_baselines.assembly.building.flower_client import FlowerClientAdapter
 from flwr_baselines.assembly.building.method import (
@@ -96,6 +102,8 @@ class Experiment:
     """Deployed clients that bring their own data, and leave their share of `dataset` unused."""
     sites_tested: bool = False
     """Whether a deployed client has a test share."""
+    stated_names: Mapping[int, str] = field(default_factory=dict)
+    """What deployed clients call themselves."""
     data_rules: int = field(default_factory=rules.in_force)
 
     @property
@@ -110,19 +118,31 @@ class Experiment:
     def partition(self) -> Partition:
         return self.data.partition
 
+    @property
+    def has_own_models(self) -> bool:
+        """Whether a client's own model is anything but the global one."""
+        is_split = bool(self.network.layout.names(Role.LOCAL))
+        return (
+            is_split or self.engine.factory.kind.has_own_model or self.strategy.sends_several_models
+        )
+
     @cached_property
     def score_plan(self) -> ScorePlan:
         config, shares, task = self.settled.evaluation, self.partition.clients, self.task
         kind, scoring = self.engine.factory.kind, self.engine.factory.scoring
         whole = not self.network.layout.names(Role.LOCAL)
         tested = self.sites_tested or any(len(share.test) for share in shares)
-        personal = tested or kind.has_own_model or self.strategy.sends_several_models or not whole
+        personal = tested or self.has_own_models
         with plugins.blamed_on("evaluation.metrics" if scoring.metrics else "task"):
             blank = blank_tally(self.data.pool, self.network.spec, scoring.metrics)
         groups, names = self.groups
         width = max(len(names), self.network.spec.outputs if task.target_kind.has_classes else 0)
         counts = np.array([np.bincount(groups[share.train], minlength=width) for share in shares])
         counts[list(self.with_own_data)] = 0
+        sites = unseen.site_names(self.config.partition, self.dataset)
+        named = dict(enumerate(sites[k] for k in self.partition.drawn_numbers)) if sites else {}
+        named = {k: name for k, name in named.items() if k not in self.with_own_data}
+        unseen_rows = self.partition.unseen
         return ScorePlan(
             config=config,
             task=task,
@@ -135,6 +155,8 @@ class Experiment:
             blank_tally=blank,
             splits=self.data.splits(),
             class_counts=counts,
+            site_names={**named, **self.stated_names},
+            unseen={sites[k] if sites else str(k): len(own) for k, own in unseen_rows.items()},
             noisy_clients=self.noisy_clients,
             clients_count_for_themselves=kind is FlowerClientAdapter,
         )
@@ -159,6 +181,7 @@ class Experiment:
             "partition_sha256": self.partition_sha256,
             "classes": self.groups[1],
             "selection": vars(self.score_plan.selection),
+            "has_own_models": self.has_own_models,
             "tuning": vars(self.engine.options),
             **({"devices_sha256": devices.sha256} if devices else {}),
         }
@@ -193,7 +216,7 @@ def assemble(
     simulated: bool = False,
 ) -> Experiment:
     """`stored` is the partition of a run that goes on. Only who `starts` needs `model.weights`."""
-    with building(config):
+    with building(config), remembering_datasets():
         return _assemble(config, device, stored, own, starts and stored is None, simulated)
 
 
@@ -213,10 +236,16 @@ def _assemble(
         raise KeyProblem("data", dataset.faults[0].removesuffix("."))
     partition = _given_partition(config, stored, own)
     if partition is not None:
-        config = _with_clients(len(partition.clients), config)
+        config = _with_clients(len(partition.clients) + len(partition.unseen), config)
     elif config.partition.kind == registry.BY_SITE:
         config = _with_clients(partitioning.count_sites(dataset), config)
     settled, seed = settle(config, method), config.seed
+    if partition is not None and own is None:
+        chosen = unseen.choose_unseen(config.partition, dataset, config.partition.clients, seed)
+        partition = unseen.set_aside(partition, chosen)
+    if partition is not None and partition.unseen:
+        dataset = unseen.without_unseen(DataSource.of(config), config.partition, dataset, partition)
+        settled = _with_only(len(partition.clients), settled)
 
     # The task and the clients' class. Conflicts are refused as soon as both sides are known.
     task, traits = build_task(settled.task, dataset), RunTraits()
@@ -228,6 +257,8 @@ def _assemble(
         declarations.of_client(kind, settled.strategy.name),
         declarations.of_partition_rule(settled) if partition is None else (),
     )
+    if partition is not None and partition.unseen:  # A partition's file may have them too.
+        traits.add([Declaration(Trait.UNSEEN_CLIENTS, "partition.file", "it")])
     if settled.attack.is_on:
         traits.add(declarations.of_attack(build_attack(settled.attack), settled.attack.name))
     if own is not None and not own.is_stand_in:
@@ -266,6 +297,8 @@ def _assemble(
         partition = partitioning.draw_partition(
             settled.partition, dataset, groups[0], seed, per_class
         )
+        if partition.unseen:  # The encoding and the number of clients now follow from the others.
+            return _assemble(config, device, partition, own, new, simulated)
     if own is None:
         checks.require_sufficient(
             partition, settled.partition, settled.evaluation, len(dataset.labels), filtered
@@ -362,6 +395,12 @@ def _with_clients(clients: int, config: Config) -> Config:
             f"{config.clients_per_round} is more than the {clients} clients of the partition",
         )
     return load_config(config, {"partition.clients": clients})
+
+
+def _with_only(clients: int, config: Config) -> Config:
+    """A cohort that would need the unseen clients too is all of the others."""
+    cohort = min(config.clients_per_round, clients)
+    return load_config(config, {"partition.clients": clients, "clients_per_round": cohort})
 
 
 def _build_network(

@@ -98,6 +98,15 @@ def share_or_file(value: Any) -> float | str | None:
     return values.path(value)
 
 
+def share_or_sites(value: Any) -> float | list[str] | None:
+    """A fraction is a share of the clients. Anything else names one client, or lists several."""
+    if isinstance(value, str) and re.fullmatch(r"0?[.,][0-9]+|[0-9.,]+ ?%", value):
+        value = read_as(Fraction, value)
+    if isinstance(value, float):
+        return float(read_as(BelowOne, value)) or None
+    return column_names(value) or None
+
+
 def label_or_none(value: Any) -> int | str | None:
     if value is None:
         return None

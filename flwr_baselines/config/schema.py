@@ -135,7 +135,7 @@ class DataConfig(Section):
 
 
 class PartitionConfig(Section):
-    selector, default_rule = "kind", Rule.SITES_AGREE
+    selector, default_rule, optional_keys = "kind", Rule.SITES_AGREE, ("unseen",)
     kind: Annotated[str, one_of(*registry.PARTITIONS, or_import=True)] = "dirichlet"
     """iid, dirichlet, dirichlet_per_class, shards, natural (one client per site), or
     module:Name, which may be a partitioner of flwr-datasets."""
@@ -166,6 +166,8 @@ class PartitionConfig(Section):
     """The share of clients whose training labels are corrupted."""
     noise_rate: Fraction = 1.0
     """The share of such a client's training labels that become another class."""
+    unseen: Annotated[float | list[str] | None, Checked(fields.share_or_sites), AS_IT_IS] = None
+    """Clients that never train and are scored apart: a share such as 0.2, or sites by name."""
 
     @property
     def data_decides_clients(self) -> bool:
@@ -345,7 +347,8 @@ class EvaluationConfig(Section):
     after_training: Annotated[bool, Rule.SITES_AGREE] = False
     """Each client also scores the model that it has just trained, on its hold-out."""
     metrics: Annotated[list[Named], list_of(_Metric), Rule.SITES_AGREE] = []
-    """Scores besides accuracy and loss: macro_f1, balanced_accuracy, auroc, module:Name."""
+    """Scores besides accuracy and loss: macro_f1, balanced_accuracy, auroc, sensitivity,
+    specificity, calibration_error, module:Name."""
     select: Annotated[str, Checked(lambda value: values.text(value).lower())] = "accuracy"
     """The validation score that the best round, early stopping and a sweep's tuning go by.
     accuracy stands for the task's main score."""
@@ -376,9 +379,11 @@ class TrackingConfig(Section):
 
 
 class CheckpointConfig(Section):
-    default_rule = _ANYWHERE
+    default_rule, optional_keys = _ANYWHERE, ("keep_models",)
     every: Count | None = None
     """Rounds between checkpoints. By default they go by the clock, about twice a minute."""
+    keep_models: bool | None = None
+    """true keeps the global model of every round, in models/."""
 
 
 class RuntimeConfig(Section):

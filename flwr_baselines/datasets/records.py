@@ -13,7 +13,14 @@ from clients.protocol import generator
 from flwr_baselines.datasets.checks.columns import doubts_about_columns
 from flwr_baselines.datasets.common.account import Account, Guess
 from flwr_baselines.datasets.common.columns import Column, Summary, names_of, spreads_of
-from flwr_baselines.datasets.common.dataset import TEST, TRAIN, Dataset, Format, vocabulary_of
+from flwr_baselines.datasets.common.dataset import (
+    TEST,
+    TRAIN,
+    Dataset,
+    Format,
+    Uncounted,
+    vocabulary_of,
+)
 from flwr_baselines.datasets.common.encoding import (
     ITEM,
     MOST_CATEGORIES,
@@ -57,6 +64,7 @@ class Records:
     columns: Mapping[str, Column] = field(default_factory=dict)
     """By the names that they came under, for a partitioner to go by."""
     account: Account = field(default_factory=Account)
+    owner_names: list[str] = field(default_factory=list)
 
     @property
     def groups(self) -> NDArray[Any]:
@@ -158,7 +166,7 @@ def to_dataset(records: Records, form: Format) -> Dataset:
         x = (
             _taken(inputs.array, rows)
             if isinstance(inputs, Ready)
-            else _matrix(inputs, rows, encoding)
+            else as_matrix(inputs, rows, encoding)
         )
         arrays |= {f"x_{split}": x, f"y_{split}": _taken(labels, rows)}
     if uses[held].any():
@@ -180,6 +188,7 @@ def to_dataset(records: Records, form: Format) -> Dataset:
         encoding=encoding,
         notes=notes,
         account=account,
+        owner_names=records.owner_names,
         columns={name: Column(c.values, _taken(c.codes, held)) for name, c in columns.items()},
     )
 
@@ -196,8 +205,20 @@ def _taken(array: NDArray[Any], rows: NDArray[np.bool_]) -> NDArray[Any]:
     return array[first : first + count] if rows[first : first + count].all() else array[rows]
 
 
+def _counted(records: Records, uncounted: Uncounted | None) -> NDArray[np.bool_]:
+    """The rows that the encoding is learnt from."""
+    counted: NDArray[np.bool_] = records.uses == TRAIN
+    if uncounted is not None:
+        owners = records.owners
+        held = np.flatnonzero(records.uses != TEST if owners is None else owners != NOBODY)
+        counted[held[list(uncounted.rows)]] = False
+        if owners is not None:
+            counted &= ~np.isin(owners, uncounted.owners)
+    return counted
+
+
 def _profile(records: Records, form: Format) -> Profile:
-    inputs, training, groups = records.inputs, records.uses == TRAIN, records.groups
+    inputs, training, groups = records.inputs, _counted(records, form.uncounted), records.groups
     if isinstance(records.targets, np.ndarray):
         assert isinstance(inputs, Ready)
         vocabulary = max(vocabulary_of(inputs.array), vocabulary_of(records.targets))
@@ -240,7 +261,7 @@ def _doubts(profile: Profile, encoding: Encoding, records: Records) -> list[str]
     return notes
 
 
-def _matrix(
+def as_matrix(
     columns: Mapping[str, Column], rows: NDArray[np.bool_], encoding: Encoding
 ) -> NDArray[np.float32]:
     """A missing number is the mean, and so 0. A missing or unknown category marks no input."""

@@ -22,6 +22,7 @@ from flwr_baselines.assembly.building.data import (
     remembering_datasets,
     require_as_stated,
 )
+from flwr_baselines.assembly.building.inherited import preprocessing_with
 from flwr_baselines.assembly.experiment import Experiment, OwnData, assemble
 from flwr_baselines.assembly.refusals.checks import needs_server_set
 from flwr_baselines.config.loader import building
@@ -108,7 +109,8 @@ class ServerAlone(Backend):
     def _with_holdings(self, experiment: Experiment) -> Experiment:
         own = [k for k, holding in enumerate(self._holdings) if holding.own is not None]
         tested = any(holding.tested for holding in self._holdings)
-        return replace(experiment, with_own_data=own, sites_tested=tested)
+        names = {k: each.name for k, each in enumerate(self._holdings) if each.name}
+        return replace(experiment, with_own_data=own, sites_tested=tested, stated_names=names)
 
 
 class Deployed(ServerAlone):
@@ -212,7 +214,9 @@ class Deployed(ServerAlone):
             if site.form != replace(form, encoding=None)
         }
         sites = [again[k].result() if k in again else site for k, site in enumerate(sites)]
-        return Terms.agreed(sites, test, uuid.uuid4().hex)
+        with building(self._config):
+            saved = preprocessing_with(self._config.model.weights)
+            return Terms.agreed(sites, test, uuid.uuid4().hex).inheriting(saved)
 
     def _described_in(self, form: Format, deadline: float, client_id: int) -> Description:
         question = self._roster.question.model_copy(update={"form": form})
@@ -276,6 +280,11 @@ class Deployed(ServerAlone):
         if holding.own is None:
             size = len(shared.engine.client(client_id).data)
             differs = (holding.sha256, holding.examples) != (handshake.share_sha256(shared), size)
+            if differs and shared.dataset.is_inherited:
+                return (
+                    "its copy of the dataset, the partition or model.weights, which brings the "
+                    "preprocessing, differs from the server's"
+                )
             return "its copy of the dataset or the partition differs from the server's" * differs
         if shared.data.pooled:
             return conflict_of(Trait.POOLS_DATA, Trait.SITES_BRING_DATA).explain(

@@ -50,11 +50,16 @@ def serve(request: Request, endpoint: Endpoint, shut_out: Sequence[int] = ()) ->
 
 
 def rehearse(
-    config: Config, ids: Sequence[int], data: Path | None, state: Path | None, policy: Policy
+    config: Config,
+    ids: Sequence[int],
+    data: Path | None,
+    state: Path | None,
+    policy: Policy,
+    name: str | None = None,
 ) -> list[dict[str, Any]]:
     """What each of those clients would say in the handshake. Nothing is sent."""
     with building(config), hardware.own_device(config.runtime) as device:
-        site = Site(config, device, data, state, policy)
+        site = Site(config, device, data, state, policy, name)
         site.require_ids(ids)
         return [values_in(SiteClient(site, k).hello(Question())) for k in ids]
 
@@ -66,10 +71,11 @@ def take_part(
     state: Path | None,
     policy: Policy,
     endpoint: Endpoint,
+    name: str | None = None,
 ) -> None:
     allow_connections(len(ids))
     with building(config), hardware.own_device(config.runtime) as device:
-        site = Site(config, device, data, state, policy)
+        site = Site(config, device, data, state, policy, name)
         site.require_ids(ids)
 
         def run_client(client_id: int) -> None:

@@ -62,12 +62,14 @@ def _make_server(context: Context) -> ServerAppComponents:
 
 
 @cache
-def _site(config_name: str, assignments: str, data: str, state: Path, policy: Policy) -> Site:
+def _site(
+    config_name: str, assignments: str, data: str, state: Path, policy: Policy, name: str
+) -> Site:
     """Flower's simulation asks for a client with every message; its actors keep this cache."""
     config = _load(config_name, assignments)
     device = hardware.choose_devices(config.runtime.device)[0]
     hardware.compute_alike(config.runtime.threads, device)
-    return Site(config, device, Path(data) if data else None, state, policy)
+    return Site(config, device, Path(data) if data else None, state, policy, name or None)
 
 
 def _make_client(context: Context) -> Client:
@@ -81,7 +83,8 @@ def _make_client(context: Context) -> Client:
     try:
         policy = Policy.read(Path(str(node["policy"]))) if node.get("policy") else policy
         config, assignments = str(settings["config"]), str(settings["set"])
-        site = _site(config, assignments, str(node.get("data", "")), state, policy)
+        data, name = str(node.get("data", "")), str(node.get("name", ""))
+        site = _site(config, assignments, data, state, policy, name)
         site.require_ids([client_id])
     except Exception as error:  # Flower would send its text to the server, past the outbox.
         _log.error("Client %d cannot take part: %s", client_id, error)

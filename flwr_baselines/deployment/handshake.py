@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from clients.compatibility.traits import Declaration, Trait
+from flwr_baselines.assembly.building.inherited import inherited_encoding, inherited_normalisation
 from flwr_baselines.assembly.building.method import find_method, import_paths, settle
 from flwr_baselines.assembly.experiment import Experiment
 from flwr_baselines.assembly.refusals import declarations
@@ -30,6 +31,7 @@ from flwr_baselines.datasets.common.dataset import (
 )
 from flwr_baselines.datasets.common.encoding import Encoding, Profile
 from flwr_baselines.datasets.common.names import in_class_order, unify
+from flwr_baselines.datasets.common.preprocessing import Preprocessing
 from flwr_baselines.datasets.images.conform import relabel
 from flwr_baselines.datasets.images.decoding import MAX_SIDE
 from flwr_baselines.errors import InputError, RunError, suggest
@@ -41,6 +43,7 @@ _log = logging.getLogger(__name__)
 # Keys of Flower's dictionaries.
 QUESTION, HELLO, VERDICT, TERMS, KEEP = "question", "hello", "refusal", "terms", "keep_versions"
 STATE_HASH, DECLINES, WITHHELD = "state_sha256", "declines", "withheld"
+FINAL_MODEL = "final_model"
 IN_USE = "is in use by another process"
 
 _Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
@@ -105,6 +108,8 @@ class Holding(BaseModel):
     own: Description | None
     tested: bool
     """Whether it has a test share."""
+    name: Annotated[str, Field(max_length=100)] | None = None
+    """What its site wants to be called in the run's files."""
 
 
 class Hello(BaseModel):
@@ -169,6 +174,17 @@ class Terms(BaseModel):
     @property
     def form(self) -> Format:
         return Format(self.size, self.channels, self.depth, self.encoding)
+
+    def inheriting(self, saved: Preprocessing | None) -> "Terms":
+        """With the preprocessing of the weights that the run starts from."""
+        if saved is None:
+            return self
+        changes: dict[str, Any] = {}
+        if encoding := inherited_encoding(saved, self.encoding):
+            changes = {"encoding": encoding, "classes": encoding.outputs}
+        if encoding is None or encoding.inputs == "pixels":
+            changes |= inherited_normalisation(saved, self.channels)
+        return self.model_copy(update=changes)
 
     def apply(self, dataset: Dataset | None) -> Dataset:
         """A dataset of the agreed form, with the agreed labels and normalisation."""
@@ -243,7 +259,11 @@ def code_hashes(config: Config) -> dict[str, str]:
 
 
 def share_sha256(shared: Experiment) -> str:
-    return hashlib.sha256((shared.dataset.sha256 + shared.partition_sha256).encode()).hexdigest()
+    dataset = shared.dataset
+    inherited = repr([dataset.mean, dataset.std]) if dataset.is_inherited else ""
+    return hashlib.sha256(
+        (dataset.sha256 + shared.partition_sha256 + inherited).encode()
+    ).hexdigest()
 
 
 def mismatch(hello: Hello, settings: Mapping[str, Any], code: Mapping[str, str]) -> str | None:

@@ -25,7 +25,15 @@ from flwr_baselines.config.schema import DeploymentConfig
 from flwr_baselines.deployment.arrivals import RealFlights
 from flwr_baselines.deployment.catching_up import BEHIND, short_message
 from flwr_baselines.deployment.frozen import DELIVERY, WANTED, as_parameters
-from flwr_baselines.deployment.handshake import KEEP, STATE_HASH, TERMS, WITHHELD, Terms, printable
+from flwr_baselines.deployment.handshake import (
+    FINAL_MODEL,
+    KEEP,
+    STATE_HASH,
+    TERMS,
+    WITHHELD,
+    Terms,
+    printable,
+)
 from flwr_baselines.deployment.masking.messages import KEY as MASKING
 from flwr_baselines.deployment.masking.messages import Request
 from flwr_baselines.deployment.masking.server_side import MaskedSum, Sites
@@ -162,6 +170,15 @@ class Remote(Runtime):
         asked = [Assignment(k, question, version) for k, version in versions.items()]
         replies = self._ask_all(asked, _evaluate)
         return [getattr(reply, "metrics", {}).get(STATE_HASH) for _, reply in replies]
+
+    def hand_over(self, assignments: Sequence[Assignment]) -> None:
+        each = {id(a.instruction): a.instruction for a in assignments}
+        final = {key: replace(i, config={**i.config, FINAL_MODEL: True}) for key, i in each.items()}
+        sent = [replace(a, instruction=final[id(a.instruction)]) for a in assignments]
+        for k, reply in self._ask_all(sent, _evaluate):
+            if isinstance(reply, Absence) or reply.status.code != Code.OK:
+                cause = reply.reason if isinstance(reply, Absence) else reply.status.message
+                _log.warning("Client %d has not got the final model: %s.", k, printable(cause))
 
     def keep_states(self, client_id: int, versions: Collection[int]) -> None:
         self._keep[client_id] = json.dumps(sorted(versions))

@@ -16,7 +16,7 @@ from flwr import common
 from flwr.common import Code, Scalar, Status
 
 from clients import Client, Instruction, Layout, StateStore, Update, protocol
-from clients.protocol import FROZEN, STATE_VERSION
+from clients.protocol import FROZEN, STATE_VERSION, Assignment
 from clients.steps.dp_sgd import MULTIPLIER, PrivateStepper
 from clients.terms import terms_in
 from clients.transforms.budget import Exposure
@@ -47,6 +47,8 @@ from flwr_baselines.deployment.policy import Policy, Refusal
 from flwr_baselines.deployment.secret import secret_in
 from flwr_baselines.deployment.spending import Spending, digest_of
 from flwr_baselines.errors import InputError
+from flwr_baselines.storage.folder import RunFolder
+from flwr_baselines.trained.saving import save_at_site
 from flwr_baselines.version import VERSION
 from partitions import Share
 
@@ -54,6 +56,7 @@ _log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _OK = Status(Code.OK, "")
+_LONGEST_NAME = 100
 
 
 def default_state_folder() -> Path:
@@ -70,7 +73,11 @@ class Site:
         data: Path | None,
         state: Path | None,
         policy: Policy,
+        name: str | None = None,
     ) -> None:
+        if name is not None and not 0 < len(name) <= _LONGEST_NAME:
+            raise InputError(f"--name: a site's name has 1 to {_LONGEST_NAME} characters")
+        self._name = name
         handshake.require_deployable(config)
         policy.require_allows(config)
         if config.system.is_on:  # The clock is the server's, and so is any file of devices.
@@ -98,6 +105,8 @@ class Site:
             )
         if self._source is not None and len(ids) > 1:
             raise InputError("--data is one client's data, so it goes with a single --id")
+        if self._name is not None and len(ids) > 1:
+            raise InputError("--name is one client's name, so it goes with a single --id")
         if self._source is not None:
             self._holding(ids[0], None)  # Whatever it would not disclose is refused now.
 
@@ -109,7 +118,7 @@ class Site:
             version=VERSION,
             settings=self._settings,
             code=self._code,
-            holding=self._holding(client_id, question.form),
+            holding=self._holding(client_id, question.form).model_copy(update={"name": self._name}),
             states=StateStore(self._state / question.run).versions(client_id)
             if question.run
             else [],
@@ -159,6 +168,19 @@ class Site:
         reply = self._train(client, ins)
         layout = Layout({}) if self._config.compression.up != "none" else client.layout
         return Message(Kind.UPDATE, reply, protocol.array_names(reply.metrics, layout))
+
+    def keep_model(self, client: Client, ins: common.EvaluateIns) -> None:
+        """Inside `act`: save the final model, so that the run's state folder can be loaded."""
+        assert client.store is not None and self._experiment is not None
+        instruction = _instruction_in(ins, client)
+        del instruction.config[handshake.FINAL_MODEL]
+        version = int(instruction.config.pop(STATE_VERSION))
+        (folder := RunFolder(client.store.folder)).path.mkdir(parents=True, exist_ok=True)
+        with building(self._config):
+            save_at_site(
+                self._experiment, folder, Assignment(client.client_id, instruction, version)
+            )
+        _log.info("Client %d keeps the final model in %s.", client.client_id, folder.path)
 
     def masker(self, run: str, client_id: int) -> Masker:
         if not self._config.secure_aggregation:
@@ -304,7 +326,7 @@ class Site:
         return site_share(config.partition, uses, config.seed, client_id, rows, lots)
 
 
-def _instruction_in(ins: common.FitIns, client: Client) -> Instruction:
+def _instruction_in(ins: common.FitIns | common.EvaluateIns, client: Client) -> Instruction:
     return Instruction.from_flower(
         common.parameters_to_ndarrays(ins.parameters), ins.config, client.layout
     )

@@ -80,6 +80,9 @@ class SiteClient(FlowerClient):
         if DELIVERY in ins.config:
             self._site.take_frozen(self.client_id, ins)
             return Message(Kind.RECEIPT, EvaluateRes(_OK, 0.0, 0, {}))
+        if handshake.FINAL_MODEL in ins.config:
+            self._site.act(self.client_id, ins.config, partial(self._site.keep_model, ins=ins))
+            return Message(Kind.RECEIPT, EvaluateRes(_OK, 0.0, 0, {}))
         if messages.KEY in ins.config:
             return self._part_in_masking(str(ins.config[messages.KEY]))
         kind = Kind.POLL if ins.config.get(protocol.POLL) else Kind.SCORES

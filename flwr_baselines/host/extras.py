@@ -8,6 +8,9 @@ from flwr_baselines.errors import KeyProblem
 EXTRAS = {
     "datasets": "datasets",
     "flwr_datasets": "datasets",
+    "onnx": "onnx",
+    "onnxruntime": "onnx",
+    "onnxscript": "onnx",
     "peft": "hf",
     "pyarrow": "tables",
     "python_calamine": "tables",
@@ -17,7 +20,7 @@ EXTRAS = {
 
 
 def how_to_install(module: str) -> str:
-    return f'needs {module}: pip install ".[{EXTRAS[module]}]" in the checkout'
+    return f'needs {module}: pip install "flwr-baselines[{EXTRAS[module]}]"'
 
 
 def require(module: str, key: str) -> Any:

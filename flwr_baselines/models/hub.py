@@ -4,6 +4,7 @@ import warnings
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -70,6 +71,12 @@ def hub_model(
             account.new.update(dict.fromkeys(("head.weight", "head.bias"), "the task's own head"))
     model.tensor_account = account
     return model
+
+
+def save_architecture(name: str, folder: Path) -> None:
+    """All that `hub_model` needs to build that model again, without its weights."""
+    transformers = extras.require("transformers", "model.name")
+    transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).save_pretrained(folder)
 
 
 def longest_input(model: nn.Module, wanted: int) -> int:

@@ -54,6 +54,20 @@ def library_model(name: str, classes: int) -> LibraryModel:
     return WholeNetwork(_network(name, pretrained=False, num_classes=classes))
 
 
+def under_library_names(model: LibraryModel) -> dict[str, Tensor]:
+    """Its `state_dict`, as the library's own network has it."""
+    head = f"{model.library_head}." if isinstance(model, LibraryClassifier) else ""
+    return {
+        name.removeprefix("body.") if name.startswith("body.") else head + name[len("head.") :]: own
+        for name, own in model.state_dict().items()
+    }
+
+
+def library_network(name: str, classes: int) -> Any:
+    """As the library itself builds it, with fresh weights."""
+    return _network(name, pretrained=False, num_classes=classes)
+
+
 def pretrained_weights(name: str) -> dict[str, Any]:
     try:
         weights = _network(name, pretrained=True).state_dict()

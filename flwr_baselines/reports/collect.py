@@ -41,8 +41,19 @@ class Run:
         return self.folder.config()
 
     @cached_property
-    def clients(self) -> list[dict[str, Any]]:
+    def client_lines(self) -> list[dict[str, Any]]:
         return read_lines(self.folder.clients_file)
+
+    @cached_property
+    def clients(self) -> list[dict[str, Any]]:
+        """Without the unseen ones."""
+        return [line for line in self.client_lines if line["client"] is not None]
+
+    @property
+    def client_names(self) -> list[str]:
+        """Empty unless every client has one."""
+        names = [line.get("name") for line in self.clients]
+        return [str(name) for name in names] if all(names) else []
 
     @property
     def warnings(self) -> list[str]:
@@ -101,6 +112,8 @@ class Group:
     point: dict[str, Any] = field(default_factory=dict)
     tuned: dict[str, Any] = field(default_factory=dict)
     still_tuning: bool = False
+    at_edge: list[str] = field(default_factory=list)
+    """The tuned keys whose best value is the lowest or the highest that was tried."""
 
     @property
     def simulates_privacy(self) -> bool:
@@ -118,7 +131,10 @@ def is_score(name: str) -> bool:
 
 
 def winner(candidates: Sequence[Sequence[RunFolder]], at: str, when_all_ended: bool) -> int | None:
-    """The candidate with the best mean validation score. One that diverged on any seed loses."""
+    """The candidate with the best mean validation score. One that diverged on any seed loses.
+
+    A method whose clients have models of their own goes by their score.
+    """
     if when_all_ended and not all(folder.has_ended() for each in candidates for folder in each):
         return None
     means = []
@@ -133,6 +149,11 @@ def _validation(run: Run, at: str) -> float:
     if run.diverged:
         return -math.inf
     name, sign = run.selection
+    # An older run does not say, so its sweep keeps the winner that it has run on the other seeds.
+    has_own_models = run.facts.get("has_own_models")
+    is_left_open = has_own_models and not run.config.evaluation.select.startswith("val_")
+    if is_left_open and f"personal_{name}" in run.evaluations[-1]:
+        name = f"personal_{name}"
     return -math.inf if (score := run.score(name, at)) is None else sign * score
 
 
@@ -180,8 +201,20 @@ def _sweep_rows(folder: Path, index: dict[str, Any]) -> list[Group]:
         group = Group(row["variant"], list(map(Run, present)), len(index["seeds"]), row["point"])
         group.tuned = row["candidates"][chosen]["tuned"]
         group.still_tuning = len(runs) > 1 and not all(f.has_ended() for e in tried for f in e)
+        if not group.still_tuning:
+            group.at_edge = _at_edge(group.tuned, [each["tuned"] for each in row["candidates"]])
         groups.append(group)
     return groups
+
+
+def _at_edge(best: dict[str, Any], tried: list[dict[str, Any]]) -> list[str]:
+    """Nothing lies below 0, so that is no edge."""
+    found = []
+    for key, value in best.items():
+        values = [each[key] for each in tried]
+        if all(type(each) in (int, float) for each in values) and min(values) < max(values):
+            found += [key] if value == max(values) or value == min(values) != 0 else []
+    return found
 
 
 def _loose_rows(runs: list[Run]) -> list[tuple[str, Group]]:

@@ -11,13 +11,17 @@ AXES = {"rounds": "round", "clock": "simulated seconds", "bytes": "MB sent", "ep
 
 
 def costs(runs: Sequence[Run], kind: str, rounds: Iterable[int]) -> list[float] | None:
-    """The mean over the runs; one that has stopped costs no more. None if one has no such cost."""
+    """The mean over the runs, but the largest ε. One that has stopped costs no more.
+
+    None if one of them has no such cost.
+    """
     if kind == "rounds":
         return list(rounds)
     each = [_by_round(run.metrics, kind) for run in runs]
     if not each or not all(each) or any(None in own for own in each):
         return None
-    return [fmean(own[min(number, len(own)) - 1] for own in each) for number in rounds]
+    joined: Any = max if kind == "epsilon" else fmean
+    return [joined(own[min(number, len(own)) - 1] for own in each) for number in rounds]
 
 
 def _by_round(metrics: list[dict[str, Any]], kind: str) -> list[Any]:

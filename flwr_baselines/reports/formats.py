@@ -1,16 +1,16 @@
 """A table as text: for people, and as CSV and Markdown. A user's names stay plain text."""
 
-import csv
-import io
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from flwr_baselines.config.values import describe
-from flwr_baselines.host.terminal import clock, printable, readable
+from flwr_baselines.host.terminal import clock
+from flwr_baselines.reports.naming import printable_label
+from flwr_baselines.reports.significance import is_significant
 from flwr_baselines.reports.table import PREFIXES, Record, Table
 from flwr_baselines.reports.units import labelled, shown, unit_of
+from flwr_baselines.storage.spreadsheets import csv_lines
 
 Cells = list[list[str]]
 
@@ -23,17 +23,27 @@ def for_people(table: Table) -> Cells:
     columns: dict[str, Callable[[Record], str]] = {"variant": _shown("variant")}
     columns |= {key: _shown(key) for key in table.grid_keys}
     if any(group.tuned for group in table.groups):
-        tuned = {id(r): describe(g.tuned) for r, g in zip(table.records, table.groups, strict=True)}
+        tuned = {
+            id(r): describe(g.tuned) + (" †" if g.at_edge else "")
+            for r, g in zip(table.records, table.groups, strict=True)
+        }
         columns["tuned"] = lambda record: tuned[id(record)]
     columns["seeds"] = _shown("seeds")
     for when in dict.fromkeys([at, *PREFIXES]):
         columns[f"{labelled(lead)}, {_WHEN[when]}"] = spread(PREFIXES[when] + lead)
+        if when == at and any(record["difference"] is not None for record in table.records):
+            columns[f"difference to baseline{unit_of(lead)}"] = partial(_difference, lead)
+            if any(record["p_value"] is not None for record in table.records):
+                columns["p"] = _p_value
     for name in (*table.further_scores, *(n for n in table.options.columns if n in table.scores)):
         columns[f"{labelled(name)}, {_WHEN[at]}"] = spread(PREFIXES[at] + name)
     if any(record[f"personalised_{table.main}_mean"] is not None for record in table.records):
         columns[f"personalised{unit_of(lead)}"] = spread(f"personalised_{table.main}")
-    if any("epsilon_mean" in record for record in table.records):
-        columns["ε"] = _epsilon("epsilon_mean")
+    if any(f"worst_client_{table.main}_mean" in record for record in table.records):
+        for name in ("client_spread", "worst_client"):
+            columns[labelled(name) + unit_of(table.main)] = spread(f"{name}_{table.main}")
+    if any("epsilon_max" in record for record in table.records):
+        columns["ε"] = _epsilon("epsilon_max")
     for name in (name for name in table.options.columns if name not in table.scores):
         columns[f"{name}, last"] = _shown(f"{name}_mean", "{:,.4g}".format)
     further = {
@@ -61,26 +71,14 @@ def for_people(table: Table) -> Cells:
 
 
 def plain(cells: Cells) -> Cells:
-    return [[" ".join(printable(cell).split()) for cell in row] for row in cells]
+    return [[" ".join(printable_label(cell).split()) for cell in row] for row in cells]
 
 
 def to_csv(table: Table) -> str:
     settings = (key for group in table.groups for key in (*group.point, *group.tuned))
     keys = list(dict.fromkeys(["variant", *settings, *(key for r in table.records for key in r)]))
     rows: list[list[Any]] = [keys, *([record.get(key) for key in keys] for record in table.records)]
-    return "".join(map(_csv_line, rows))
-
-
-def _csv_line(row: list[Any]) -> str:
-    # The writer quotes a carriage return only if its own lines end in one.
-    csv.writer(buffer := io.StringIO(), lineterminator="\r\n").writerow(map(_inert, row))
-    return readable(buffer.getvalue().removesuffix("\r\n")) + "\n"
-
-
-def to_markdown(cells: Cells) -> str:
-    rows = [[re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", cell) for cell in row] for row in cells]
-    rows.insert(1, ["---"] * len(rows[0]))
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    return csv_lines(rows)
 
 
 def _shown(key: str, form: Callable[[Any], str] = describe) -> Callable[[Record], str]:
@@ -95,6 +93,37 @@ def spread(name: str) -> Callable[[Record], str]:
     return cell
 
 
+def _difference(score: str, record: Record) -> str:
+    """With its 95% interval."""
+    if record["difference"] is None:
+        return "–"
+    text = ("+" if record["difference"] > 0 else "") + shown(score, record["difference"])
+    if record["difference_low"] is not None:
+        low, high = (shown(score, record[f"difference_{end}"]) for end in ("low", "high"))
+        text += f" ({low} to {high})"
+    return text
+
+
+def _p_value(record: Record) -> str:
+    if record["p_value"] is None:
+        return "–"
+    text = "< 0.001" if record["p_value"] < 0.001 else f"{record['p_value']:.3f}"
+    return f"{text} *" if is_significant(record) else text
+
+
+def legend(table: Table) -> str:
+    """What the marks in its cells mean. Empty without any."""
+    notes = []
+    if any(record["p_value"] is not None for record in table.records):
+        notes.append(
+            "A difference is the mean over the seeds that a row shares with the baseline, with its "
+            "95% interval. * marks p < 0.05 in a paired t-test with Holm's correction."
+        )
+    if any(group.at_edge for group in table.groups):
+        notes.append("† marks a tuned value at the edge of those that were tried.")
+    return " ".join(notes)
+
+
 def _epsilon(key: str) -> Callable[[Record], str]:
     def cell(record: Record) -> str:
         if record.get(key) is None:
@@ -102,11 +131,3 @@ def _epsilon(key: str) -> Callable[[Record], str]:
         return f"{record[key]:.2f}" + " (simulated)" * record.get("epsilon_simulated", False)
 
     return cell
-
-
-def _inert(value: Any) -> Any:
-    """A spreadsheet takes text that starts like a formula for one; an apostrophe stops that."""
-    if isinstance(value, dict | list | bool):
-        value = describe(value)
-    formula = isinstance(value, str) and value.lstrip(" ")[:1] in tuple("=+-@\t\r")
-    return f"'{value}" if formula else value

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Collection
 
 from flwr_baselines.reports.formats import Cells
+from flwr_baselines.reports.naming import MATH
 
 _log = logging.getLogger(__name__)
 
@@ -27,11 +28,11 @@ _LATEX = {
     **{c: rf"$\{name.lower() if c.islower() else name.title()}$" for c, name in _NAMES.items()},
     **{char: rf"{{\{name}}}" for char, name in _LETTERS.items()},
     **{"µ": r"$\mu$", "≤": r"$\leq$", "≥": r"$\geq$", "→": r"$\to$", "−": "$-$", "—": "---"},
-    **{"±": r"$\pm$", "×": r"$\times$", "–": "--"},
+    **{"±": r"$\pm$", "×": r"$\times$", "–": "--", "†": r"$^\dagger$", MATH: "$"},
 }
 
 
-def to_latex(cells: Cells, bold: Collection[tuple[int, int]] = ()) -> str:
+def to_latex(cells: Cells, bold: Collection[tuple[int, int]] = (), legend: str = "") -> str:
     lacking = {char for row in cells for cell in row for char in cell if _spelt(char) is None}
     if lacking:
         _log.warning(
@@ -43,11 +44,22 @@ def to_latex(cells: Cells, bold: Collection[tuple[int, int]] = ()) -> str:
     head, *body = (" & ".join(row) + r" \\" for row in spelt)
     columns = "l" + "r" * (len(cells[0]) - 1)
     lines = [r"% Needs \usepackage{booktabs}", rf"\begin{{tabular}}{{{columns}}}", r"\toprule"]
+    lines[1:1] = [f"% {_escaped(legend)}"] if legend else []
     return "\n".join([*lines, head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""])
 
 
 def _escaped(text: str) -> str:
-    return "".join(_spelt(char) or f"(U+{ord(char):04X})" for char in text)
+    """Every second part is mathematics that the user has asked for."""
+    parts = enumerate(text.split(MATH))
+    return "$".join("".join(map(_in_math if k % 2 else _in_text, part)) for k, part in parts)
+
+
+def _in_text(char: str) -> str:
+    return _spelt(char) or f"(U+{ord(char):04X})"
+
+
+def _in_math(char: str) -> str:
+    return char if char.isascii() else rf"\mbox{{{_in_text(char)}}}"
 
 
 def _spelt(char: str) -> str | None:

@@ -1,6 +1,8 @@
 """What a report is asked for."""
 
-from collections.abc import Mapping, Sequence
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +26,16 @@ class ReportOptions:
     """Logged values, whose latest the table is to show."""
     labels: Mapping[str, str] = field(default_factory=dict)
     """Other names for the figures and results.tex."""
+    math: bool = False
+    """Whether what the labels have between dollar signs is mathematics."""
+    highlight: Sequence[str] = ()
+    """Variants that stand out in the figures."""
+    size: Sequence[float] | None = None
+    """The width and the height of the figures that compare rows, in inches."""
+    xlim: Sequence[float] | None = None
+    """The range of the cost in the learning curves."""
+    ylim: Sequence[float] | None = None
+    """The range of the score, as its axis shows it."""
 
 
 def require_fraction(target: float | str) -> None:
@@ -59,6 +71,11 @@ def check_options(given: Mapping[str, Any], variants: Sequence[str]) -> ReportOp
         "score": values.text,
         "columns": _columns,
         "labels": _labels,
+        "math": lambda value: values.read_as(bool, value),
+        "highlight": lambda value: [baseline(name) for name in _columns(value)],
+        "size": _size,
+        "xlim": _range,
+        "ylim": _range,
     }
     checked: dict[str, Any] = {}
     for key, value in given.items():
@@ -69,7 +86,52 @@ def check_options(given: Mapping[str, Any], variants: Sequence[str]) -> ReportOp
                 checked[key.lower()] = checks[key.lower()](value)
         except ValueError as error:
             raise InputError(f"{key}: {error}") from None
+    if checked.get("math"):
+        _require_sound_math(checked.get("labels", {}).values())
     return ReportOptions(**checked)
+
+
+def _require_sound_math(labels: Iterable[str]) -> None:
+    from matplotlib.mathtext import MathTextParser
+
+    for label in labels:
+        try:
+            if len(re.findall(r"(?<!\\)\$", label)) % 2 or re.search(
+                r"(?<!\\)[%#&]", _math_in(label)
+            ):
+                raise ValueError(label)
+            MathTextParser("path").parse(label)
+        except ValueError:
+            problem = "is no mathematics that Matplotlib and LaTeX know; \\$ is a dollar sign"
+            raise InputError(f"labels: {label} {problem}") from None
+
+
+def _math_in(label: str) -> str:
+    return "".join(re.split(r"(?<!\\)\$", label)[1::2])
+
+
+def _pair(value: Any, example: str) -> list[float]:
+    parts = re.split("[,:x×]", value) if isinstance(value, str) else value
+    try:
+        first, second = (float(part) for part in parts)
+        if math.isfinite(first) and math.isfinite(second):
+            return [first, second]
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"expected two numbers, such as {example}, but found {values.show(value)}")
+
+
+def _size(value: Any) -> list[float]:
+    if not all(1 <= side <= 30 for side in _pair(value, "3.5,2.5")):
+        raise ValueError("the width and the height must be from 1 to 30 inches")
+    return _pair(value, "3.5,2.5")
+
+
+def _range(value: Any) -> list[float]:
+    low, high = _pair(value, "40,80")
+    if low >= high:
+        raise ValueError(f"the lower limit comes first, but found {low:g} and {high:g}")
+    return [low, high]
 
 
 def _columns(value: Any) -> list[str]:

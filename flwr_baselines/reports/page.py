@@ -6,6 +6,7 @@ from html import escape
 from pathlib import Path
 
 from flwr_baselines.reports.formats import Cells
+from flwr_baselines.reports.naming import MATH
 
 MARK = '<meta name="generator" content="flwr-baselines">'
 
@@ -20,12 +21,14 @@ td { white-space: nowrap; }
 th:first-child, td:first-child { text-align: left; }
 .warning { border-left: 4px solid #D55E00; background: #fdf1e8; padding: .4rem .8rem; }
 .note { color: #555; font-size: 14px; }
+summary { cursor: pointer; font-weight: 600; margin: .4rem 0; }
 img { max-width: 100%; }
 """
 _NOTE = (
     "Mean ± sample deviation over seeds. “At best val.” is the round with the best validation "
     "score. The target is reached when the mean curve first touches it. The worst decile is the "
-    "mean hold-out accuracy of the worst tenth of the clients."
+    "mean hold-out accuracy of the worst tenth of the clients. The client spread and the worst "
+    "client are of the clients' own test scores. ε is the largest of any seed."
 )
 
 
@@ -38,9 +41,20 @@ def to_table(cells: Cells) -> str:
 
 
 def to_html(
-    name: str, cells: Cells, warnings: Sequence[str], figures: Sequence[tuple[str, Path]]
+    name: str,
+    cells: Cells,
+    warnings: Sequence[str],
+    legend: str,
+    sites: Sequence[tuple[str, Cells]],
+    figures: Sequence[tuple[str, Path]],
 ) -> str:
+    def of_sites(caption: str, own: Cells) -> str:
+        summary = f"<summary>{escape(caption.replace(MATH, '$'))}</summary>"
+        start = "<details open>" if len(sites) == 1 else "<details>"
+        return f'{start}{summary}<div class="table">{to_table(own)}</div></details>'
+
     def figure(caption: str, path: Path) -> str:
+        caption = caption.replace(MATH, "$")
         source = f"data:image/png;base64,{base64.b64encode(path.read_bytes()).decode()}"
         return f'<h2>{escape(caption)}</h2>\n<img alt="{escape(caption)}" src="{source}">'
 
@@ -51,7 +65,8 @@ def to_html(
         f'<title>{escape(name)}</title>\n<link rel="icon" href="data:,">\n<style>{_STYLE}</style>',
         f"<h1>{escape(name)}</h1>",
         *(f'<p class="warning">{escape(warning)}</p>' for warning in warnings),
-        f'<div class="table">{to_table(cells)}</div>\n<p class="note">{_NOTE}</p>',
+        f'<div class="table">{to_table(cells)}</div>\n<p class="note">{_NOTE} {escape(legend)}</p>',
+        *(of_sites(caption, own) for caption, own in sites),
         *(figure(caption, path) for caption, path in figures),
     ]
     return "\n".join([*lines, "</html>\n"])

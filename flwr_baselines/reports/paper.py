@@ -2,6 +2,7 @@
 
 from flwr_baselines.reports.formats import Cells, plain, spread
 from flwr_baselines.reports.naming import apart_from_the_method
+from flwr_baselines.reports.significance import is_significant
 from flwr_baselines.reports.table import PREFIXES, Record, Table
 from flwr_baselines.reports.units import labelled, shown
 
@@ -25,6 +26,9 @@ def for_a_paper(table: Table) -> tuple[Cells, set[tuple[int, int]]]:
         means = {}
         for row, method in enumerate(methods, 1):
             cells[row].append(spread(prefix + score)(record := records.get(method, {})))
+            if score == table.lead:
+                cells[row][-1] += "*" if is_significant(record) else ""
+                cells[row][-1] += "†" if record.get("tuned_at_edge") else ""
             if (mean := record.get(f"{prefix}{score}_mean")) is not None:
                 # As it is printed, so that a tie to the reader is a tie.
                 means[row] = table.sign_of(score) * float(shown(score, mean))

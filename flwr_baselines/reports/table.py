@@ -14,13 +14,15 @@ from flwr_baselines.reports.collect import Group, Run, is_score
 from flwr_baselines.reports.costs import costs
 from flwr_baselines.reports.naming import Names, apart_from_the_method
 from flwr_baselines.reports.options import ReportOptions, require_fraction
+from flwr_baselines.reports.significance import compare
+from flwr_baselines.reports.sites import spread_over_clients, worst_client
 from flwr_baselines.storage.folder import ATTACK_SUCCESS
 
 Record = dict[str, Any]
 
 PREFIXES = {"last": "", "best": "best_", "last5": "last5_"}
-_LOWER_IS_BETTER = ("_loss", "_mae", "_rmse", "_perplexity", ATTACK_SUCCESS)
-_LEADING = ("test", "personal_test", "personal_val", "val")
+_LOWER_IS_BETTER = ("_loss", "_mae", "_rmse", "_perplexity", "_calibration_error", ATTACK_SUCCESS)
+_LEADING = ("unseen", "test", "personal_test", "personal_val", "val")
 
 
 @dataclass(frozen=True)
@@ -40,18 +42,24 @@ class Table:
 
     @property
     def names(self) -> Names:
-        return Names(self.grid_keys, self.options.labels)
+        return Names(self.grid_keys, self.options.labels, self.options.math)
 
     @property
     def further_scores(self) -> list[str]:
         """Those that are shown beside the leading one."""
-        tests = (n for n in self.scores if "test_" in n or n == ATTACK_SUCCESS)
+        tests = (
+            n for n in self.scores if "test_" in n or n.startswith(("unseen_", ATTACK_SUCCESS))
+        )
         return [name for name in tests if name != self.lead and not name.endswith("_loss")]
 
     def leading(self, record: Record) -> tuple[float | None, float | None]:
         """Its mean and its deviation."""
         name = PREFIXES[self.options.at] + self.lead
         return record.get(f"{name}_mean"), record.get(f"{name}_std")
+
+    def by_seed(self, group: Group) -> dict[int, float]:
+        """Its runs' leading scores."""
+        return _by_seed(group, self.lead, self.options.at)
 
     def sign_of(self, score: str) -> int:
         return _sign(score, self.main, self.sign)
@@ -75,10 +83,12 @@ def build_table(groups: list[Group], options: ReportOptions) -> Table:
     lead = next(iter(_common(groups, leading) + [n for n in leading if n in scores]), leading[0])
     lead = options.score or lead
     warnings = _warnings(groups) + _lacking(groups, scores, options) + _warnings_of_runs(groups)
+    warnings += _warning_of_edges(groups)
     records = [_record(group, scores, main, options.columns) for group in groups]
     for members in by_point(groups):
         rows = [(groups[i], records[i]) for i in members]
         _add_speed(rows, lead, _sign(lead, main, sign), options)
+        _add_significance(rows, lead, options)
     return Table(groups, records, options, scores, main, lead, warnings, sign)
 
 
@@ -142,6 +152,8 @@ def curve(runs: Sequence[Run], name: str) -> dict[int, list[float]]:
 def _record(group: Group, scores: list[str], main: str, columns: Sequence[str]) -> Record:
     runs = group.counted
     record = {"variant": group.variant, **group.point, **group.tuned}
+    if group.tuned:
+        record["tuned_at_edge"] = " ".join(group.at_edge)
     record |= {"seeds": len(runs), "status": _status(group)}
     record["left_out"] = sum(len(m.get("failed", ())) for run in runs for m in run.metrics)
 
@@ -154,6 +166,9 @@ def _record(group: Group, scores: list[str], main: str, columns: Sequence[str]) 
         for at, prefix in PREFIXES.items():
             add(prefix + name, Run.score, name, at)
     add("worst_decile_accuracy", _worst_decile)
+    if any(worst_client(run, main) is not None for run in runs):
+        add(f"client_spread_{main}", spread_over_clients, main)
+        add(f"worst_client_{main}", worst_client, main)
     add(f"personalised_{main}", _personalised)
     add("wall_seconds", _wall_seconds)
     for way in ("bytes_up", "bytes_down"):
@@ -162,6 +177,9 @@ def _record(group: Group, scores: list[str], main: str, columns: Sequence[str]) 
         n for n in ("clock", "epsilon") if any(n in m for r in runs for m in r.metrics[-1:])
     ):
         add(name, Run.latest, name)
+    if "epsilon_mean" in record:  # Only the largest is a guarantee for every one of the runs.
+        spent = [run.latest("epsilon") for run in runs]
+        record["epsilon_max"] = None if None in spent else max(each or 0.0 for each in spent)
     if group.simulates_privacy:
         record["epsilon_simulated"] = True
     for name in (name for name in columns if name not in scores):
@@ -201,12 +219,48 @@ def _wall_seconds(run: Run) -> float:
     return run.total("seconds")
 
 
+def _baseline_among(rows: list[tuple[Group, Record]], options: ReportOptions) -> int | None:
+    named = (place for place, (group, _) in enumerate(rows) if group.variant == options.baseline)
+    return next(named, 0 if options.baseline is None else None)
+
+
+def _by_seed(group: Group, score: str, at: str) -> dict[int, float]:
+    found = {run.config.seed: run.score(score, at) for run in group.counted}
+    return {seed: value for seed, value in found.items() if value is not None}
+
+
+def _add_significance(rows: list[tuple[Group, Record]], lead: str, options: ReportOptions) -> None:
+    """A run that is still going has no score that could be set against a finished one's."""
+    place = _baseline_among(rows, options)
+    scores = [
+        _by_seed(group, lead, options.at) if all(run.finished for run in group.counted) else {}
+        for group, _ in rows
+    ]
+    baseline = {} if place is None else scores[place]
+    others = [{} if index == place else own for index, own in enumerate(scores)]
+    for (_, record), columns in zip(rows, compare(others, baseline), strict=True):
+        record |= columns
+
+
+def _warning_of_edges(groups: list[Group]) -> list[str]:
+    if not (found := [group for group in groups if group.at_edge]):
+        return []
+    first, key = found[0], found[0].at_edge[0]
+    return [
+        printable(
+            f"In {len(found)} of {sum(bool(group.tuned) for group in groups)} tuned rows the best "
+            f"value is the lowest or the highest that was tried, such as {key} {first.tuned[key]} "
+            f"for {first.variant}. A better one may lie beyond; the table marks them with †."
+        )
+    ]
+
+
 def _add_speed(
     rows: list[tuple[Group, Record]], lead: str, sign: int, options: ReportOptions
 ) -> None:
     """By the mean curve over seeds: a single seed may never reach the baseline's mean."""
-    named = (record for group, record in rows if group.variant == options.baseline)
-    baseline = next(named, rows[0][1] if options.baseline is None else {})
+    place = _baseline_among(rows, options)
+    baseline = {} if place is None else rows[place][1]
     target: Any = baseline.get(f"{lead}_mean") if options.target == "baseline" else options.target
     for group, record in rows:
         means = {t: fmean(each) for t, each in curve(group.counted, lead).items()}

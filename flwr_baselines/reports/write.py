@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,16 @@ from rich.text import Text
 
 from flwr_baselines.host import notebook
 from flwr_baselines.host.terminal import readable
-from flwr_baselines.reports import formats, latex, page
+from flwr_baselines.reports import formats, latex, page, sites
 from flwr_baselines.reports.collect import collect
 from flwr_baselines.reports.figures.comparison import draw_all
+from flwr_baselines.reports.figures.style import MOST_PANELS
 from flwr_baselines.reports.options import check_options
 from flwr_baselines.reports.paper import for_a_paper
-from flwr_baselines.reports.table import Record, build_table
+from flwr_baselines.reports.table import Record, Table, build_table
 from flwr_baselines.storage.files import write_whole
 from flwr_baselines.storage.folder import require_absent, writable
+from flwr_baselines.storage.spreadsheets import as_markdown_text, to_markdown
 
 _log = logging.getLogger(__name__)
 
@@ -29,7 +32,10 @@ def require_free_for_report(out: Path) -> None:
     html = out / "report.html"
     if not (html.is_file() and page.MARK.encode() in html.read_bytes()[:200]):
         require_absent(
-            html, out / "figures", *(out / f"results.{end}" for end in ("csv", "md", "tex"))
+            html,
+            out / "figures",
+            out / "clients.csv",
+            *(out / f"results.{end}" for end in ("csv", "md", "tex")),
         )
 
 
@@ -40,6 +46,7 @@ def write_report(
     variants = list(dict.fromkeys(group.variant for group in groups))
     if stored.get("baseline") not in variants:
         stored = {**stored, "baseline": None}
+    stored = {**stored, "highlight": [n for n in stored.get("highlight", ()) if n in variants]}
     options = check_options(stored | {k: v for k, v in given.items() if v is not None}, variants)
     require_free_for_report(out)
     table = build_table(groups, options)
@@ -47,15 +54,22 @@ def write_report(
         formats.for_people(table),
         readable(", ".join(folder.resolve().name for folder in folders)),
     )
+    legend = formats.legend(table)
+    html = partial(page.to_html, name, cells, table.warnings, legend, _tables_of_sites(table))
     with writable(out):
         # The page comes first, since it is what marks the other files as ours.
         out.mkdir(parents=True, exist_ok=True)
-        write_whole(out / "report.html", page.to_html(name, cells, table.warnings, []))
+        write_whole(out / "report.html", html([]))
         write_whole(out / "results.csv", formats.to_csv(table))
-        write_whole(out / "results.md", formats.to_markdown(cells))
-        write_whole(out / "results.tex", latex.to_latex(*for_a_paper(table)))
+        write_whole(
+            out / "results.md",
+            to_markdown(cells) + (f"\n{as_markdown_text(legend)}\n" if legend else ""),
+        )
+        write_whole(out / "results.tex", latex.to_latex(*for_a_paper(table), legend))
+        if by_client := sites.to_csv(groups):
+            write_whole(out / "clients.csv", by_client)
         figures = draw_all(table, out / "figures")
-        write_whole(out / "report.html", page.to_html(name, cells, table.warnings, figures))
+        write_whole(out / "report.html", html(figures))
     for warning in table.warnings:
         _log.warning("%s", warning)
     if shown and notebook.in_notebook():
@@ -63,11 +77,31 @@ def write_report(
         notebook.show_picture(out / "figures" / "curves.png")
     elif shown:
         _show(cells)
+        if legend:
+            print(legend)
     if shown:
         print(
             f"The report is {readable(out / 'report.html')}; the tables and figures are beside it"
         )
     return table.records
+
+
+def _tables_of_sites(table: Table) -> list[tuple[str, formats.Cells]]:
+    """For the first seed of the first rows, each with its caption."""
+    found = []
+    for group in table.groups:
+        for run in filter(sites.has_sites, group.counted[:1]):
+            count, whose = (
+                len(run.client_lines),
+                f"{table.names.row(group)}, seed {run.config.seed}",
+            )
+            which = (
+                f"{sites.MOST_SHOWN} of {count:,} clients"
+                if count > sites.MOST_SHOWN
+                else "Each client"
+            )
+            found.append((f"{which}: {whose}", formats.plain(sites.for_people(run))))
+    return found[:MOST_PANELS]
 
 
 def _show(cells: formats.Cells) -> None:

@@ -76,6 +76,10 @@ class Runtime(ABC):
     def keep_states(self, client_id: int, versions: Collection[int]) -> None:
         """The server will never again ask that client for any other past version."""
 
+    def hand_over(self, assignments: Sequence[Assignment]) -> None:
+        """Give each client the final model to keep, if it is another process."""
+        return None
+
     def await_return(self, absent: Collection[int], since: float) -> bool:
         """Whether one of those clients is back in time for a round that began at `since`."""
         return False

@@ -251,8 +251,9 @@ class Checkpoints:
         return self._folder / f"manifest-{server_round:08d}.json"
 
 
-def serialise(tensors: Tensors) -> bytes:
-    return safetensors.save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
+def serialise(tensors: Tensors, metadata: dict[str, str] | None = None) -> bytes:
+    on_host = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    return safetensors.save(on_host, metadata)
 
 
 def _digest(body: dict[str, Any]) -> str:

@@ -17,7 +17,7 @@ from flwr_baselines.errors import InputError
 from flwr_baselines.storage.files import read_lines, to_json, write_whole
 
 FORMAT = 2
-SCORES = ("val_", "test_", "personal_")
+SCORES = ("val_", "test_", "personal_", "unseen_")
 ATTACK_SUCCESS = "attack_success"
 # What a strategy has exchanged to make the model to score. It is part of the round's bytes too.
 BYTES_TO_SCORE = {way: f"{way}_to_score" for way in ("bytes_up", "bytes_down")}
@@ -37,6 +37,9 @@ class RunFolder:
         self.diverged_file = path / "diverged.txt"
         self.model_file = path / "model.safetensors"
         self.best_file = path / "best.safetensors"
+        self.description_file = path / "model.json"
+        self.own_models_file = path / "own-models.safetensors"
+        self.hub_files = path / "model-files"
         self.curves_figure = path / "curves.png"
         self.partition_figure = path / "partition.png"
         self.checkpoints = path / "checkpoint"
@@ -56,6 +59,9 @@ class RunFolder:
 
     def further_model_file(self, name: str) -> Path:
         return self.path / f"model-{name}.safetensors"
+
+    def round_model_file(self, server_round: int) -> Path:
+        return self.path / "models" / f"round-{server_round:06d}.safetensors"
 
     def holds_run(self) -> bool:
         """The lock file comes first, and tells a run's config.yaml from a user's own."""

@@ -10,6 +10,8 @@ from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from flwr_baselines.config import objects
 from flwr_baselines.config.loader import flatten, load_config
 from flwr_baselines.config.schema import Config
@@ -28,6 +30,8 @@ class Run:
     config: Config
     folder: Path
     shown: bool = False
+    is_shared: bool = False
+    """Whether another shard may have taken it up."""
 
 
 def side_by_side(runs: Sequence[Run], jobs: int) -> Generator[tuple[Run, Outcome], None, None]:
@@ -87,6 +91,20 @@ def _run_in_slot(run: Run, slot: int) -> Outcome:
 
 
 def run_one(run: Run) -> Outcome:
+    if not run.is_shared:
+        return _outcome_of(run)
+    claim = FileLock(run.folder.with_name(f".{run.folder.name}.lock"))
+    try:
+        claim.acquire(blocking=False)
+    except Timeout:
+        return "another shard is running it", False
+    try:
+        return _outcome_of(run)
+    finally:
+        claim.release()
+
+
+def _outcome_of(run: Run) -> Outcome:
     try:
         summary = simulate(Request.of(run.config, run.folder, True, False, run.shown))
     except Diverged as error:

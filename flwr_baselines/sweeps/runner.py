@@ -54,23 +54,22 @@ def run_sweep(
             for s in chosen
         ]
 
-    # A search whose winner runs again stays in one shard, which then waits for no other.
+    first = [
+        run
+        for candidates in settings
+        for run in runs(candidates, plan.tune_seeds if len(candidates) > 1 else plan.seeds)
+    ]
     later = [seed for seed in plan.seeds if seed not in plan.tune_seeds]
-    units: list[tuple[list[Run], list[Setting]]] = []
-    for candidates in settings:
-        first = runs(candidates, plan.tune_seeds if len(candidates) > 1 else plan.seeds)
-        searched = len(candidates) > 1 and later
-        units += [(first, candidates)] if searched else [([run], []) for run in first]
-    own = units[(shard[0] - 1) % shard[1] :: shard[1]]
-
     with _executor(jobs, progress) as execute:
-        faults = execute([run for first, _ in own for run in first])
+        faults = execute(first[(shard[0] - 1) % shard[1] :: shard[1]])
+        # No shard waits for another: whichever finds a search complete runs its winner.
         winners = []
-        for candidates in (candidates for _, candidates in own if candidates):
+        for candidates in (candidates for candidates in settings if len(candidates) > 1):
             tried = [[RunFolder(out / s.run_name(n)) for n in plan.tune_seeds] for s in candidates]
             if (index := winner(tried, plan.report.at, when_all_ended=True)) is not None:
                 winners.append(candidates[index])
-        return faults + execute(runs(winners, later))
+        shared = [replace(run, is_shared=shard[1] > 1) for run in runs(winners, later)]
+        return faults + execute(shared)
 
 
 @contextmanager

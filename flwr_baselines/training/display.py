@@ -115,7 +115,8 @@ class Display:
         return "  ".join(
             f"{name.removesuffix(f'_{main}').replace('_', ' ')}{named} {self._shown(value)}"
             for name, value in scores.items()
-            if name.endswith((f"val_{main}", f"test_{main}")) and value is not None
+            if name.endswith((f"val_{main}", f"test_{main}", f"unseen_{main}"))
+            and value is not None
         )
 
     def _shown(self, value: float) -> str:

@@ -1,8 +1,8 @@
 """Scoring the global model, and the clients' own and personalised ones."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from statistics import fmean
 from typing import Any
@@ -10,18 +10,29 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from clients.protocol import FOR_SCORES, Tensors
+from clients.protocol import FOR_SCORES, Assignment, Instruction, Tensors
 from clients.scoring import Tally
-from flwr_baselines.assembly.building.scores import ScorePlan
+from flwr_baselines.assembly.building.scores import ScorePlan, named_scores
 from flwr_baselines.runtimes.base import Runtime
 from flwr_baselines.storage.folder import ATTACK_SUCCESS
 from strategies.server import Server
+
+
+@dataclass
+class ByClient:
+    """The tallies behind an evaluation's scores."""
+
+    holdouts: dict[int, Tally] = field(default_factory=dict)
+    tests: dict[int, Tally] = field(default_factory=dict)
+    """Of each client's own model, on its test share."""
+    unseen: dict[str, Tally] = field(default_factory=dict)
 
 
 class Evaluator:
     def __init__(self, server: Server, runtime: Runtime, plan: ScorePlan) -> None:
         self._server, self._strategy = server, server.strategy
         self._runtime, self.plan = runtime, plan
+        self._briefed: tuple[int, list[Instruction]] | None = None
 
     def score(
         self,
@@ -29,24 +40,26 @@ class Evaluator:
         weights: Tensors,
         personal: bool = True,
         tests_if: Callable[[dict[str, float]], bool] | None = None,
-    ) -> tuple[dict[str, float], dict[int, Tally]]:
-        """The scores that apply, and each client's tally on its hold-out.
+    ) -> tuple[dict[str, float], ByClient]:
+        """The scores that apply, and each client's part in them.
 
         `tests_if` decides from the other scores whether the test set is worth scoring.
         """
         scores: dict[str, float] = {}
         own: dict[str, float] = {}
-        holdouts: dict[int, Tally] = {}
+        by_client = ByClient()
         if self.plan.has_global_model:
-            holdouts = self._runtime.score_holdouts(server_round, weights)
-            scores |= self._named("val", Tally.total(holdouts.values()))
+            by_client.holdouts = self._runtime.score_holdouts(server_round, weights)
+            scores |= self._named("val", Tally.total(by_client.holdouts.values()))
         if personal and self.plan.has_personal_scores:
             found = self._assess(server_round, weights)
             for split, name in (("holdout", "personal_val"), ("test", "personal_test")):
                 tallies = {k: each[split] for k, each in found.items() if split in each}
                 own |= self._named(name, Tally.total(tallies.values()))
                 if split == "holdout":
-                    holdouts = holdouts or tallies
+                    by_client.holdouts = by_client.holdouts or tallies
+                else:
+                    by_client.tests = tallies
         labels, wanted = self.plan.labels["test"], tests_if is None or tests_if(scores | own)
         if self.plan.has_global_model and len(labels) and wanted:
             logits = self._runtime.predict([weights], "test")[0]
@@ -58,7 +71,20 @@ class Evaluator:
                 scores[ATTACK_SUCCESS] = float(
                     (said == self.plan.labels["triggered"]).double().mean()
                 )
-        return scores | own, holdouts
+        if self.plan.unseen and wanted:
+            by_client.unseen = self._score_unseen(weights)
+            own |= self._named("unseen", Tally.total(by_client.unseen.values()))
+        return scores | own, by_client
+
+    def _score_unseen(self, weights: Tensors) -> dict[str, Tally]:
+        """Each client by itself, since only then does its tally have its own statistics."""
+        sizes, metrics = list(self.plan.unseen.values()), self.plan.scoring.metrics
+        outputs = self._runtime.predict([weights], "unseen")[0].split(sizes)
+        each = zip(self.plan.unseen, outputs, self.plan.labels["unseen"].split(sizes), strict=True)
+        return {
+            name: self.plan.task.tally_examples(rows, labels, [len(labels)], metrics)[0]
+            for name, rows, labels in each
+        }
 
     def personalise(self, server_round: int, weights: Tensors) -> dict[str, Any]:
         """The mean over clients of the main score on the hold-out, before and after."""
@@ -84,7 +110,7 @@ class Evaluator:
         return None if None in each else sha256(str([*versions, *each]).encode()).hexdigest()
 
     def client_rows(
-        self, holdouts: Mapping[int, Tally], after_training: NDArray[np.int64] | None
+        self, by_client: ByClient, after_training: NDArray[np.int64] | None
     ) -> Iterator[dict[str, Any]]:
         """The lines of clients.jsonl."""
         records = {"train": self.plan.class_counts, **self._server.client_records()}
@@ -96,22 +122,45 @@ class Evaluator:
             [0] * (self.plan.class_counts.shape[1] if by_class else 1),
             set(self.plan.noisy_clients),
         )
+        sizes = self.plan.class_counts.sum(axis=1)
+        if self._strategy.sizes is not None:  # The server has no counts of a site's own data.
+            sizes = np.where(sizes > 0, sizes, self._strategy.sizes)
+        names = self.plan.site_names
         for client_id in range(self._strategy.clients):
-            tally = holdouts.get(client_id)
+            tally = by_client.holdouts.get(client_id)
             yield {
                 "client": client_id,
+                **({"name": names[client_id]} if client_id in names else {}),
+                "size": int(sizes[client_id]),
+                **self._with_count("test", by_client.tests.get(client_id)),
                 "examples": tally.examples.tolist() if tally else nothing,
                 "correct": tally.correct.tolist() if tally else nothing,
                 **({} if by_class else {"loss": tally.loss if tally and tally.count else None}),
                 **{name: column[client_id] for name, column in columns.items()},
                 **({"noisy": client_id in noisy} if noisy else {}),
             }
+        for name, tally in by_client.unseen.items():
+            yield {"client": None, "name": name, "size": 0, **self._with_count("unseen", tally)}
+
+    def _with_count(self, split: str, tally: Tally | None) -> dict[str, float]:
+        return {f"{split}_examples": tally.count, **self._named(split, tally)} if tally else {}
+
+    def own_model_assignments(self, server_round: int, weights: Tensors) -> list[Assignment]:
+        """What each client makes its own model from. The latest scores may have found it."""
+        if self._briefed is None or self._briefed[0] != server_round:
+            self._brief(server_round, weights)
+        assert self._briefed is not None
+        return [self._strategy.assign(k, each) for k, each in enumerate(self._briefed[1])]
+
+    def _brief(self, server_round: int, weights: Tensors) -> list[Instruction]:
+        self._briefed = server_round, self._strategy.instruct_for_scores(server_round, weights)
+        return self._briefed[1]
 
     def _assess(
         self, server_round: int, weights: Tensors, **asked: bool
     ) -> dict[int, dict[str, Tally]]:
         """Of each client's own model. Who shared an instruction still does."""
-        given, sent = self._strategy.instruct_for_scores(server_round, weights), {}
+        given, sent = self._brief(server_round, weights), {}
         for key, each in {id(instruction): instruction for instruction in given}.items():
             config = {FOR_SCORES + name: value for name, value in each.config.items()}
             sent[key] = replace(each, config={"own": True, **asked, **config})
@@ -119,10 +168,4 @@ class Evaluator:
         return self._runtime.assess(assignments)
 
     def _named(self, split: str, tally: Tally) -> dict[str, float]:
-        if not tally.count:
-            return {}
-        scores = self.plan.task.scores_of_tally(tally)
-        for metric in self.plan.scoring.metrics:
-            if metric.name in tally.statistics:  # Sites may withhold them.
-                scores[metric.name] = float(metric.value(tally.statistics[metric.name]))
-        return {f"{split}_{name}": v for name, v in scores.items() if math.isfinite(v)}
+        return named_scores(split, tally, self.plan.task, self.plan.scoring.metrics)

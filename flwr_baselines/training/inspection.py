@@ -56,7 +56,8 @@ def write_partition(config: Config, folder: RunFolder) -> Partition:
         folder.path.mkdir(parents=True, exist_ok=True)
         write_whole(folder.partition_file, experiment.partition_json)
         counts = experiment.score_plan.class_counts
-        draw_partition(counts, experiment.groups[1], folder.partition_figure)
+        names = experiment.score_plan.all_site_names
+        draw_partition(counts, experiment.groups[1], folder.partition_figure, names=names)
     return experiment.partition
 
 

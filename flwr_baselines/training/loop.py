@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, replace
 from functools import partial
 from typing import Any
@@ -58,12 +58,15 @@ class RoundLoop(FlowerServer):
         checkpoints: Checkpoints,
         listeners: Sequence[Listener],
         determinism: Determinism,
+        keep_model: Callable[[int, Tensors], None] | None = None,
     ) -> None:
+        """`keep_model` is given each round's number and weights, before the round is logged."""
         super().__init__(client_manager=SimpleClientManager(), strategy=server.strategy)
         self.server = server
         self._evaluator, self._plan = evaluator, evaluator.plan
         self._runtime, self._folder, self._checkpoints = runtime, folder, checkpoints
         self._listeners, self.determinism = listeners, determinism
+        self._keep_model = keep_model
         self.profile = Profile()
         self._line: dict[str, Any] = {}
         self._result: Progress | None = None
@@ -208,10 +211,10 @@ class RoundLoop(FlowerServer):
         is_best = partial(self._plan.selection.improves, best=progress.best)
         always = last or self._plan.config.test == "every"
         model, spent = (progress.scored, {}) if progress.scored else self._model_to_score(progress)
-        scores, holdouts = self._evaluator.score(
+        scores, by_client = self._evaluator.score(
             progress.round, model, tests_if=None if always else is_best
         )
-        rows = self._evaluator.client_rows(holdouts, self._after_training)
+        rows = self._evaluator.client_rows(by_client, self._after_training)
         write_whole(self._folder.clients_file, "".join(map(to_json, rows)))
         if is_best(scores := scores | spent | progress.scores):
             best, apart = {"round": progress.round, **scores}, model is not progress.weights
@@ -238,6 +241,8 @@ class RoundLoop(FlowerServer):
 
     def _complete_round(self, progress: Progress) -> None:
         line = with_scores(self._line, (self._result or progress).scores)
+        if self._keep_model is not None:
+            self._keep_model(progress.round, progress.weights)
         self._folder.log_round(line)
         self.progress = progress
         for listener in self._listeners:

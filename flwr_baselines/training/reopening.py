@@ -11,16 +11,19 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 
 from flwr_baselines.assembly.building.data import DataSource, read_dataset, remembering_datasets
+from flwr_baselines.assembly.building.inherited import inheriting
 from flwr_baselines.assembly.experiment import Experiment
 from flwr_baselines.config import plugins
 from flwr_baselines.config.schema import Config
 from flwr_baselines.datasets.common import rules
+from flwr_baselines.datasets.common.preprocessing import Preprocessing
 from flwr_baselines.errors import InputError
 from flwr_baselines.runtimes import hardware
 from flwr_baselines.runtimes.backends import Backend
 from flwr_baselines.storage import provenance
 from flwr_baselines.storage.checkpoints import Progress
 from flwr_baselines.storage.folder import RunFolder
+from flwr_baselines.trained.description import Description
 from flwr_baselines.training.request import require_continuable
 from partitions import Partition
 
@@ -42,7 +45,11 @@ def reopen(
             stored = Partition.from_json(folder.partition_file.read_bytes())
         except (OSError, ValueError) as error:
             raise InputError(f"{folder.partition_file} is missing or damaged ({error})") from None
-    with remembering_datasets(), rules.following(_data_rules(saved, config, backend)):
+    with (
+        remembering_datasets(),
+        inheriting(_inherited_by(folder)),
+        rules.following(_data_rules(saved, config, backend)),
+    ):
         experiment = backend.assemble(config, device, stored)
     require_continuable(folder, experiment.config, complete=True, any_code=any_code)
     provenance.require_same(saved, provenance_of(experiment), folder.path, any_code)
@@ -53,6 +60,13 @@ def reopen(
             folder.path,
         )
     return experiment
+
+
+def _inherited_by(folder: RunFolder) -> Preprocessing | None:
+    if not folder.description_file.exists():
+        return None
+    description = Description.read(folder)
+    return description.preprocessing if description.is_inherited else None
 
 
 def _data_rules(saved: dict[str, Any], config: Config, backend: Backend) -> int:

@@ -22,10 +22,12 @@ from flwr_baselines.reports.doubts import fall_from_best, nobody_answered
 from flwr_baselines.reports.figures.run import draw_curves, draw_partition
 from flwr_baselines.runtimes import hardware
 from flwr_baselines.runtimes.backends import Backend, Simulated
-from flwr_baselines.storage.checkpoints import Checkpoints, Progress, serialise
+from flwr_baselines.runtimes.base import Runtime
+from flwr_baselines.storage.checkpoints import Checkpoints, Progress
 from flwr_baselines.storage.files import to_json, write_whole
 from flwr_baselines.storage.folder import FORMAT, RunFolder, require_absent
 from flwr_baselines.storage.trees import weights_sha256
+from flwr_baselines.trained.saving import ModelWriter
 from flwr_baselines.training.display import Display
 from flwr_baselines.training.evaluation import Evaluator
 from flwr_baselines.training.loop import RoundLoop, last_logged
@@ -58,6 +60,8 @@ def train_run(request: Request, backend: Backend | None = None) -> dict[str, Any
             stack.enter_context(folder.locked())
             folder.require_unused()
             require_absent(*map(folder.further_model_file, experiment.strategy.further_models()))
+            if config.checkpoint.keep_models:
+                require_absent(folder.round_model_file(1).parent)
 
         stack.callback(experiment.engine.close)
         checkpoints = Checkpoints(folder, backend.store(folder), backend.checkpoint_every)
@@ -77,7 +81,8 @@ def train_run(request: Request, backend: Backend | None = None) -> dict[str, Any
                 raise InputError(f"{folder.checkpoints} is gone, so this run cannot be extended")
             stack.enter_context(_faults_explained(folder))
             saved = saved and with_best_restored(saved, folder, device)
-            _prepare_folder(folder, experiment, saved)
+            writer = ModelWriter(experiment, folder)
+            _prepare_folder(folder, experiment, writer, saved)
             data_summary = _stored_data_summary(folder, experiment, warnings)
             if saved:  # A site is let in only with its state.
                 experiment.strategy.adopt_state_versions(saved.state_versions)
@@ -90,12 +95,17 @@ def train_run(request: Request, backend: Backend | None = None) -> dict[str, Any
                 evaluator = Evaluator(server, runtime, experiment.score_plan)
                 required = config.runtime.deterministic is True
                 determinism = Determinism(required, partial(_note_as_unrepeatable, folder))
+                keep = writer.keep_round if config.checkpoint.keep_models else None
                 loop = RoundLoop(
-                    server, runtime, evaluator, folder, checkpoints, listeners, determinism
+                    server, runtime, evaluator, folder, checkpoints, listeners, determinism, keep
                 )
                 loop.start_from(saved)
                 loop.fit(config.rounds, timeout=None)
-                summary = _finish(loop, evaluator, folder, config, data_summary["warnings"])
+                summary = _summary(loop, evaluator, folder, config, data_summary["warnings"])
+                _save_models(loop, evaluator, runtime, writer, folder)
+                draw_curves(folder.metrics(), experiment.task.main_score, folder.curves_figure)
+                write_whole(folder.summary_file, to_json(summary, 2), durable=True)
+                summary = folder.summary()
         display.conclude(summary, folder.path, folder.curves_figure)
         return summary
 
@@ -106,7 +116,9 @@ def _is_finished(folder: RunFolder, done: int, rounds: int) -> bool:
     return done == rounds or bool(summary["stopped_early"])
 
 
-def _prepare_folder(folder: RunFolder, experiment: Experiment, saved: Progress | None) -> None:
+def _prepare_folder(
+    folder: RunFolder, experiment: Experiment, writer: ModelWriter, saved: Progress | None
+) -> None:
     if done := saved.round if saved else 0:
         folder.rewind(done)
     folder.summary_file.unlink(missing_ok=True)  # It marks a run as finished.
@@ -115,7 +127,9 @@ def _prepare_folder(folder: RunFolder, experiment: Experiment, saved: Progress |
     if not done:
         write_whole(folder.partition_file, experiment.partition_json, durable=True)
         if (counts := experiment.score_plan.class_counts).any():
-            draw_partition(counts, experiment.groups[1], folder.partition_figure)
+            names = experiment.score_plan.all_site_names
+            draw_partition(counts, experiment.groups[1], folder.partition_figure, names=names)
+    writer.describe()
     write_whole(folder.provenance_file, to_json(provenance_of(experiment), 2), durable=True)
     folder.rewind(done)
     if saved and done:
@@ -140,7 +154,7 @@ def _note_as_unrepeatable(folder: RunFolder) -> None:
     write_whole(folder.provenance_file, to_json(facts, 2), durable=True)
 
 
-def _finish(
+def _summary(
     loop: RoundLoop, evaluator: Evaluator, folder: RunFolder, config: Config, warnings: list[str]
 ) -> dict[str, Any]:
     progress = loop.result()
@@ -183,16 +197,25 @@ def _finish(
         summary["profile"] = loop.time_per_round()
     if personalised is not None:
         summary["personalised"] = personalised
-    write_whole(folder.model_file, serialise(model), durable=True)
+    return summary
+
+
+def _save_models(
+    loop: RoundLoop, evaluator: Evaluator, runtime: Runtime, writer: ModelWriter, folder: RunFolder
+) -> None:
+    progress = loop.result()
+    model = progress.scored or progress.weights
+    writer.save_weights(folder.model_file, model)
     for name, further in loop.strategy.further_models().items():
-        write_whole(folder.further_model_file(name), serialise(further), durable=True)
+        writer.save_weights(folder.further_model_file(name), further)
     if progress.best and (progress.best_weights or not progress.weights):
-        write_whole(folder.best_file, serialise(progress.best_weights), durable=True)
+        writer.save_weights(folder.best_file, progress.best_weights)
     else:
         folder.best_file.unlink(missing_ok=True)
-    draw_curves(metrics, evaluator.plan.task.main_score, folder.curves_figure)
-    write_whole(folder.summary_file, to_json(summary, 2), durable=True)
-    return folder.summary()
+    assignments = evaluator.own_model_assignments(progress.round, model)
+    if not folder.sites_file.exists():  # Else the clients' states are at their sites.
+        writer.save_own_models(folder.own_models_file, model, assignments, folder.client_states)
+    runtime.hand_over(assignments)
 
 
 @contextmanager
@@ -227,7 +250,7 @@ def _faults_explained(folder: RunFolder) -> Iterator[None]:
 
 
 def _title(experiment: Experiment) -> str:
-    config, task = experiment.config, name_of_task(experiment.task)
+    config, task = experiment.settled, name_of_task(experiment.task)
     named = f" ({task})" if experiment.dataset.encoding else ""
     return (
         f"{config.strategy.name}, {config.model.name} on {config.data.name}{named}: "

@@ -96,7 +96,7 @@ class Trackers:
             yield
         except Exception as error:
             self._active.pop(name, None)
-            hint = f' (pip install ".[{name}]" in the checkout)' * isinstance(error, ImportError)
+            hint = f' (pip install "flwr-baselines[{name}]")' * isinstance(error, ImportError)
             _log.warning("The run goes on without %s: %s%s.", name, error, hint)
 
 

@@ -19,6 +19,8 @@ from numpy.typing import NDArray
 from pydantic import Field
 from torch import nn
 
+from clients.compatibility.table import conflict_of
+from clients.compatibility.traits import Trait
 from clients.protocol import Assignment, Instruction, Tensors, Update, generator
 from clients.vector import Vector, changing, copy_into
 from strategies.base import RoundReport
@@ -45,7 +47,7 @@ class Ifca(ComposedStrategy):
     ) -> None:
         super().__init__(model, weighting=weighting, **options)
         if type(self.weighting) not in (Equal, Samples):
-            raise ValueError("a cluster may have one member; take the weighting equal or samples")
+            raise ValueError(conflict_of(Trait.NO_PLAIN_MEAN, Trait.CLUSTERS).explain("it", "IFCA"))
         if clusters > self.clients or not changing(self.weights):
             raise ValueError("IFCA needs a shared model, and a client for each of its clusters")
         self.models: list[Tensors] = [{}] * clusters

@@ -49,6 +49,8 @@ class ClientData:
             "server": replace(self.pool, indices=self.partition.server, task=for_filter),
             "test": replace(self.test, indices=np.arange(len(self.test))),
         }
+        if unseen := self.partition.unseen:
+            splits["unseen"] = replace(self.pool, indices=np.concatenate(list(unseen.values())))
         return splits | ({"triggered": self.triggered} if self.triggered else {})
 
     @cached_property

@@ -11,6 +11,12 @@ import torch
 
 from clients.examples import Augmentation
 from flwr_baselines import registry
+from flwr_baselines.assembly.building.inherited import (
+    inherited_encoding,
+    inherited_normalisation,
+    preprocessing_with,
+    what_is_lost,
+)
 from flwr_baselines.assembly.building.method import name_and_keys
 from flwr_baselines.assembly.building.task import wanted_targets
 from flwr_baselines.config import plugins
@@ -20,9 +26,10 @@ from flwr_baselines.datasets.arrays.from_torch import from_torch
 from flwr_baselines.datasets.arrays.named import from_arrays
 from flwr_baselines.datasets.checks.examples import checked
 from flwr_baselines.datasets.common import rules
-from flwr_baselines.datasets.common.dataset import Dataset, Format
+from flwr_baselines.datasets.common.dataset import Dataset, Format, Uncounted
 from flwr_baselines.datasets.common.encoding import IMAGE_SIDES, Encoding
 from flwr_baselines.datasets.common.lots import FOR_HOLDOUT, lots_of
+from flwr_baselines.datasets.common.preprocessing import Preprocessing
 from flwr_baselines.datasets.images.conform import conform
 from flwr_baselines.errors import KeyProblem
 from flwr_baselines.models import libraries
@@ -42,6 +49,8 @@ class DataSource:
     task: Named = "auto"
     protects_rows: bool = False
     """Whether the run has example-level privacy."""
+    weights: str | None = None
+    """The file that the run starts from. It may bring a preprocessing."""
 
     @classmethod
     def of(cls, config: Config) -> "DataSource":
@@ -52,6 +61,7 @@ class DataSource:
             by_site,
             task=config.task,
             protects_rows=config.privacy.protects_examples,
+            weights=config.model.weights,
         )
 
     @property
@@ -63,23 +73,48 @@ class DataSource:
 @contextmanager
 def remembering_datasets() -> Iterator[None]:
     """Meanwhile each dataset is read once, and its files are not checked again."""
-    _memories.append({})
+    _memories.append(_memories[-1] if _memories else {})
     try:
         yield
     finally:
         _memories.pop()
 
 
-def load_dataset(config: DataSource) -> Dataset:
+def load_dataset(config: DataSource, uncounted: Uncounted | None = None) -> Dataset:
     """A dataset that a model can be trained on."""
-    dataset = read_dataset(config)
+    form = replace(_asked_format(config), uncounted=uncounted)
+    dataset = read_dataset(config, form, warns=uncounted is None)
     if dataset is None or not len(dataset.labels):
         raise KeyProblem(
             "data",
             "there are no training examples; only a server whose sites bring theirs needs none",
         )
+    if (saved := preprocessing_with(config.weights)) is not None:
+        dataset = _with_inherited(saved, dataset, config, form)
     require_as_stated(dataset, config.data)
     return dataset
+
+
+def _asked_format(config: DataSource) -> Format:
+    size = None if config.data.size is None else (config.data.size, config.data.size)
+    return Format(size, 3 if config.model.startswith(registry.LIBRARY_MODELS) else None)
+
+
+def _with_inherited(
+    saved: Preprocessing, dataset: Dataset, config: DataSource, form: Format
+) -> Dataset:
+    """What the config states itself goes first."""
+    own, changed = dataset.encoding, dataset
+    encoding = own if config.data.encoding else inherited_encoding(saved, own)
+    if own is not None and encoding is not None and encoding != own:
+        changed = read_dataset(config, replace(form, encoding=encoding), warns=False) or dataset
+        for note in what_is_lost(own, encoding) if form.uncounted is None else ():
+            _log.warning("%s", note)
+    if not changed.as_given:
+        scales: Any = inherited_normalisation(saved, changed.channels)
+        changed = normalised(replace(changed, **scales), config)
+    differs = (changed.encoding, changed.mean, changed.std) != (own, dataset.mean, dataset.std)
+    return replace(changed, is_inherited=differs)
 
 
 def stand_in(config: DataSource) -> Dataset:
@@ -116,8 +151,7 @@ def read_dataset(
         reader, offered["repository"] = registry.HUB_READER, data.name.removeprefix(registry.HUB)
     if config.model.startswith(registry.HUB):
         offered["tokenizer"] = config.model.removeprefix(registry.HUB)
-    size = None if data.size is None else (data.size, data.size)
-    form = form or Format(size, 3 if config.model.startswith(registry.LIBRARY_MODELS) else None)
+    form = form or _asked_format(config)
     form = replace(form, targets=wanted_targets(config.task), splits_by_lot=config.splits_by_lot)
     offered |= {"root": data.root, "form": form, "by_site": config.by_site}
     memory = _memories[-1] if _memories else {}

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from clients import Batch, Examples, Normalise, Task
-from clients.batch import Inputs
+from clients.batch import Inputs, for_each
 from clients.examples import as_in_a_batch
 from clients.tasks.targets import KINDS
 from flwr_baselines.assembly.building.model import ModelFacts
@@ -70,6 +70,13 @@ def sample_batch(dataset: Dataset, traits: ModelFacts, side: int | None = None) 
         labels = encoding.blank_labels(raw if (tokens := tokens_in(raw)) is None else tokens)
     inputs = preparation(dataset, traits)(_on(torch.device("cpu"), raw))
     return Batch(inputs, as_in_a_batch(torch.from_numpy(labels)))
+
+
+def prepared(
+    raw: NDArray[Any], prepare: Callable[[Inputs], Inputs], device: torch.device
+) -> Inputs:
+    """One batch of a dataset's array, as a model on that device takes it."""
+    return prepare(for_each(_on(torch.device("cpu"), raw), Tensor.to, device))
 
 
 def _on(device: torch.device, array: NDArray[Any]) -> Inputs:

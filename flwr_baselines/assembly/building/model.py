@@ -137,7 +137,10 @@ class ModelSpec:
             raise KeyProblem("model.name", f"{config.name} does not make a torch.nn.Module")
         return model
 
-    def finish(self, model: nn.Module, device: torch.device) -> nn.Module:
+    def finish(
+        self, model: nn.Module, device: torch.device, for_training: bool = True
+    ) -> nn.Module:
+        """Only a model `for_training` has layers that call code of ours."""
         self._make_holdable(model)
         expect_classes(model, self.classes, self.output_axes)
         if self.config.head == "etf":
@@ -150,7 +153,7 @@ class ModelSpec:
                 tensor.requires_grad_(False)
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise KeyProblem("model.freeze" if frozen else "model.name", "leaves nothing to train")
-        if gains_from_onednn(device):
+        if for_training and gains_from_onednn(device):
             route_wide_layers(model)
         if self.traits.channels_last:
             return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]

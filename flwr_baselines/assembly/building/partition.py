@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from clients.protocol import generator
 from flwr_baselines import registry
 from flwr_baselines.assembly.building import flower_partitioner as flower_partitioner
+from flwr_baselines.assembly.building.unseen import choose_unseen, keys_for_rule, set_aside
 from flwr_baselines.config import plugins
 from flwr_baselines.config.schema import PartitionConfig
 from flwr_baselines.datasets.common.columns import Column
@@ -48,16 +49,19 @@ def draw_partition(
     """`labels` are the classes, or the task's groups that stand in for them."""
     rng = generator(seed, "partition")
     train, supplied = (np.flatnonzero(dataset.uses == use) for use in (TRAIN, VAL))
+    chosen = choose_unseen(config, dataset, config.clients, seed)
     if config.kind == registry.BY_SITE:
+        owners = np.asarray(dataset.arrays["owner"])
+        train = train[~np.isin(owners[train], chosen)]
         with plugins.blamed_on("partition"):
             server = train[server_set(labels[train], per_class, rng)]
         rest = np.setdiff1d(np.arange(len(labels)), server)
-        owners = np.asarray(dataset.arrays["owner"])[rest]
-        ends = np.bincount(owners, minlength=config.clients).cumsum()
-        sites = np.split(rest[np.argsort(owners, kind="stable")], ends[:-1])
-        lots = dataset.arrays.get("lot")
-        shares = [site_share(config, dataset.uses, seed, *site, lots) for site in enumerate(sites)]
-        return Partition(shares, server)
+        ends = np.bincount(owners[rest], minlength=config.clients).cumsum()
+        sites = dict(enumerate(np.split(rest[np.argsort(owners[rest], kind="stable")], ends[:-1])))
+        unseen, lots = {number: sites.pop(number) for number in chosen}, dataset.arrays.get("lot")
+        each = enumerate(sites.values())
+        shares = [site_share(config, dataset.uses, seed, *site, lots) for site in each]
+        return Partition(shares, server, unseen)
 
     with plugins.blamed_on("partition"):
         drawn = split(
@@ -74,7 +78,7 @@ def draw_partition(
     if len(supplied):
         dealt = deal_by_class(labels, supplied, [share.train for share in shares], rng)
         shares = [replace(share, holdout=own) for share, own in zip(shares, dealt, strict=True)]
-    return Partition(shares, train[drawn.server])
+    return set_aside(Partition(shares, train[drawn.server]), chosen)
 
 
 def _rule(config: PartitionConfig, dataset: Dataset, train: Indices, per_class: int) -> Rule:
@@ -85,12 +89,12 @@ def _rule(config: PartitionConfig, dataset: Dataset, train: Indices, per_class: 
             columns.setdefault("owner", Column.of(dataset.arrays["owner"][train]))
         # With a server set, a rule is told only the classes of the rows that are left.
         return flower_partitioner.as_rule(
-            target, config.further, config.alpha, {} if per_class else columns
+            target, keys_for_rule(config), config.alpha, {} if per_class else columns
         )
     keys = {"alpha", "shards_per_client", "quantity_beta", "min_samples", "cap_sizes"}
     offered = config.model_dump(include=keys)
     return plugins.with_keys(
-        target, plugins.arguments(target, "partition", config.further, offered)
+        target, plugins.arguments(target, "partition", keys_for_rule(config), offered)
     )
 
 
@@ -135,10 +139,13 @@ def tell_of_unused(
 ) -> None:
     """A benchmark is meant to leave a remainder; a user's own examples are not."""
     unused = np.ones(len(dataset.labels), bool)
-    unused[partition.server] = False
+    unused[np.concatenate([partition.server, *partition.unseen.values()])] = False
     for share in partition.clients:
         unused[np.concatenate([share.train, share.holdout, share.test])] = False
-    if (tested := dataset.uses == TEST).sum() == len(dataset.arrays["y_test"]):
+    tested = dataset.uses == TEST
+    for rows in partition.unseen.values():
+        tested[rows] = False
+    if tested.sum() == len(dataset.arrays["y_test"]):
         unused &= ~tested  # They are the test set too.
     if unused.any() and (config.keep == 1 or config.file):
         benchmark = registry.DATASETS.get(source) and source not in registry.NEED_A_ROOT

@@ -54,9 +54,21 @@ class ScorePlan:
     """What a global model is run on."""
     class_counts: NDArray[np.int64]
     """Each client's training examples of each class, or of what stands in for classes."""
+    site_names: Mapping[int, str]
+    """What the data or its site calls a client. Clients that are drawn have no names."""
+    unseen: Mapping[str, int]
+    """The name and the size of each client in the split `unseen`, in its order."""
     noisy_clients: Sequence[int]
     clients_count_for_themselves: bool
     """Flower's do, and may count batches or data of their own."""
+
+    @property
+    def all_site_names(self) -> list[str]:
+        """By id. Empty unless every client has one."""
+        everyone = range(len(self.class_counts))
+        return (
+            [self.site_names[k] for k in everyone] if len(self.site_names) == len(everyone) else []
+        )
 
     @property
     def scores_an_attack(self) -> bool:
@@ -81,10 +93,29 @@ def build_scoring(
         if metric.name in ("accuracy", "loss", *(other.name for other in metrics)):
             raise KeyProblem(key, f"there is a score named {metric.name} already")
         metrics.append(metric)
-    size, shape = config.batch_size, _output_shape(task, dataset.labels.shape[1:], model)
-    if len(shape) > 1:
-        size = min(size, max(_MOST_LOGITS // math.prod(shape), 1))
+    size = examples_per_pass(config, task, dataset.labels.shape[1:], model)
     return Scoring(batch_size=size, metrics=metrics, after_training=config.after_training)
+
+
+def examples_per_pass(
+    config: EvaluationConfig, task: Task, target_shape: Sequence[int], model: ModelSpec
+) -> int:
+    if len(shape := _output_shape(task, target_shape, model)) > 1:
+        return min(config.batch_size, max(_MOST_LOGITS // math.prod(shape), 1))
+    return config.batch_size
+
+
+def named_scores(
+    split: str, tally: Tally, task: Task, metrics: Sequence[Metric]
+) -> dict[str, float]:
+    """Those that the examples define, under names such as test_accuracy."""
+    if not tally.count:
+        return {}
+    scores = task.scores_of_tally(tally)
+    for metric in metrics:
+        if metric.name in tally.statistics:  # Sites may withhold them.
+            scores[metric.name] = float(metric.value(tally.statistics[metric.name]))
+    return {f"{split}_{name}": v for name, v in scores.items() if math.isfinite(v)}
 
 
 def blank_tally(examples: Examples, model: ModelSpec, metrics: Sequence[Metric]) -> Tally:

@@ -28,6 +28,7 @@ from flwr_baselines.assembly.building.flower_client import FlowerClientAdapter
 from flwr_baselines.assembly.building.method import name_and_keys
 from flwr_baselines.assembly.building.network import Network
 from flwr_baselines.assembly.building.task import name_of
+from flwr_baselines.assembly.building.unseen import stated_unseen
 from flwr_baselines.config import plugins
 from flwr_baselines.config.schema import Config
 from flwr_baselines.datasets.common.dataset import Dataset
@@ -97,6 +98,7 @@ def of_config(config: Config) -> Declarations:
         ("attack", Trait.SIMULATION_ONLY, config.attack.is_on),
         ("privacy.noise_cohort", Trait.SIMULATION_ONLY, privacy.noise_cohort),
         ("privacy.population", Trait.SIMULATION_ONLY, privacy.population),
+        ("partition.unseen", Trait.UNSEEN_CLIENTS, stated_unseen(config.partition)),
         ("system", Trait.CLOCK, config.system.is_on),
         ("system.over_select", Trait.OVER_SELECTS, config.system.over_select > 1),
         ("deployment.arrival", Trait.REAL_ARRIVALS, config.deployment.arrival == "real"),

@@ -117,7 +117,9 @@ def _records(
     owners = np.array([number.get(user, NOBODY) for user in users], np.int32)
     marks[owners == NOBODY] = TEST
     found = {"y": _labels(targets, form)} if targets else {}
-    return Records(inputs, found, marks, None if one_site else owners, account=account)
+    if one_site:
+        return Records(inputs, found, marks, account=account)
+    return Records(inputs, found, marks, owners, account=account, owner_names=training)
 
 
 def _labels(targets: list[Any], form: Format) -> Column:

@@ -91,7 +91,9 @@ def from_arrays(
         notes.append(
             f"Not used, being no images, labels or owners of a split: {', '.join(unused)}."
         )
-    return replace(dataset, notes=[*dataset.notes, *notes], account=account)
+    sites = np.unique(_labels("owner_train", named.get("owner_train", np.empty(0))))
+    notes = [*dataset.notes, *notes]
+    return replace(dataset, notes=notes, account=account, owner_names=list(map(str, sites)))
 
 
 def _entries(

@@ -21,9 +21,10 @@ from flwr_baselines.datasets.common.encoding import Encoding, Profile
 _log = logging.getLogger(__name__)
 
 # Raise this when a reader's output changes; older entries are then rebuilt.
-_FORMAT = 5
+_FORMAT = 6
 _TYPED = {"depth": Depth, "profile": Profile, "encoding": Encoding, "account": Account}
-_FACTS = ("classes", "mean", "std", "moments", "sha256", "as_given", "sizes", "notes", *_TYPED)
+_PLAIN = ("classes", "mean", "std", "moments", "sha256", "as_given", "sizes", "notes")
+_FACTS = (*_PLAIN, "owner_names", *_TYPED)
 
 
 def cache_folder() -> Path:

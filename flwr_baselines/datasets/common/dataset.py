@@ -51,6 +51,14 @@ class Depth(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Uncounted:
+    """The examples that have no say in the encoding: these owners', and these rows of x_train."""
+
+    owners: tuple[int, ...] = ()
+    rows: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class Format:
     """The form that data is brought to. What is None is left to the data."""
 
@@ -61,6 +69,7 @@ class Format:
     targets: Targets | None = None
     splits_by_lot: bool = False
     """Whether a row's own content decides if it is held out, as DP-SGD's ε needs."""
+    uncounted: Uncounted | None = None
 
 
 @dataclass(frozen=True)
@@ -94,6 +103,10 @@ class Dataset:
     """None for images or ready-made inputs with one class each."""
     columns: Mapping[str, Column] = field(default_factory=dict)
     """Of a table, for the rows of x_train."""
+    owner_names: list[str] = field(default_factory=list)
+    """What the data calls each `owner`."""
+    is_inherited: bool = False
+    """Whether its encoding or normalisation has come with the weights that the run starts from."""
     account: Account = field(default_factory=Account)
     faults: list[str] = field(default_factory=list)
     """Signs that the data was misread, for which a new run is refused."""
@@ -134,6 +147,15 @@ class Dataset:
         y = encoding.blank_labels(x) if encoding else np.empty(0, np.int64)
         arrays = {"x_train": x, "y_train": y, "x_test": x, "y_test": y}
         return replace(cls.of(arrays, classes, as_given), encoding=encoding)
+
+    def normalised_without(self, rows: NDArray[np.int64]) -> "Dataset":
+        """With the pixels' statistics taken from all training images but those."""
+        if self.as_given:
+            return self
+        uses = np.array(self.uses)
+        uses[rows] = TEST
+        mean, std = statistics(moments := _moments(self.arrays["x_train"], uses))
+        return replace(self, mean=mean, std=std, moments=moments)
 
     @property
     def targets(self) -> Targets:

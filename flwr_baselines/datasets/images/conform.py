@@ -70,7 +70,7 @@ def with_test_share(dataset: Dataset) -> Dataset:
 
 
 def _described_as(source: Dataset, changed: Dataset) -> Dataset:
-    names = ("profile", "encoding", "columns", "account", "notes", "faults")
+    names = ("profile", "encoding", "columns", "account", "notes", "faults", "owner_names")
     return replace(changed, **{name: getattr(source, name) for name in names})
 
 

@@ -78,7 +78,7 @@ def size_as_shown(image: Image.Image) -> tuple[int, int]:
 
 def decode_all(paths: Sequence[Path], found: Survey, file: Path | None) -> Images:
     shape, depth = found.shape, found.depth or Depth()
-    decoded = (_decode(path, shape, depth) for path in paths)
+    decoded = (decode_image(path, shape, depth) for path in paths)
     return _collect(decoded, len(paths), shape, depth.dtype, file)
 
 
@@ -119,7 +119,7 @@ def _resized(image: Image.Image, shape: Shape) -> Images:
     return np.asarray(image.resize((shape[1], shape[0]), Image.Resampling.BILINEAR))
 
 
-def _decode(path: Path, shape: Shape, depth: Depth) -> Images:
+def decode_image(path: Path, shape: Shape, depth: Depth) -> Images:
     with opened_image(path) as opened:
         if is_deep(opened) and not rules.are_first():
             return _reshaped(to_pixels(deep_values(path), depth), shape)

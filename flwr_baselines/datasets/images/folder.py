@@ -94,4 +94,4 @@ def _decode(listing: Listing, form: Format, one_site: bool, entry: Path | None) 
     if listing.by_site:
         arrays["owner"] = np.array([item.owner for item in pool], np.int64)
     facts: Any = {"sizes": found.sizes, "depth": found.depth, "notes": notes + found.notes}
-    return replace(Dataset.of(arrays, classes), **facts)
+    return replace(Dataset.of(arrays, classes), **facts, owner_names=listing.site_names)

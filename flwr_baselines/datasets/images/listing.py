@@ -33,12 +33,12 @@ class Listing:
         """All that clients hold."""
         self.test: list[Item] = []
         self.by_site = False
+        self.site_names: list[str] = []
         self.unused: list[Path] = []
         self._not_images: list[Path] = []
         self._beside_splits: list[Path] = []
         self._doubts: list[str] = []
-        known = Image.registered_extensions().items()
-        self._endings = {ending for ending, kind in known if kind in Image.OPEN}
+        self._endings = image_endings()
 
     def add_root(self, base: Path, by_site: bool) -> None:
         inside, splits = _subfolders(base), _splits_in(base)
@@ -49,7 +49,7 @@ class Listing:
             self.pool = [item for item in items if item.use != TEST]
             self.test = [item for item in items if item.use == TEST]
             return
-        self.by_site = bool(sites)
+        self.by_site, self.site_names = bool(sites), [class_name(site.name) for site in sites]
         for owner, site in enumerate(sites):
             self.pool += (own := self._site(site, owner))
             if not any(item.use == TRAIN for item in own):
@@ -129,6 +129,15 @@ class Listing:
                 f"each has a folder {shared[0]}. Name splits train, val and test; for sites, set "
                 "partition.kind to natural."
             )
+
+
+def files_under(folder: Path) -> list[Path]:
+    """At any depth and in the order of their names, without hidden files and the like."""
+    return [path for entry in _entries(folder) for path in _files(entry)]
+
+
+def image_endings() -> set[str]:
+    return {ending for ending, kind in Image.registered_extensions().items() if kind in Image.OPEN}
 
 
 def _split_folder(image: Path, root: Path) -> Path:

@@ -62,7 +62,7 @@ class ColumnReader:
             return self._listed_target(name, wanted, takes_numbers)
         if stated in (Stated.STRING, Stated.CLASS) and not (takes_numbers or name in self.numeric):
             if stated is Stated.CLASS or self._has_typed_numbers:
-                return {name: _with_truths(parsing.as_stated_names(self.sheets, name))}
+                return {name: with_truths(parsing.as_stated_names(self.sheets, name))}
             column = self._parsed(name)
             are_whole = column.is_numeric and not np.nan_to_num(column.values % 1).any()
             return {name: column.as_names() if are_whole and wanted != "labels" else column}
@@ -72,7 +72,7 @@ class ColumnReader:
         """The one target of a multilabel task."""
         if self.stated(name) in LISTS:
             return self._listed_target(name, "labels", takes_numbers=False)
-        return {name: _with_truths(parsing.as_label_lists(self.sheets, name))}
+        return {name: with_truths(parsing.as_label_lists(self.sheets, name))}
 
     @property
     def _has_typed_numbers(self) -> bool:
@@ -88,7 +88,7 @@ class ColumnReader:
         return self._names(name, any_case)
 
     def _names(self, name: str, any_case: bool) -> Column:
-        return _with_truths(parsing.as_names(self.sheets, name, any_case))
+        return with_truths(parsing.as_names(self.sheets, name, any_case))
 
     def _require_no_numbers(self, name: str, names: Column) -> None:
         if len(names.present()) > _FEW_CATEGORIES and not names.is_numeric:
@@ -135,7 +135,7 @@ class ColumnReader:
         }
 
 
-def _with_truths(names: Column) -> Column:
+def with_truths(names: Column) -> Column:
     """true and false are the numbers 1 and 0."""
     lowered = np.array([value.lower() for value in names.values], object)
     if not {*lowered} <= {"true", "false", ""}:

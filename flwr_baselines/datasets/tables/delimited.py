@@ -1,9 +1,11 @@
 """CSV and TSV, as spreadsheets and scripts save them. Python's `csv` splits the rows."""
 
 import csv
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections import deque
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from json import detect_encoding
 from pathlib import Path
@@ -19,6 +21,7 @@ from flwr_baselines.errors import InputError
 
 DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "bar": "|", "space": " "}
 _NAMES = {delimiter: name for name, delimiter in DELIMITERS.items()}
+_BLOCK_BYTES = 2**22
 
 
 @dataclass(frozen=True)
@@ -56,18 +59,14 @@ class _File:
 
 
 def read_delimited(path: Path, dialect: Dialect) -> Sheet:
-    file = _File(path, dialect.charset or _encoding_of(path), quoting=dialect.quoting is not False)
-    delimiter = DELIMITERS[dialect.delimiter] if dialect.delimiter else _delimiter_of(file, dialect)
-    file = replace(file, delimiter=delimiter)
-    first_rows = file.first_rows(max(grid.LOOKED_AT, dialect.header or 0))
-    header = grid.find_header(str(path), first_rows, dialect)
-    may_lack_quoting = dialect.quoting is None
-    if may_lack_quoting and _quotation_marks_are_text(file, header):
-        file = replace(file, quoting=False)
+    file, header = _as_written(
+        path, dialect.charset or _encoding_of(path, path.read_bytes()), dialect
+    )
+    delimiter = file.delimiter
     try:
         sheet = _read(file, header, dialect)
     except InputError:
-        if not (may_lack_quoting and delimiter == "\t"):
+        if not (dialect.quoting is None and delimiter == "\t"):
             raise
         # Many TSV files have no quoting, and a text in them may begin with a quotation mark.
         sheet = _read(file := replace(file, quoting=False), header, dialect)
@@ -82,8 +81,43 @@ def read_delimited(path: Path, dialect: Dialect) -> Sheet:
     return sheet
 
 
-def _encoding_of(path: Path) -> str:
-    raw = path.read_bytes()
+def delimited_in_pieces(path: Path, dialect: Dialect, rows_at_once: int) -> Iterator[Sheet]:
+    """As `read_delimited` reads it, but that the file's beginning tells its encoding."""
+    file, header = _as_written(path, dialect.charset or _encoding_of(path, _start(path)), dialect)
+    if dialect.quoting is None and file.delimiter == "\t":
+        try:
+            deque(_pieces(file, header, dialect, rows_at_once), maxlen=0)
+        except InputError:
+            file = replace(file, quoting=False)
+    return _pieces(file, header, dialect, rows_at_once)
+
+
+def _start(path: Path) -> bytes:
+    """It ends between two characters."""
+    with path.open("rb") as file:
+        raw = file.read(_BLOCK_BYTES)
+        while raw[-1:] >= b"\x80" and len(raw) < 2 * _BLOCK_BYTES and (more := file.read(4)):
+            raw += more
+    return raw
+
+
+def _as_written(path: Path, encoding: str, dialect: Dialect) -> tuple[_File, Header]:
+    file = _File(path, encoding, quoting=dialect.quoting is not False)
+    delimiter = DELIMITERS[dialect.delimiter] if dialect.delimiter else _delimiter_of(file, dialect)
+    file = replace(file, delimiter=delimiter)
+    first_rows = file.first_rows(max(grid.LOOKED_AT, dialect.header or 0))
+    header = grid.find_header(str(path), first_rows, dialect)
+    if dialect.quoting is None and _quotation_marks_are_text(file, header):
+        file = replace(file, quoting=False)
+    return file, header
+
+
+def _has_quotation_marks(path: Path) -> bool:
+    with path.open("rb") as file:
+        return any(b'"' in block for block in iter(partial(file.read, _BLOCK_BYTES), b""))
+
+
+def _encoding_of(path: Path, raw: bytes) -> str:
     found = UnicodeDammit(raw, user_encodings=[detect_encoding(raw), "cp1252"]).original_encoding
     if found and not found.lower().startswith("utf") and not rules.are_before_third():
         _require_one_encoding(path, raw)
@@ -128,7 +162,7 @@ def _delimiter_of(file: _File, dialect: Dialect) -> str:
 def _quotation_marks_are_text(file: _File, header: Header) -> bool:
     """A text that begins with one would otherwise swallow the rows up to the next."""
     width = len(header.names)
-    if rules.are_before_third() or width < 2 or b'"' not in file.path.read_bytes():
+    if rules.are_before_third() or width < 2 or not _has_quotation_marks(file.path):
         return False
     swallows = has_bare_mark = False
     with replace(file, quoting=False).rows() as rows:
@@ -150,7 +184,23 @@ def _quotation_marks_are_text(file: _File, header: Header) -> bool:
 
 
 def _read(file: _File, header: Header, dialect: Dialect) -> Sheet:
-    def checked(rows: Iterator[list[str]]) -> Iterator[Row]:
+    with closing(_rows_below(file, header)) as rows:
+        return grid.sheet_below(str(file.path), header, rows, dialect, file.delimiter)
+
+
+def _pieces(file: _File, header: Header, dialect: Dialect, size: int) -> Iterator[Sheet]:
+    passed = 0
+    with closing(_rows_below(file, header)) as rows:
+        while (some := list(islice(rows, size))) or not passed:
+            yield grid.sheet_below(str(file.path), header, some, dialect, file.delimiter, passed)
+            passed += size
+
+
+def _rows_below(file: _File, header: Header) -> Generator[Row, None, None]:
+    with file.rows(strict=True) as rows:
+        for _ in range(header.row):
+            with suppress(csv.Error):  # A title may have any quotation marks.
+                next(rows)
         number = header.row
         try:
             for row in rows:
@@ -159,9 +209,3 @@ def _read(file: _File, header: Header, dialect: Dialect) -> Sheet:
         except csv.Error as error:
             problem = f"its quotation marks do not match ({error})"
             raise InputError(f"{file.path}, row {number + 1}: {problem}") from None
-
-    with file.rows(strict=True) as rows:
-        for _ in range(header.row):
-            with suppress(csv.Error):  # A title may have any quotation marks.
-                next(rows)
-        return grid.sheet_below(str(file.path), header, checked(rows), dialect, file.delimiter)

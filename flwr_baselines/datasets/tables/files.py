@@ -3,7 +3,7 @@
 import json
 import re
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,8 @@ import pyarrow.parquet as pq
 
 from flwr_baselines.datasets.common import rules
 from flwr_baselines.datasets.tables.cells import Dialect, Sheet
-from flwr_baselines.datasets.tables.delimited import read_delimited
-from flwr_baselines.datasets.tables.typed import from_arrow, read_json
+from flwr_baselines.datasets.tables.delimited import delimited_in_pieces, read_delimited
+from flwr_baselines.datasets.tables.typed import from_arrow, json_in_pieces
 from flwr_baselines.datasets.tables.workbook import read_workbook
 from flwr_baselines.errors import InputError
 from flwr_baselines.host.resources import free_memory
@@ -35,6 +35,12 @@ def require_within_limit(paths: Sequence[Path]) -> None:
 
 
 def read_sheet(path: Path, dialect: Dialect) -> Sheet:
+    (sheet,) = read_in_pieces(path, dialect, None)
+    return sheet
+
+
+def read_in_pieces(path: Path, dialect: Dialect, rows_at_once: int | None) -> Iterator[Sheet]:
+    """A workbook is one piece, and so is any file if `rows_at_once` is None."""
     try:
         with path.open("rb") as file:
             start = file.read(2**16)
@@ -43,16 +49,30 @@ def read_sheet(path: Path, dialect: Dialect) -> Sheet:
         if path.suffix.lower() == ".arff" or re.match(_ARFF, start):
             raise InputError(f"{path} is in Weka's format ARFF, which is not read; save it as CSV")
         if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-            return read_workbook(path, dialect)
-        if start.startswith(b"PAR1"):
-            return from_arrow(str(path), *_with_class_names(pq.read_table(path)))
-        if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
-            return read_json(path, dialect.charset)
-        return read_delimited(path, dialect)
+            yield read_workbook(path, dialect)
+        elif start.startswith(b"PAR1"):
+            yield from _parquet_in_pieces(path, rows_at_once)
+        elif path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
+            yield from json_in_pieces(path, dialect.charset, rows_at_once)
+        elif rows_at_once is None:
+            yield read_delimited(path, dialect)
+        else:
+            yield from delimited_in_pieces(path, dialect, rows_at_once)
     except UnicodeError as error:
         raise InputError(f"{path} cannot be decoded ({error}); set data.charset") from None
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"{path} cannot be read as a table: {error}") from None
+
+
+def _parquet_in_pieces(path: Path, rows_at_once: int | None) -> Iterator[Sheet]:
+    if rows_at_once is None:
+        yield from_arrow(str(path), *_with_class_names(pq.read_table(path)))
+        return
+    with pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
+        for number, batch in enumerate(file.iter_batches(rows_at_once)):
+            sheet = from_arrow(str(path), *_with_class_names(pa.Table.from_batches([batch])))
+            sheet.rows += number * rows_at_once
+            yield sheet
 
 
 def _with_class_names(table: Any) -> tuple[Any, list[str]]:

@@ -93,13 +93,18 @@ def _has_header(rows: Sequence[Row], width: int, named: Collection[str]) -> bool
 
 
 def sheet_below(
-    source: str, header: Header, rows: Iterable[Row], dialect: Dialect, delimiter: str | None
+    source: str,
+    header: Header,
+    rows: Iterable[Row],
+    dialect: Dialect,
+    delimiter: str | None,
+    passed: int = 0,
 ) -> Sheet:
-    """`rows` are those below the header."""
+    """`rows` are those below the header, apart from the first `passed`."""
     width, short, skipped = len(header.names), list[int](), Counter[str]()
 
     def records() -> Iterator[tuple[int, Row]]:
-        for number, row in enumerate(rows, header.row + 1):
+        for number, row in enumerate(rows, header.row + passed + 1):
             if len(row) != width:
                 if not re.sub(r"[\s\x1a]", "", "".join(row)):
                     skipped["empty"] += 1

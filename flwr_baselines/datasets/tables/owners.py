@@ -41,10 +41,14 @@ def doubts_about(owned: Column) -> list[str]:
     return [f"The owners {alike} are spelt almost alike, but are not one client."] if alike else []
 
 
+def client_names(owned: Column, uses: NDArray[np.int8]) -> list[str]:
+    """In order. An owner who has only test rows is no client."""
+    return in_class_order(owned.at(uses == TRAIN).present())
+
+
 def numbered(owned: Column, uses: NDArray[np.int8], source: str) -> NDArray[np.int32]:
-    """In the order of their names. One who has only test rows is no client."""
-    names = in_class_order(owned.at(uses == TRAIN).present())
-    number = {name: index for index, name in enumerate(names)}
+    """Each row's place among the `client_names`."""
+    number = {name: index for index, name in enumerate(client_names(owned, uses))}
     owners: NDArray[np.int32] = np.array([number.get(n, NOBODY) for n in owned.values], np.int32)[
         owned.codes
     ]

@@ -15,6 +15,7 @@ from flwr_baselines.datasets.common import rules
 from flwr_baselines.datasets.common.account import Guess
 from flwr_baselines.datasets.common.columns import Column
 from flwr_baselines.datasets.tables.cells import Sheet, Stated
+from flwr_baselines.datasets.text.tokens import tidy_text
 from flwr_baselines.errors import InputError
 
 _MISSING = ("", "na", "n/a", "#n/a", "<na>", "?", "nan", "null")
@@ -27,9 +28,7 @@ _MANY_NUMBERS, _FEW_WORDS = 20, 5
 
 
 def as_text(sheets: Sequence[Sheet], name: str) -> Column:
-    return _named(
-        sheets, name, lambda text: unicodedata.normalize("NFC", text.replace("\r\n", "\n"))
-    )
+    return _named(sheets, name, tidy_text)
 
 
 def as_owners(sheets: Sequence[Sheet], name: str) -> Column:
@@ -61,7 +60,7 @@ def as_names(sheets: Sequence[Sheet], name: str, any_case: bool = False) -> Colu
 
 def as_numbers(sheets: Sequence[Sheet], name: str, decimal: str | None) -> Column | None:
     """None if most of its cells are no numbers. A few such cells are a fault."""
-    parsed = [_numbers(sheet, name, decimal) for sheet in sheets]
+    parsed = [numbers_in(sheet, name, decimal) for sheet in sheets]
     codes = [sheet.columns[name].codes for sheet in sheets]
     bad = [others[own] for (_, others), own in zip(parsed, codes, strict=True)]
     column = joined([numbers for numbers, _ in parsed], codes)
@@ -110,7 +109,7 @@ def joined(values: list[NDArray[Any]], codes: list[NDArray[Any]]) -> Column:
     return Column(np.concatenate(values), np.concatenate(shifted))
 
 
-def _numbers(
+def numbers_in(
     sheet: Sheet, name: str, decimal: str | None
 ) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
     """For each distinct text: its number, and whether it is neither that nor missing."""
@@ -166,14 +165,18 @@ def _evidence(sheet: Sheet, name: str) -> tuple[Counter[str], str | None]:
     return +only, texts[int(torn.argmax())].as_py() if torn.any() else None
 
 
+def decimal_evidence(sheet: Sheet) -> Counter[str]:
+    """For each decimal mark, the cells of all columns that only it explains."""
+    return sum((_evidence(sheet, name)[0] for name in sheet.columns), Counter())
+
+
 def _decimal_mark(sheet: Sheet, name: str) -> str:
     """By the column's own cells; or else by those of the other columns; or by the delimiter."""
     only, torn = _evidence(sheet, name)
     if only or torn is None:
         return only.most_common(1)[0][0] if only else "."
     if sheet.decimal_evidence is None:
-        each = (_evidence(sheet, other)[0] for other in sheet.columns)
-        sheet.decimal_evidence = sum(each, Counter())
+        sheet.decimal_evidence = decimal_evidence(sheet)
     if len(sheet.decimal_evidence) == 1:
         mark = next(iter(sheet.decimal_evidence))
     elif "," not in torn and _points_are_decimal(sheet, name):

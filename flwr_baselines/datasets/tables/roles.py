@@ -22,7 +22,7 @@ from flwr_baselines.datasets.tables import parsing
 from flwr_baselines.datasets.tables.cells import Part, Sheet, Stated, column_key
 from flwr_baselines.datasets.tables.column_kinds import LISTS, ColumnReader, read_written_lists
 from flwr_baselines.datasets.tables.image_columns import files_in_column, holds_images, image_column
-from flwr_baselines.datasets.tables.owners import doubts_about, numbered, owner_names
+from flwr_baselines.datasets.tables.owners import client_names, doubts_about, numbered, owner_names
 from flwr_baselines.datasets.tables.spare_rows import drop_spare_rows
 from flwr_baselines.datasets.text.tokens import CHARACTERS, Texts
 from flwr_baselines.errors import InputError, KeyProblem, suggest
@@ -85,7 +85,8 @@ def to_records(parts: Sequence[Part], roles: Roles, form: Format, one_site: bool
         n: c for each in (inputs, targets) if isinstance(each, dict) for n, c in each.items()
     }
     columns |= {name: owned for name in roles.keys("owner") if owned is not None}
-    return Records(inputs, targets, uses, owners, notes, columns, account)
+    names = [] if owned is None else client_names(owned, uses)
+    return Records(inputs, targets, uses, owners, notes, columns, account, names)
 
 
 def _uses(parts: Sequence[Part]) -> NDArray[np.int8]:

@@ -81,7 +81,8 @@ def fitted_to(encoding: Encoding, records: Records, source: str) -> Records:
         raise InputError(f"data.encoding has the column {name}, which is no input in {source}")
     for name in (name for name in encoding.numbers if not inputs[name].is_numeric):
         raise InputError(f"data.encoding has {name} under numbers, but it is text in {source}")
-    _require_known_targets(encoding, targets, source)
+    if unknown := unknown_targets(encoding, targets):
+        raise InputError(f"data.encoding and {source} differ in the target {min(unknown)!r}")
     notes, account = list(records.notes), records.account
     if unused := [name for name in inputs if name not in stated]:
         notes.append(f"These columns are not in data.encoding, and not used: {', '.join(unused)}.")
@@ -101,7 +102,8 @@ def fitted_to(encoding: Encoding, records: Records, source: str) -> Records:
     return replace(records, inputs=kept, notes=notes, account=replace(account, columns=columns))
 
 
-def _require_known_targets(encoding: Encoding, targets: Mapping[str, Column], source: str) -> None:
+def unknown_targets(encoding: Encoding, targets: Mapping[str, Column]) -> set[str]:
+    """The classes, labels or target columns that the encoding has no place for."""
     first, known = next(iter(targets.values())), set(encoding.outputs)
     if encoding.targets == "class":
         in_any_case = {name.casefold() for name in known}
@@ -110,5 +112,4 @@ def _require_known_targets(encoding: Encoding, targets: Mapping[str, Column], so
         strange = {label for cell in first.present() for label in labels_in(cell)} - known
     else:
         strange = targets.keys() ^ known
-    if strange:
-        raise InputError(f"data.encoding and {source} differ in the target {min(strange)!r}")
+    return strange

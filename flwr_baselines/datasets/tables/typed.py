@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -73,8 +74,8 @@ def _as_text(chunk: Any) -> Any:
     return pa.array(map(as_cell, chunk.to_pylist()), pa.string())
 
 
-def read_json(path: Path, encoding: str | None) -> Sheet:
-    """One object on each line, or one array of objects."""
+def json_in_pieces(path: Path, encoding: str | None, rows_at_once: int | None) -> Iterator[Sheet]:
+    """One object on each line, or one array of objects. The whole file decides on the columns."""
     with path.open("rb") as file:
         encoding = encoding or json.detect_encoding(file.read(4))
     with path.open(encoding=encoding) as file:
@@ -92,9 +93,9 @@ def read_json(path: Path, encoding: str | None) -> Sheet:
     header = [key for key, own in kinds.items() if is_old or _NESTED not in own]
     rows = ((number, [as_cell(row.get(key)) for key in header]) for number, row in objects())
     stated = [None if is_old else _stated_by_json(kinds[key]) for key in header]
-    sheet = Sheet.of(str(path), header, rows, stated)
-    sheet.nested = [column_key(key) for key in kinds.keys() - set(header)]
-    return sheet
+    while len((sheet := Sheet.of(str(path), header, islice(rows, rows_at_once), stated)).rows):
+        sheet.nested = [column_key(key) for key in kinds.keys() - set(header)]
+        yield sheet
 
 
 def _objects_on_lines(path: Path, encoding: str) -> Objects:

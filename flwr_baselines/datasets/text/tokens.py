@@ -1,8 +1,10 @@
 """Texts as rows of tokens: characters, or those of a Hugging Face tokenizer."""
 
+import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -38,9 +40,30 @@ class Texts:
         pad = own.pad_token_id if own.pad_token_id is not None else own.eos_token_id or 0
         return Profile("tokens", vocabulary=len(own), pad_token=pad, dtype="int32", **others)
 
+    def with_texts(self, texts: NDArray[Any]) -> "Texts":
+        """Other texts, for a tokenizer that is loaded only once."""
+        other = replace(self, texts=texts)
+        if self.tokenizer != CHARACTERS:
+            vars(other)["_library"] = self._library
+        return other
+
+    def longest(self, encoding: Encoding) -> int:
+        """The most tokens in an example."""
+        is_short = self.tokenizer == CHARACTERS or encoding.targets == "token"
+        return self.window or (_WINDOW if is_short else self._limit)
+
+    def endings(self, encoding: Encoding) -> Tokens:
+        """The last window of each text, for a model to go on from."""
+        first = [] if (start := self._start_token()) is None else [start]
+        room = max(self.longest(encoding) - len(first), 1)
+        rows = self._tokens(self.texts, encoding, special=False)
+        # An empty text goes on as any text does after the end of the one before it.
+        rows = [row if len(row) else self._end(encoding) for row in rows]
+        return _padded([np.array([*first, *row[-room:]], np.int32) for row in rows])
+
     def each_alone(self, encoding: Encoding) -> tuple[Tokens, int]:
         """One padded row for each text, and how many of them were cut."""
-        window = self.window or (_WINDOW if self.tokenizer == CHARACTERS else self._limit)
+        window = self.longest(encoding)
         rows = self._tokens(self.texts, encoding)
         long = [index for index, row in enumerate(rows) if len(row) > window]
         for index, row in zip(long, self._tokens(self.texts[long], encoding, window), strict=True):
@@ -96,6 +119,9 @@ class Texts:
         else:
             text = self._library.decode(real)
         return {"text": text, "tokens": real}
+
+    def save_tokenizer(self, folder: Path) -> None:
+        self._library.save_pretrained(folder)
 
     def _start_token(self) -> int | None:
         """What the tokenizer puts before a text, if anything."""
@@ -154,12 +180,17 @@ class Texts:
         return own
 
 
+def tidy_text(text: str) -> str:
+    """The same, whichever system has saved it."""
+    return unicodedata.normalize("NFC", text.replace("\r\n", "\n"))
+
+
 def _code_points(text: str) -> NDArray[np.uint32]:
     return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
 
 
 def _padded(rows: Sequence[Tokens]) -> Tokens:
-    padded = np.full((len(rows), max(map(len, rows), default=1)), PADDING, np.int32)
+    padded = np.full((len(rows), max([1, *map(len, rows)])), PADDING, np.int32)
     for place, row in zip(padded, rows, strict=True):
         place[: len(row)] = row
     return padded

@@ -1,12 +1,20 @@
 """Figures about the single clients of a run."""
 
 from pathlib import Path
+from typing import Any
 
 import matplotlib as mpl
 import numpy as np
 
 from flwr_baselines.reports.collect import Run
-from flwr_baselines.reports.figures.style import COLOURS, class_map, figure, grouped, whole_ticks
+from flwr_baselines.reports.figures.style import (
+    COLOURS,
+    class_map,
+    figure,
+    grouped,
+    shortened,
+    whole_ticks,
+)
 
 
 def draw_client_accuracy(run: Run, *paths: Path, title: str = "") -> None:
@@ -17,6 +25,7 @@ def draw_client_accuracy(run: Run, *paths: Path, title: str = "") -> None:
     if "own_examples" in run.clients[0]:
         panels["the model that each client last trained"] = "own_examples", "own_correct"
     order = grouped(np.array([client["train"] for client in run.clients]))
+    names = [own[k] for k in order] if (own := run.client_names) else []
     colours = mpl.colormaps["viridis"].with_extremes(bad="#ebebeb")
     with figure((7, 0.6 + 2.5 * len(panels)), *paths, title=title) as drawn:
         grid = drawn.subplots(len(panels), squeeze=False)[:, 0]
@@ -24,7 +33,7 @@ def draw_client_accuracy(run: Run, *paths: Path, title: str = "") -> None:
             examples, correct = (np.array([client[key] for client in run.clients]) for key in keys)
             shares = np.ma.masked_where(examples == 0, 100 * correct / examples.clip(1))
             image = class_map(
-                axes, shares[order], run.facts["classes"], cmap=colours, vmin=0, vmax=100
+                axes, shares[order], run.facts["classes"], names, cmap=colours, vmin=0, vmax=100
             )
             axes.set_title(f"Under {model}")
         drawn.colorbar(image, ax=list(grid), label="hold-out accuracy (%); grey: no example")
@@ -48,5 +57,7 @@ def draw_bandit(run: Run, *paths: Path, title: str = "") -> None:
         whole_ticks(axes.xaxis)
         whole_ticks(axes.yaxis)
         if len(order) <= 30:
-            axes.set_xticks(range(len(order)), [str(client_id) for client_id in order])
+            names = run.client_names or list(map(str, range(len(order))))
+            turned: Any = {"rotation": 45, "ha": "right"} if run.client_names else {}
+            axes.set_xticks(range(len(order)), [shortened(names[k], 16) for k in order], **turned)
         drawn.legend(loc="outside lower right", ncols=4)

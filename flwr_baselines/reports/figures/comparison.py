@@ -8,14 +8,27 @@ from typing import Any
 
 import numpy as np
 
+from flwr_baselines.reports import sites
 from flwr_baselines.reports.figures.clients import draw_bandit, draw_client_accuracy
 from flwr_baselines.reports.figures.curves import draw_against, draw_curves
+from flwr_baselines.reports.figures.looks import MOST_LINES
+from flwr_baselines.reports.figures.ranking import draw_ranking, draw_sites
 from flwr_baselines.reports.figures.run import draw_partition
-from flwr_baselines.reports.figures.style import MOST_PANELS, figure, panel_grid, panels, shortened
-from flwr_baselines.reports.table import Table, curve
+from flwr_baselines.reports.figures.style import (
+    MOST_PANELS,
+    drawing_math,
+    figure,
+    panel_grid,
+    panels,
+    shortened,
+)
+from flwr_baselines.reports.naming import apart_from_the_method
+from flwr_baselines.reports.table import Table, by_point, curve
 from flwr_baselines.reports.units import labelled, scale_of, shown
 
-_OURS = re.compile(r"(curves|against|grid|partition|clients|bandit)(-\d+)?\.(png|pdf)")
+_OURS = re.compile(
+    r"(curves|ranking|sites|against|grid|partition|clients|bandit)(-\d+)?\.(png|pdf)"
+)
 
 
 def draw_all(table: Table, folder: Path) -> list[tuple[str, Path]]:
@@ -26,13 +39,20 @@ def draw_all(table: Table, folder: Path) -> list[tuple[str, Path]]:
             stale.unlink()
     drawn = []
     for stem, caption, draw in _figures(table):
-        draw(folder / f"{stem}.png", folder / f"{stem}.pdf")
+        with drawing_math(table.options.math):
+            draw(folder / f"{stem}.png", folder / f"{stem}.pdf")
         drawn.append((caption, folder / f"{stem}.png"))
     return drawn
 
 
 def _figures(table: Table) -> Iterator[tuple[str, str, Callable[..., None]]]:
     if any(curve(group.counted, table.lead) for group in table.groups):
+        crowded = [members for members in by_point(table.groups) if len(members) > MOST_LINES]
+        for number, members in enumerate(crowded[:MOST_PANELS], 1):
+            if any(table.by_seed(table.groups[index]) for index in members):
+                where = table.names.point(apart_from_the_method(table.groups[members[0]].point))
+                draw = partial(draw_ranking, table, members, title=where)
+                yield f"ranking-{number}", f"Ranking{f': {where}' if where else ''}", draw
         yield "curves", "Learning curves", partial(draw_curves, table)
         for number, key in enumerate(table.grid_keys, 1):
             caption = f"The final score against {table.names.key(key)}"
@@ -44,13 +64,18 @@ def _figures(table: Table) -> Iterator[tuple[str, str, Callable[..., None]]]:
     for number, (group, run) in enumerate(list(reversed(partitions.values()))[:MOST_PANELS], 1):
         if (counts := np.array([client["train"] for client in run.clients])).any():
             whose = f"{table.names.row(group)}, seed {run.config.seed}"
-            draw = partial(draw_partition, counts, run.facts["classes"], title=whose)
+            draw = partial(
+                draw_partition, counts, run.facts["classes"], title=whose, names=run.client_names
+            )
             yield f"partition-{number}", f"Who holds which classes: {whose}", draw
     for number, (group, run) in enumerate(firsts[:MOST_PANELS], 1):
         whose = f"{table.names.row(group)}, seed {run.config.seed}"
         if "loss" not in run.clients[0] and any(sum(client["examples"]) for client in run.clients):
             caption = f"Accuracy by client and class: {whose}"
             yield f"clients-{number}", caption, partial(draw_client_accuracy, run, title=whose)
+        if any(sites.score_of(row, table.main) is not None for row in sites.client_rows(run)):
+            draw = partial(draw_sites, run, title=whose)
+            yield f"sites-{number}", f"Each client's test score: {whose}", draw
         if "rewards" in run.clients[0]:
             draw = partial(draw_bandit, run, title=whose)
             yield f"bandit-{number}", f"Clients drawn and kept: {whose}", draw
@@ -79,7 +104,8 @@ def _draw_grid(table: Table, *paths: Path) -> None:
         (1.3 + 0.45 * len(ticks[0])) * lines,
     )
     low, high = (np.nanmin(maps), np.nanmax(maps)) if np.isfinite(maps).any() else (0, 100)
-    with figure(size, *paths) as drawn:
+    width, height = table.options.size or size
+    with figure((width, height), *paths) as drawn:
         own_axes = panels(drawn, len(variants))
         for axes, variant, values in zip(own_axes, variants, maps, strict=True):
             image = axes.imshow(values, cmap="viridis", vmin=low, vmax=high, aspect="auto")

@@ -13,7 +13,11 @@ from flwr_baselines.reports.units import labelled, scale_of
 
 
 def draw_partition(
-    counts: NDArray[np.int64], classes: Sequence[str], *paths: Path, title: str = ""
+    counts: NDArray[np.int64],
+    classes: Sequence[str],
+    *paths: Path,
+    title: str = "",
+    names: Sequence[str] = (),
 ) -> None:
     sizes, order = counts.sum(axis=1), grouped(counts)
     with figure((7, 4.2), *paths, title=title) as drawn:
@@ -21,7 +25,14 @@ def draw_partition(
         edges = np.arange(len(sizes) + 1) - 0.5
         top.fill_between(edges, [*sizes[order], 0], step="post", color=COLOURS[0], linewidth=0)
         top.set(ylabel="examples", ylim=(0, None))
-        image = class_map(main, counts[order], classes, cmap="Blues", norm=PowerNorm(0.5, vmin=0))
+        image = class_map(
+            main,
+            counts[order],
+            classes,
+            [names[k] for k in order if names],
+            cmap="Blues",
+            norm=PowerNorm(0.5, vmin=0),
+        )
         drawn.colorbar(image, ax=main, label="training examples")
 
 
@@ -29,13 +40,15 @@ def draw_curves(metrics: list[dict[str, Any]], score: str, *paths: Path) -> None
     panels = [
         (
             labelled(score),
-            [f"{s}_{score}" for s in ("val", "test", "personal_val", "personal_test")],
+            [f"{s}_{score}" for s in ("val", "test", "personal_val", "personal_test", "unseen")],
         ),
         ("loss", ["val_loss", "test_loss", "train_loss"]),
     ]
     with figure((8, 3.2), *paths) as drawn:
         for axes, (title, keys) in zip(drawn.subplots(1, 2), panels, strict=True):
-            for key, colour, dashes in zip(keys, COLOURS, ("--", "-", ":", "-."), strict=False):
+            for key, colour, dashes in zip(
+                keys, COLOURS, ("--", "-", ":", "-.", "-"), strict=False
+            ):
                 lines = [line for line in metrics if line.get(key) is not None]
                 if lines:
                     axes.plot(

@@ -268,7 +268,9 @@ def test_a_users_reader_still_gets_keys_of_those_names_as_they_are():
 )
 def test_a_missing_library_is_named_with_its_install_command(module, extra, overrides, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(InputError, match=re.escape(f'needs {module}: pip install ".[{extra}]"')):
+    with pytest.raises(
+        InputError, match=re.escape(f'needs {module}: pip install "flwr-baselines[{extra}]"')
+    ):
         made_up.run("text", "out", overrides)
 
 

@@ -1,0 +1,123 @@
+"""What `flwr_baselines.load` returns."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from clients import Task
+from clients.outputs import logits_of
+from clients.tasks.targets import widened
+from flwr_baselines.assembly.building.examples import preparation, prepared
+from flwr_baselines.assembly.building.model import ModelSpec
+from flwr_baselines.assembly.building.scores import examples_per_pass
+from flwr_baselines.config.schema import Config
+from flwr_baselines.errors import InputError
+from flwr_baselines.trained.description import Description
+from flwr_baselines.trained.inputs import InputReader, Piece
+from flwr_baselines.trained.meanings import meaning_of, tokens_of
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Which of its run's models one is."""
+
+    which: str
+    round: int | None
+    client: int | None
+    method: str
+    scores: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Predictor:
+    """Raw inputs through the preprocessing and the network. The commands all go through it."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        task: Task,
+        spec: ModelSpec,
+        description: Description,
+        config: Config,
+        hub_files: Path,
+        origin: Origin,
+    ) -> None:
+        self.model, self.task, self.spec = model, task, spec
+        self.config, self.origin = config, origin
+        self.preprocessing, self.data_rules = description.preprocessing, description.data_rules
+        self.reader = InputReader(description, config.data, hub_files)
+        self.meaning = meaning_of(task, self.preprocessing, self.reader)
+        self.prepare = preparation(self.preprocessing.blank_dataset(), spec.traits)
+
+    @torch.no_grad()
+    def outputs(self, raw: NDArray[Any]) -> Tensor:
+        """For one batch in the form of a dataset's array. They are float64, and on the host."""
+        device = next(self.model.parameters()).device
+        return widened(logits_of(self.model, prepared(raw, self.prepare, device))).cpu().double()
+
+    def batches(self, inputs: Any) -> Iterator[tuple[Piece, Tensor]]:
+        """Each batch of the inputs, with its outputs."""
+        for piece in self.reader.pieces(inputs):
+            size = self.batch_size(piece.raw)
+            for start in range(0, len(piece.raw), size):
+                batch = piece.at(slice(start, start + size))
+                yield batch, self.outputs(batch.raw)
+
+    def batch_size(self, raw: NDArray[Any]) -> int:
+        encoding = self.preprocessing.encoding
+        shape = encoding.blank_labels(tokens_of(raw[:0])).shape[1:] if encoding else ()
+        return examples_per_pass(self.config.evaluation, self.task, shape, self.spec)
+
+
+class TrainedModel:
+    """A run's model, with the preprocessing that it was trained under.
+
+    `flwr_baselines.load` makes one. Its methods take raw inputs of the kind that the run had:
+
+    - a table: a file, a pandas `DataFrame`, a dictionary of columns, or a list of rows;
+    - texts: a list of strings, a .txt file with one on each line, or a table;
+    - images: a folder, a file, a list of files or PIL images, an N×H×W×C array, or a table;
+    - for a run on an npz file or a torch `Dataset`, arrays as it had them.
+
+    Attributes:
+        model: The network, in evaluation mode. It takes inputs that are preprocessed already.
+        classes: What its outputs stand for, in order: classes, labels or target columns.
+    """
+
+    def __init__(self, predictor: Predictor) -> None:
+        self._predictor = predictor
+        self.model: nn.Module = predictor.model
+        self.classes: list[str] = list(predictor.preprocessing.classes)
+
+    def predict(self, inputs: Any) -> NDArray[Any]:
+        """Predict a target for each input, in their order.
+
+        Returns:
+            By the task: the name of a class; a row of truth values, one for each label; numbers
+            in the target's own units; the next token as text; or a mask of indices into `classes`.
+
+        Raises:
+            InputError: If the inputs cannot be read, or lack a column.
+        """
+        meaning, batches = self._predictor.meaning, self._predictor.batches(inputs)
+        return _joined([meaning.predictions(batch, outputs) for batch, outputs in batches])
+
+    def predict_proba(self, inputs: Any) -> NDArray[np.float64]:
+        """Give each input's probability of every class or label, in the order of `classes`.
+
+        Raises:
+            InputError: As `predict` does, and for a task whose targets are numbers.
+        """
+        meaning, batches = self._predictor.meaning, self._predictor.batches(inputs)
+        return _joined([meaning.probabilities(batch, outputs) for batch, outputs in batches])
+
+
+def _joined(arrays: list[NDArray[Any]]) -> NDArray[Any]:
+    if not arrays:
+        raise InputError("there is nothing to predict: the input is empty")
+    return np.concatenate(arrays)

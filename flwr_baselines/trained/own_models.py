@@ -1,0 +1,125 @@
+"""A client's own model, made as it is for the personal scores.
+
+The client's state stays where the run has stored it. own-models.safetensors has the rest: what
+the server has told each client, without the tensors that are the global model's.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load
+from torch import Tensor, nn
+
+from clients import Batch, Client, Examples, Instruction, StateStore
+from clients.batch import Inputs, tensors_in
+from clients.context import Context
+from clients.protocol import Assignment, Tensors, without_transforms
+from clients.steps.local_round import LocalRound
+from flwr_baselines.errors import InputError
+from flwr_baselines.storage.checkpoints import serialise
+from flwr_baselines.storage.folder import RunFolder
+
+_INDEX = "index"
+
+
+class NeedsExamples(InputError):
+    """The method makes a client's own model from that client's examples."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "this method makes a client's own model from that client's training examples, which "
+            "only a simulated run can read again"
+        )
+
+
+class AbsentExamples(Examples):
+    """In place of a client's data. A method that reads it must not get a wrong model silently."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("indices", "own_labels"):
+            raise NeedsExamples
+        return super().__getattribute__(name)
+
+
+@dataclass(frozen=True)
+class OwnParts:
+    instruction: Instruction
+    state: Tensors
+    initial_local: Tensors
+
+
+def pack_own_models(
+    model: Tensors, assignments: Sequence[Assignment], initial_local: Tensors, states: Path
+) -> bytes:
+    distinct = {id(each.instruction): each.instruction for each in assignments}
+    numbers = {key: number for number, key in enumerate(distinct)}
+    groups = {"start": initial_local}
+    for number, instruction in enumerate(distinct.values()):
+        own = {} if instruction.tensors is model else instruction.tensors
+        groups |= {f"{number} tensors": own, f"{number} extras": instruction.extras}
+    index = {
+        "states": states.as_posix(),
+        "instructions": [{"round": i.round, "config": i.config} for i in distinct.values()],
+        "clients": {
+            a.client_id: [numbers[id(a.instruction)], a.state_version] for a in assignments
+        },
+    }
+    tensors = {f"{g}/{name}": t.clone() for g, own in groups.items() for name, t in own.items()}
+    tensors[_INDEX] = torch.frombuffer(bytearray(json.dumps(index).encode()), dtype=torch.uint8)
+    return serialise(tensors)
+
+
+def read_own_parts(folder: RunFolder, client_id: int, model: Tensors) -> OwnParts:
+    for file in sorted(folder.path.glob(f"{folder.own_models_file.stem}*.safetensors")):
+        try:
+            stored = load(file.read_bytes())
+            index = json.loads(stored.pop(_INDEX).numpy().tobytes())
+        except (OSError, SafetensorError, KeyError, ValueError) as error:
+            raise InputError(f"{file} cannot be read: {error}") from None
+        if str(client_id) in index["clients"]:
+            number, version = index["clients"][str(client_id)]
+            told, weights = index["instructions"][number], _group(stored, f"{number} tensors")
+            extras = _group(stored, f"{number} extras")
+            instruction = Instruction(told["round"], weights or model, extras, told["config"])
+            state = read_state(StateStore(folder.path / index["states"]), client_id, version)
+            return OwnParts(instruction, state, _group(stored, "start"))
+    raise InputError(f"{folder.path} has no model of a client {client_id}")
+
+
+def read_state(store: StateStore, client_id: int, version: int) -> Tensors:
+    try:
+        return without_transforms(store.load(client_id, version))
+    except OSError as error:
+        raise InputError(f"the own model of client {client_id} is lost: {error}") from None
+
+
+def _group(stored: Tensors, group: str) -> Tensors:
+    prefix = f"{group}/"
+    return {name.removeprefix(prefix): t for name, t in stored.items() if name.startswith(prefix)}
+
+
+def own_model(client: Client, instruction: Instruction, state: Tensors) -> nn.Module:
+    """It is `client.model`, unless the method computes its own outputs around that."""
+    if isinstance(client.data, AbsentExamples):  # WSM would count the classes, for training only.
+        client.settings = replace(client.settings, wsm=False)
+    ctx = LocalRound(client, instruction, state).ctx
+    client.load_own_model(ctx)
+    if type(client).own_outputs is Client.own_outputs:
+        return client.model
+    return _OwnOutputs(client, ctx)
+
+
+class _OwnOutputs(nn.Module):
+    def __init__(self, client: Client, ctx: Context) -> None:
+        super().__init__()
+        self.network, self._client, self._ctx = client.model, client, ctx
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        first = tensors_in(inputs)[0]
+        no_labels = first.new_zeros(first.shape[0], dtype=torch.int64)
+        return self._client.own_outputs(self._ctx, Batch(inputs, no_labels))

@@ -1,0 +1,143 @@
+"""A new table, read piece by piece. The run's encoding says what each column holds."""
+
+import copy
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from flwr_baselines.config.schema import DataConfig
+from flwr_baselines.datasets.common.columns import Column
+from flwr_baselines.datasets.common.encoding import Encoding
+from flwr_baselines.datasets.tables import parsing
+from flwr_baselines.datasets.tables.cells import Dialect, Sheet, column_key
+from flwr_baselines.datasets.tables.column_kinds import LISTS, with_truths
+from flwr_baselines.datasets.tables.files import read_in_pieces
+from flwr_baselines.datasets.tables.image_columns import files_in_column, image_column
+from flwr_baselines.datasets.tables.roles import Roles
+from flwr_baselines.datasets.tables.spare_rows import drop_spare_rows
+from flwr_baselines.datasets.tables.typed import from_arrow
+from flwr_baselines.errors import InputError, suggest
+
+_log = logging.getLogger(__name__)
+
+
+def dialect_of(keys: DataConfig, named: list[str]) -> Dialect:
+    stated = {f.name: getattr(keys, f.name) for f in fields(Dialect) if f.name != "named"}
+    return Dialect(named=named, **stated)
+
+
+def needed_columns(keys: DataConfig, encoding: Encoding | None) -> list[str]:
+    """A column of lists has become several inputs, such as vector[0] and vector[1]."""
+    if encoding is None or encoding.inputs == "pixels":
+        return []
+    if encoding.is_text:
+        return [column_key(keys.text or "text")]
+    names = (*encoding.numbers, *encoding.categories)
+    return list(dict.fromkeys(_list_of(name, encoding) or name for name in names))
+
+
+def _list_of(name: str, encoding: Encoding) -> str | None:
+    found = re.fullmatch(r"(.+)\[([0-9]+)\]", name)
+    is_place = found and f"{found[1]}[{'0' * len(found[2])}]" in encoding.numbers
+    return found[1] if found and is_place else None
+
+
+def require_columns(sheet: Sheet, names: list[str]) -> None:
+    for name in (name for name in names if name not in (*sheet.columns, *sheet.packed)):
+        hint = suggest(name, list(sheet.columns)[:30])
+        raise InputError(f"{sheet.source} has no column {name}, which the model needs; {hint}")
+
+
+def pieces_of(
+    table: Any, keys: DataConfig, encoding: Encoding | None, rows_at_once: int
+) -> Iterator[tuple[Sheet, Path]]:
+    """With the folder that its image paths count from."""
+    needed = needed_columns(keys, encoding)
+    if not isinstance(table, Path):
+        require_columns(sheet := _in_memory(table), needed)
+        yield sheet, Path()
+        return
+    sheets, evidence = read_in_pieces(table, dialect_of(keys, needed), rows_at_once), None
+    following = next(sheets, None)
+    while following is not None:
+        sheet, following = following, next(sheets, None)
+        require_columns(sheet, needed)
+        if following is not None and evidence is None:  # All pieces must read 1.234 alike.
+            evidence = parsing.decimal_evidence(sheet)
+        sheet.decimal_evidence = evidence
+        if following is None:
+            _drop_spare_ending(sheet)
+        if len(sheet.rows):
+            yield sheet, table.parent
+
+
+def _in_memory(table: Any) -> Sheet:
+    try:
+        if isinstance(table, list):
+            names = dict.fromkeys(name for row in table for name in row)
+            table = {name: [row.get(name) for row in table] for name in names}
+        if isinstance(table, Mapping):
+            table = {str(name): _as_array(cells) for name, cells in table.items()}
+        return from_arrow("the input", pa.table(table))
+    except (pa.ArrowException, TypeError) as error:
+        raise InputError(f"the input cannot be read as a table: {error}") from None
+
+
+def _as_array(cells: Any) -> Any:
+    """Numbers with an empty string for a missing one are read as a CSV file's would be."""
+    try:
+        return pa.array(cells, from_pandas=True)
+    except pa.ArrowException:
+        return pa.array([None if cell is None else str(cell) for cell in cells], pa.string())
+
+
+def _drop_spare_ending(sheet: Sheet) -> None:
+    """A total, footnotes, and empty rows at the end. Any other row keeps its prediction."""
+    for note in drop_spare_rows(records := copy.deepcopy(sheet)):
+        _log.warning("%s", note)
+    if len(sheet.columns) > 1:
+        sheet.leave_out(sheet.rows > records.rows.max(initial=0), "no record")
+
+
+def input_columns(sheet: Sheet, keys: DataConfig, encoding: Encoding) -> dict[str, Column]:
+    reader = Roles(decimal=keys.decimal).reader([sheet])
+    columns = {name: parsing.as_names([sheet], name, True) for name in encoding.categories}
+    for name in (name for name in needed_columns(keys, encoding) if name not in columns):
+        if name not in encoding.numbers and reader.stated(name) in LISTS:
+            columns |= reader.as_input(name)
+        else:
+            columns[name] = _numbers(sheet, name, reader.decimal)
+    for name in (name for name in encoding.numbers if name not in columns):
+        raise InputError(f"{sheet.source} has no lists of numbers with the place {name}")
+    return columns
+
+
+def _numbers(sheet: Sheet, name: str, decimal: str | None) -> Column:
+    numbers, others = parsing.numbers_in(sheet, name, decimal)
+    cells = sheet.columns[name]
+    if (faulty := others[cells.codes]).any():
+        if (truths := with_truths(parsing.as_names([sheet], name))).is_numeric:
+            return truths
+        text = cells.text_in(int(faulty.argmax()))
+        problem = f"{text[:40]!r} is no number, and the model takes numbers there"
+        raise InputError(f"{sheet.place(faulty, name)}: {problem}")
+    return Column(numbers, cells.codes)
+
+
+def texts_in(sheet: Sheet, keys: DataConfig) -> NDArray[Any]:
+    return np.asarray(parsing.as_text([sheet], column_key(keys.text or "text")).cells())
+
+
+def image_files(sheet: Sheet, keys: DataConfig, folder: Path) -> list[Any]:
+    aside = {column_key(name) for name in (*(keys.target or ()), *(keys.ignore or ()))}
+    name = image_column([sheet], [n for n in (*sheet.columns, *sheet.packed) if n not in aside])
+    if name is None:
+        raise InputError(f"{sheet.source} has no column of image files, which the model needs")
+    return files_in_column(sheet, name, folder)
