@@ -50,6 +50,7 @@ FEATURES = {
     "after training": {"evaluation.after_training": True},
     "personalise": {"evaluation.personalise": True},
     "label noise": {"partition.noisy_clients": 0.5},
+    "unseen": {"partition.unseen": 0.3},
     "stacks": {"runtime.batch_clients": 2},
     "lanes": {"runtime.lanes": 2},
     "bf16": {"runtime.precision": "bf16"},

@@ -29,7 +29,7 @@ INTERNAL = {
     *("batch_of_rows", "copies", "for_purpose", "held", "reply_to_question", "target_kind"),
     *("trains_a_part", "wire_uplink"),
     *("default_rule", "laid_out_for_rounds", "names_own_code", "note_origins", "optional_keys"),
-    *("origins", "whole_config"),
+    *("origins", "whole_config", "drawn_numbers"),
 }
 
 

@@ -206,8 +206,8 @@ _DEPLOYMENT = [
     Conflict(
         T.UNSEEN_CLIENTS,
         T.DEPLOYMENT,
-        "is for simulation; leave a real site out of the run, and score the model there with "
-        "`evaluate --data`",
+        "unseen clients are for simulation; leave a real site out of the run, and score the "
+        "model there with `evaluate --data`",
     ),
     Conflict(
         T.SIMULATION_ONLY,

@@ -100,7 +100,7 @@ def share_or_file(value: Any) -> float | str | None:
 
 def share_or_sites(value: Any) -> float | list[str] | None:
     """A fraction is a share of the clients. Anything else names one client, or lists several."""
-    if isinstance(value, str) and re.fullmatch(r"0?[.,][0-9]+|[0-9.,]+ ?%", value):
+    if isinstance(value, str) and re.fullmatch(r"0?[.,][0-9]+", value):
         value = read_as(Fraction, value)
     if isinstance(value, float):
         return float(read_as(BelowOne, value)) or None

@@ -176,9 +176,12 @@ class Site:
         del instruction.config[handshake.FINAL_MODEL]
         version = int(instruction.config.pop(STATE_VERSION))
         (folder := RunFolder(client.store.folder)).path.mkdir(parents=True, exist_ok=True)
+        names = {client.client_id: self._name} if self._name else {}
         with building(self._config):
             save_at_site(
-                self._experiment, folder, Assignment(client.client_id, instruction, version)
+                replace(self._experiment, stated_names=names),
+                folder,
+                Assignment(client.client_id, instruction, version),
             )
         _log.info("Client %d keeps the final model in %s.", client.client_id, folder.path)
 

@@ -5,7 +5,7 @@ import torch
 from sklearn import metrics as oracle
 
 import flwr_baselines
-from clients import Auroc, BalancedAccuracy, MacroF1
+from clients import Auroc, BalancedAccuracy, CalibrationError, MacroF1, Sensitivity, Specificity
 from clients.scoring import Tally
 
 METRICS = [MacroF1(), BalancedAccuracy(), Auroc()]
@@ -29,6 +29,25 @@ def test_merged_scores_are_scikit_learns_on_the_pooled_predictions(classes, scal
     assert balanced == pytest.approx(oracle.balanced_accuracy_score(labels, logits.argmax(1)))
     areas = [oracle.roc_auc_score(labels == c, logits.softmax(1)[:, c]) for c in range(classes)]
     assert auroc == pytest.approx(np.mean(areas), abs=0.001)
+
+
+@pytest.mark.parametrize(("classes", "positive"), [(2, None), (2, 0), (5, None), (5, 3)])
+def test_rates_and_calibration_are_those_of_the_pooled_predictions(classes, positive):
+    torch.manual_seed(0)
+    labels = torch.randint(classes, (600,))
+    logits = 2 * torch.randn(600, classes).double() + 2 * torch.eye(classes)[labels]
+    own = [Sensitivity(positive), Specificity(positive), CalibrationError()]
+    sites = zip(logits.split([7, 593]), labels.split([7, 593]), strict=True)
+    merged = Tally.total(Tally.of(*site, own) for site in sites)
+    sensitivity, specificity, calibration = (m.value(merged.statistics[m.name]) for m in own)
+    taken = [positive] if positive is not None else [1] if classes == 2 else range(classes)
+    pairs = [(labels == c, logits.argmax(1) == c) for c in taken]
+    assert sensitivity == pytest.approx(np.mean([oracle.recall_score(*pair) for pair in pairs]))
+    assert specificity == pytest.approx(np.mean([oracle.recall_score(~a, ~b) for a, b in pairs]))
+    confidence, right = logits.softmax(1).amax(1).numpy(), (logits.argmax(1) == labels).numpy()
+    bins = [(k / 15 < confidence) & (confidence <= (k + 1) / 15) for k in range(15)]
+    gaps = [b.mean() * abs(right[b].mean() - confidence[b].mean()) for b in bins if b.any()]
+    assert calibration == pytest.approx(sum(gaps))
 
 
 def test_a_users_metric_can_choose_the_best_round():

@@ -162,3 +162,16 @@ def test_lora_takes_all_linear_layers(saved, name, lora):
     made_up.run("text", "out", {"model": {"name": f"hf:{saved}/{name}", "lora": lora}, "rounds": 1})
     trained = load_file("out/model.safetensors")
     assert sum("lora_B" in name and bool(tensor.any()) for name, tensor in trained.items()) == 6
+
+
+@pytest.mark.parametrize(("task", "name"), [("text", "bert"), ("next_token", "gpt")])
+def test_a_trained_transformer_needs_neither_its_folder_nor_its_tokenizers(saved, task, name):
+    shutil.copytree(saved / name, "base")
+    test = made_up.write("test.csv", made_up.messages(12, seed=1), made_up.TASKS[task][1])
+    keys = {"model": {"name": "hf:base", "lora": 2}, "data.test": test, "rounds": 1}
+    summary = made_up.run(task, "out", keys)
+    shutil.rmtree("base")
+    scored = flwr_baselines.evaluate("out", data=test)["last"]
+    assert scored["test_loss"] == pytest.approx(summary["test_loss"], abs=1e-5)
+    said = flwr_baselines.load("out").predict(["card lost", "fee"])
+    assert len(said) == 2 and set(said) <= {*made_up.WORDS, *WORDS}
