@@ -67,8 +67,9 @@ def has_sites(run: Run) -> bool:
 
 
 def for_people(run: Run) -> list[list[str]]:
-    """The heading, then the clients. Of many, the worst."""
-    rows, (main, sign) = client_rows(run), run.main_score
+    """The heading, then the clients; of many, the worst. An unseen one is tested on all it has."""
+    main, sign = run.main_score
+    rows = [{k.replace("unseen_", "test_"): v for k, v in row.items()} for row in client_rows(run)]
     if len(rows) > MOST_SHOWN:
         scored = [row for row in rows if score_of(row, main) is not None]
         rows = (

@@ -125,6 +125,8 @@ class InputReader:
         encoding = self.preprocessing.encoding
         for sheet, folder in tables.pieces_of(table, self.keys, encoding, self._rows_at_once):
             rows = {"row": sheet.rows.tolist()}
+            if sheet.notes:
+                self._tell_once("the file", sheet.notes[0])
             if self._kind == "pixels":
                 yield from self._images(tables.image_files(sheet, self.keys, folder), rows)
             elif self._kind == "columns":
@@ -139,7 +141,12 @@ class InputReader:
         for name, known in encoding.categories.items():
             if strange := {*columns[name].as_names().present()} - {*known}:
                 note = f"The model does not know {min(strange)!r} in the column {name}."
-                self._tell_once(name, f"{note} Such values count as missing.")
+                self._tell_once(f"column {name}", f"{note} Such values count as missing.")
+        if (blank := np.logical_and.reduce([column.lacks for column in columns.values()])).any():
+            note = f"Row {places['row'][int(blank.argmax())]} has no value that the model takes."
+            self._tell_once(
+                "blank rows", f"{note} Such rows get the prediction for all values missing."
+            )
         return Piece(as_matrix(columns, np.ones(len(places["row"]), bool), encoding), places)
 
     def _lines_in(self, path: Path) -> Iterator[Piece]:
@@ -197,7 +204,7 @@ class InputReader:
             elif self._kind == "columns":
                 columns = columns_of_matrix(given, self.preprocessing)
                 count = len(next(iter(columns.values())).codes)
-                whole = self._encoded(columns, {"row": range(count)}).raw
+                whole = self._encoded(columns, {"row": range(1, count + 1)}).raw
             else:
                 raise ValueError("it holds numbers, and this model takes texts")
         yield Piece(whole, {"row": range(1, len(whole) + 1)})

@@ -229,10 +229,11 @@ def test_bad_input_is_refused_by_name_and_nothing_is_written(caplog):
     assert len(predicted("moved", "strange.csv")) == 31 and "does not know 'z'" in caplog.text
 
 
-def test_a_row_without_values_keeps_its_place_and_empty_rows_at_the_end_go():
+def test_a_row_without_values_keeps_its_place_and_empty_rows_at_the_end_go(caplog):
     trained_on_a_table("classification", made_up.patients(30, seed=1))
     Path("gaps.csv").write_text("age,dose,ward\n30,5,a\n,,\n80,1,b\n,,\n\n")
     assert [row["row"] for row in predicted("moved", "gaps.csv")] == ["2", "3", "4"]
+    assert "Row 3 has no value that the model takes" in caplog.text
 
 
 def test_loading_needs_no_ray():
