@@ -29,12 +29,13 @@ _log = logging.getLogger(__name__)
 
 def require_free_for_report(out: Path) -> None:
     """An earlier report of ours may be replaced; anyone else's files may not."""
-    html = out / "report.html"
+    html, by_client = out / "report.html", out / "clients.csv"
+    if not (by_client.is_file() and by_client.read_bytes().startswith(b"variant,")):
+        require_absent(by_client)
     if not (html.is_file() and page.MARK.encode() in html.read_bytes()[:200]):
         require_absent(
             html,
             out / "figures",
-            out / "clients.csv",
             *(out / f"results.{end}" for end in ("csv", "md", "tex")),
         )
 
@@ -68,6 +69,8 @@ def write_report(
         write_whole(out / "results.tex", latex.to_latex(*for_a_paper(table), legend))
         if by_client := sites.to_csv(groups):
             write_whole(out / "clients.csv", by_client)
+        else:
+            (out / "clients.csv").unlink(missing_ok=True)
         figures = draw_all(table, out / "figures")
         write_whole(out / "report.html", html(figures))
     for warning in table.warnings:

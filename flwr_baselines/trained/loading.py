@@ -1,11 +1,14 @@
 """Finding a model in a run's folder, and building it."""
 
+import random
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load
@@ -62,7 +65,7 @@ def load_model(
     file, origin = _find(folder, description, choice)
     device = _device(choice.device)
     plugins.search_also([Path.cwd(), *description.code_folders])
-    with building(config), torch.random.fork_rng([]):
+    with building(config), _generators_kept():
         blank = description.preprocessing.blank_dataset()
         task, spec = (
             build_task(config.task, blank),
@@ -84,6 +87,18 @@ def load_model(
             with torch.no_grad():  # Its `own_outputs` may read the examples too.
                 logits_of(model, for_each(_sample(description, spec), torch.Tensor.to, device))
     return Predictor(model.eval(), task, spec, description, config, folder.hub_files, origin)
+
+
+@contextmanager
+def _generators_kept() -> Iterator[None]:
+    """Building a model seeds the global generators, which are the caller's."""
+    states = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([]):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
 
 
 def _sample(description: Description, spec: ModelSpec) -> Inputs:

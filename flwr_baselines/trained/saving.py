@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 
 from clients.protocol import Assignment, Tensors
 from flwr_baselines import registry
@@ -55,9 +56,10 @@ class ModelWriter:
 def save_at_site(experiment: Experiment, folder: RunFolder, assignment: Assignment) -> None:
     """Into a site's folder for the run, which holds the states of one or more clients."""
     writer, model = ModelWriter(experiment, folder), assignment.instruction.tensors
-    writer.describe()
-    writer.save_weights(folder.model_file, model)
-    # Under IFCA the next client of this process may write another model.safetensors.
+    # Under IFCA the next client may write another model.safetensors.
     shared = {} if experiment.strategy.sends_several_models else model
     file = folder.own_models_file.with_stem(f"own-models-{assignment.client_id}")
-    writer.save_own_models(file, shared, [assignment], folder.path)
+    with FileLock(folder.path / ".model.lock"):  # Several processes may share the folder.
+        writer.describe()
+        writer.save_weights(folder.model_file, model)
+        writer.save_own_models(file, shared, [assignment], folder.path)

@@ -203,3 +203,9 @@ def test_a_grid_over_unseen_sites_leads_with_their_score():
 def test_help_has_plain_brackets():
     text = command("report", "--help").stdout
     assert "[required]" in text and "\\[" not in text
+
+
+def test_a_users_own_clients_csv_is_not_overwritten(swept):
+    made_up.write("out/clients.csv", [{"name": "mine"}])
+    with pytest.raises(InputError, match=r"clients\.csv exists"):
+        flwr_baselines.report(swept, "out")

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import random
 import shutil
 import subprocess
 import sys
@@ -244,6 +245,16 @@ def test_loading_needs_no_ray():
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.strip() == "30", done.stderr
+
+
+def test_loading_leaves_the_callers_generators_alone():
+    made_up.run("classification", "out")
+    draws = []
+    for load in (lambda folder: None, flwr_baselines.load):
+        random.seed(1), np.random.seed(1), torch.manual_seed(1)
+        load("out")
+        draws.append((random.random(), np.random.rand(), torch.rand(()).item()))
+    assert draws[0] == draws[1]
 
 
 def test_the_best_model_and_a_kept_round_are_those_of_a_run_that_ends_there():
