@@ -1,5 +1,6 @@
 """The commands, as Python functions. Each checks its input before it imports torch."""
 
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -17,6 +18,8 @@ from flwr_baselines.training.request import Location, Request, require_continuab
 
 if TYPE_CHECKING:
     from flwr_baselines.trained.model import Predictor, TrainedModel
+
+_log = logging.getLogger(__name__)
 
 
 def run(
@@ -79,7 +82,7 @@ def evaluate(
         For "last", "best" or the round's number: that model's `round` and its scores.
 
     Raises:
-        InputError: If there is no such model, or no data to score it on.
+        InputError: If there is no such model, or the data cannot be read.
     """
     if data is not None:
         predictor = _predictor(
@@ -105,10 +108,11 @@ def evaluate(
     deployed = ServerAlone(config, stored) if stored.sites_file.exists() else None
     with objects.in_use({}):
         found = score_stored_run(stored, config, deployed)
-    if deployed and found["last"].keys() == {"round"}:
-        raise InputError(
-            f"the data of the run in {stored.path} is at its sites, so there is nothing here to "
-            "score on; give labelled data with --data. summary.json has the sites' own scores"
+    if found["last"].keys() == {"round"}:
+        cause = "its data is at its sites" if deployed else "it has no hold-out and no test set"
+        _log.warning(
+            "The run in %s cannot be scored here, since %s. Give labelled data with --data.",
+            *(stored.path, cause),
         )
     if which is not None and which not in found:
         raise InputError(f"{stored.path} has no best model")

@@ -118,7 +118,10 @@ def evaluate(
 ) -> None:
     """Score a run's models, on new data or on its own, and print the result as JSON."""
     chosen: Any = {"data": data, "which": which, "client": client, "device": device}
-    print(json.dumps(api.evaluate(folder, overrides=_changes(overrides), **chosen), indent=2))
+    found = api.evaluate(folder, overrides=_changes(overrides), **chosen)
+    if all(scores.keys() == {"round"} for scores in found.values()):
+        raise InputError("there is no score")  # A warning has said why.
+    print(json.dumps(found, indent=2))
 
 
 @app.command()

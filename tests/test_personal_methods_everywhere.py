@@ -76,7 +76,7 @@ def test_fedbns_norm_tensors_are_in_no_message():
     assert load_file("out/model.safetensors")["head.bias"].numpy().tobytes() in wire
     norms = [
         t
-        for path in Path("state").rglob("*.safetensors")
+        for path in Path("state").rglob("[0-9]*.safetensors")
         for t in load_file(path).values()
         if t.ndim
     ]

@@ -137,8 +137,8 @@ def test_over_grpc_the_reported_bytes_are_those_on_the_socket(deploy):
         ends(sites)
     model = sum(tensor.nbytes for tensor in load_file("out/model.safetensors").values())
     up, down = (sum(line[way] for line in tiny.lines("out")) for way in counts)
-    # The final model also goes to each site, to be scored.
-    assert counts["bytes_down"] - 3 * model == pytest.approx(down, rel=0.05)
+    # The final model also goes to each site, once to be scored and once to be kept.
+    assert counts["bytes_down"] - 2 * 3 * model == pytest.approx(down, rel=0.05)
     assert counts["bytes_up"] == pytest.approx(up, rel=0.05)
     assert up < 0.03 * 16 * model and down < 4 * model
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tiny
 import yaml
-from processes import ends
+from processes import ends, forked
 
 import flwr_baselines
 from flwr_baselines import InputError
@@ -39,8 +39,8 @@ def test_each_site_keeps_the_final_model_and_the_report_names_it(deploy):
     wanted = flwr_baselines.load("out").predict_proba("t.csv")
     for folder in folders:
         np.testing.assert_array_equal(flwr_baselines.load(folder).predict_proba("t.csv"), wanted)
-    with pytest.raises(InputError, match=r"at its sites.*--data"):
-        flwr_baselines.evaluate("out")
+    with forked("evaluate", "out") as alone:
+        assert "is at its sites. Give labelled data with --data" in ends(alone, 2)
     assert flwr_baselines.evaluate("out", data="t.csv")["last"]["test_examples"] == 90
     flwr_baselines.report("out", "report", progress=False)
     with Path("report/clients.csv").open() as file:

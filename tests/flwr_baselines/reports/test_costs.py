@@ -27,7 +27,7 @@ def swept(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("flwr_baselines.reports.write.draw_all", lambda *_: [])
         for name in ("draw_curves", "draw_partition"):
-            patch.setattr(f"flwr_baselines.training.run.{name}", lambda *_: None)
+            patch.setattr(f"flwr_baselines.training.run.{name}", lambda *a, **k: None)
         flwr_baselines.sweep(sweep | {"variants": dict.fromkeys(CURVES)}, out, progress=False)
     for run in out.glob("*,seed=*"):
         name, rate, seed = re.match(r"(\w+),client.lr=(.*),seed=(\d)", run.name).groups()
@@ -93,7 +93,7 @@ def test_the_papers_table_has_methods_down_and_the_best_in_bold_and_compiles(swe
     assert [row.replace(r" $\pm$ 1.4", "").removesuffix(r" \\").split(" & ") for row in rows] == [
         [r"test accuracy (\%)", "lr = 0.01", "lr = 0.1", "lr = 1"],
         ["slow", "51.0", "51.0", r"\textbf{81.0}"],
-        ["quick", r"\textbf{61.0}", r"\textbf{61.0}", "61.0"],
+        ["quick", r"\textbf{61.0{*}}", r"\textbf{61.0{*}}", "61.0{*}"],
     ]
     assert table.count(r"$\pm$ 1.4") == 6
     if not shutil.which("pdflatex"):
