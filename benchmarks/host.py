@@ -22,8 +22,7 @@ import numpy as np
 from torch import nn
 
 import flwr_baselines
-from benchmarks.speed import checked_out
-from benchmarks.watch import ROOT, scratch
+from benchmarks.watch import ROOT, checked_out, scratch
 from benchmarks.workloads import write_generated_images
 from clients import vector
 from clients.engine import streams

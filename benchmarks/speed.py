@@ -2,8 +2,6 @@
 
 import argparse
 import importlib.util
-import shutil
-import subprocess
 from collections import defaultdict
 from dataclasses import replace
 from itertools import product
@@ -15,7 +13,7 @@ import numpy as np
 import torch
 
 from benchmarks.turns import take_turns
-from benchmarks.watch import ROOT, Watched, scratch, watch
+from benchmarks.watch import ROOT, Watched, checked_out, scratch, watch
 from benchmarks.workloads import READY, WORKLOADS, Result, Task, Workload, write_generated_table
 from flwr_baselines.datasets.arrays.npz import npz
 from flwr_baselines.datasets.images.cifar import cifar10
@@ -98,14 +96,6 @@ def measure(task: Task, contender: str) -> dict[str, Any]:
         "accuracy": result.accuracy,
         "losses": result.losses,
     }
-
-
-def checked_out(commit: str, folder: Path) -> Path:
-    archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit])
-    folder.mkdir()
-    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    shutil.copytree(ROOT / "benchmarks", folder / "benchmarks", dirs_exist_ok=True)
-    return folder
 
 
 def compare(tasks: list[Task], contenders: list[str], repeats: int, earlier: Path) -> None:

@@ -1,6 +1,7 @@
 """Running a program apart from the network, and watching the memory of all its processes."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -81,3 +82,12 @@ def scratch() -> Iterator[Path]:
         patch.dict(os.environ, FLWR_BASELINES_CACHE=folder),
     ):
         yield Path(folder)
+
+
+def checked_out(commit: str, folder: Path) -> Path:
+    """That commit's files, with the present benchmarks in place of its own."""
+    archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit])
+    folder.mkdir()
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    shutil.copytree(ROOT / "benchmarks", folder / "benchmarks", dirs_exist_ok=True)
+    return folder
