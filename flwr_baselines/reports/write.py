@@ -77,7 +77,8 @@ def write_report(
         _log.warning("%s", warning)
     if shown and notebook.in_notebook():
         notebook.show_html(page.to_table(cells))
-        notebook.show_picture(out / "figures" / "curves.png")
+        for _, path in figures[:1]:
+            notebook.show_picture(path)
     elif shown:
         _show(cells)
         if legend:

@@ -53,7 +53,9 @@ def _figures(table: Table) -> Iterator[tuple[str, str, Callable[..., None]]]:
                 where = table.names.point(apart_from_the_method(table.groups[members[0]].point))
                 draw = partial(draw_ranking, table, members, title=where)
                 yield f"ranking-{number}", f"Ranking{f': {where}' if where else ''}", draw
-        yield "curves", "Learning curves", partial(draw_curves, table)
+        has_lines = any(len(curve(group.counted, table.lead)) > 1 for group in table.groups)
+        if has_lines or not crowded or table.options.x != "rounds":  # Else the ranking says it all.
+            yield "curves", "Learning curves", partial(draw_curves, table)
         for number, key in enumerate(table.grid_keys, 1):
             caption = f"The final score against {table.names.key(key)}"
             yield f"against-{number}", caption, partial(draw_against, table, key)

@@ -30,8 +30,9 @@ def draw_ranking(table: Table, members: Sequence[int], *paths: Path, title: str 
         for place, k in enumerate(ranked):
             own, group = scores[k], table.groups[k]
             colour = STRONG if group.variant in options.highlight else COLOURS[0]
-            reach = half_width(own) if len(own) > 1 else None
-            axes.errorbar(fmean(own), place, xerr=reach, fmt="o", ms=4, color=colour, lw=0.8)
+            mean, reach = fmean(own), half_width(own) if len(own) > 1 else 0
+            axes.plot([mean - reach, mean + reach], [place] * 2, color=colour, lw=3, alpha=0.2)
+            axes.plot(mean, place, "o", color=colour, ms=4)
             axes.plot(own, [place] * len(own), "|", color=colour, ms=5)
             mark = " *" if is_significant(table.records[k]) else ""
             names.append(shortened(table.names.row(group, keys), 50) + mark)
@@ -46,6 +47,8 @@ def draw_ranking(table: Table, members: Sequence[int], *paths: Path, title: str 
         every = [score for own in scores.values() for score in own]
         room = 0.25 * (max(every) - min(every)) or 1
         low, high = axes.get_xlim()
+        if scale == 100:
+            low, high = max(low, 0), min(high, 100)
         axes.set_xlim(*options.ylim or (max(low, min(every) - room), min(high, max(every) + room)))
         key = "mean, seeds and 95% interval; dashed: baseline"
         axes.set(xlabel=f"{shortened(labelled(table.lead), 80)}\n{key}", ylim=(-1, len(ranked)))

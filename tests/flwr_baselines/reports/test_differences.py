@@ -155,7 +155,7 @@ def test_many_methods_are_ranked(swept, drawn):
         shutil.copytree(runs[row // 3], f"runs/{row:02d}")
         config = Path(f"runs/{row:02d}/config.yaml")
         config.write_text(config.read_text().replace("epochs: 1", f"epochs: {row + 1}"))
-    records = flwr_baselines.report("runs", "out", progress=False)
+    records = flwr_baselines.report("runs", "out", x="bytes", progress=False)
     ranking, curves = drawn[:2]
     names = [label.get_text() for label in ranking.axes[0].get_yticklabels()]
     assert names == [r["variant"] for r in sorted(records, key=lambda r: r["test_r2_mean"])]
