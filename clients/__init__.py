@@ -17,7 +17,9 @@ from clients.methods.fedbabu import FedBabuClient
 from clients.methods.feddecorr import Decorrelation
 from clients.methods.feddyn import FedDynClient
 from clients.methods.fedetf import EtfHead, FedEtfClient
+from clients.methods.fedgh import FedGhClient
 from clients.methods.fedlc import Calibration
+from clients.methods.fedmd import FedMdClient
 from clients.methods.fednova import FedNovaClient
 from clients.methods.fedntd import Distillation
 from clients.methods.fedproto import FedProtoClient
@@ -26,6 +28,8 @@ from clients.methods.fedrep import FedRepClient
 from clients.methods.fedrod import FedRodClient
 from clients.methods.fedrs import Restriction
 from clients.methods.fedsam import Sharpness
+from clients.methods.fedtgp import FedTgpClient
+from clients.methods.heterofl import HeteroFlClient
 from clients.methods.mimelite import MimeLiteClient
 from clients.methods.moon import MoonClient
 from clients.methods.per_fedavg import PerFedAvgClient
@@ -47,11 +51,13 @@ from clients.settings import LocalTraining
 from clients.state import StateStore
 from clients.tasks.base import Task
 from clients.tasks.classification import Classification
+from clients.tasks.instruction import InstructionTuning
 from clients.tasks.multilabel import Multilabel
 from clients.tasks.next_token import NextToken
 from clients.tasks.regression import Regression
 from clients.tasks.segmentation import Segmentation
 from clients.terms import Term
+from clients.text_metrics import ExactMatch, RougeL, TextMetric
 from clients.transforms.attacks import Alie, Backdoor, Ipm, LabelFlip, Noise, SignFlip
 from clients.transforms.base import Attack, Compressor, Transform, TransformContext
 from clients.transforms.compressors import Float16, Quantise, RandK, Sign, TopK
@@ -84,17 +90,23 @@ __all__ = [
     "Distillation",
     "DittoClient",
     "EtfHead",
+    "ExactMatch",
     "Examples",
     "Failure",
     "FedBabuClient",
     "FedDynClient",
     "FedEtfClient",
+    "FedGhClient",
+    "FedMdClient",
     "FedNovaClient",
     "FedProtoClient",
     "FedRepClient",
     "FedRodClient",
+    "FedTgpClient",
     "Float16",
+    "HeteroFlClient",
     "Instruction",
+    "InstructionTuning",
     "Ipm",
     "LabelFlip",
     "Layout",
@@ -117,6 +129,7 @@ __all__ = [
     "Regression",
     "Restriction",
     "Role",
+    "RougeL",
     "ScaffoldClient",
     "Scoring",
     "Segmentation",
@@ -130,6 +143,7 @@ __all__ = [
     "Task",
     "Tensors",
     "Term",
+    "TextMetric",
     "TopK",
     "Transform",
     "TransformContext",

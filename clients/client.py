@@ -68,6 +68,12 @@ class Client(NumPyClient):
     takes_terms = False
     """Whether its own `loss` ends in `task_loss`, and its own `train` takes the ordinary steps.
     A strategy's terms need it of each class that overrides one of those."""
+    needs_public_set = False
+    """Whether it uses `public_set`."""
+
+    public_set: Examples | None = None
+    """The server's examples, which every client may see. A run puts them here if needed."""
+
     wire_uplink: Uplink | None = None
     """The transforms and the compression that `fit` applies. A run puts its own here."""
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from clients.examples import Batch, Examples
 from clients.protocol import Tensors, generator
 from clients.vector import copy_into, frozen_in
-from clients.weights import hold_frozen, tensors_of
+from clients.weights import base_of, hold_frozen, sharing, tensors_of
 
 T = TypeVar("T")
 Backward = Callable[[Batch], Tensor]
@@ -108,7 +108,8 @@ class Context:
             vars(self.model)[_COPIES] = {}
         copies: dict[str, nn.Module] = getattr(self.model, _COPIES)
         if name not in copies:
-            copies[name] = copy.deepcopy(self.model, {id(copies): {}}).requires_grad_(False).eval()
+            memo: dict[int, Any] = {id(copies): {}} | sharing(base_of(self.model).values())
+            copies[name] = copy.deepcopy(self.model, memo).requires_grad_(False).eval()
         if tensors is not None:
             frozen, entries = frozen_in(self.received), copies[name].state_dict()
             hold_frozen(copies[name], entries, frozen)

@@ -25,7 +25,6 @@ Augmentation = Callable[[Tensor, np.random.Generator], Tensor]
 
 # Batches are prepared this many input values at a time: few calls, and bounded memory.
 _BULK_VALUES = 2**20
-_TEXTS_AT_ONCE = 25
 # Fetching a dataset's labels from a GPU for each client would be a wait each time.
 _FETCHED_LABELS = WeakTensorKeyDictionary()
 
@@ -154,14 +153,14 @@ def predict_by_batch(
 ) -> Tensor:
     """Every example's outputs, as its task condenses them."""
     task, lengths = examples.task, examples.lengths
-    if lengths is None or task.target_kind.follows_text:
+    if lengths is None or (task.target_kind.follows_text and task.targets != "response"):
         batches = examples.in_order(batch_size)
         return torch.cat([task.condense_outputs(predict(batch), batch.labels) for batch in batches])
     # Most of a batch of texts would be padding, so each goes in pieces of like length.
     rows, pieces = own_rows(examples), []
     for own in np.split(rows, range(batch_size, len(rows), batch_size)):
         order = np.argsort(lengths[own], kind="stable")
-        alike = replace(examples, indices=own[order]).in_order(_TEXTS_AT_ONCE)
+        alike = replace(examples, indices=own[order]).in_order(task.texts_per_pass)
         outputs = torch.cat(
             [task.condense_outputs(predict(batch), batch.labels) for batch in alike]
         )

@@ -29,6 +29,8 @@ LOSS_SQUARE = "train_loss_square"  # in the config it asks for, and in the logs 
 FROZEN = "frozen_sha256"
 TRANSFORM_STATE = "__transform__/"  # begins the names of what transforms keep in a client's state
 SETTINGS = "settings/"  # begins the names of a strategy's `client_settings` in the config
+NETWORK = "client_network"  # in the config, an instruction's `network`
+GLOBAL_NETWORK = -1
 _EXTRAS = "extra_names"
 _TIED_ONCE = "tied_once"  # in the config: the server can read a reply with `_REPEATED`
 _REPEATED = "repeated_arrays"  # the places of arrays that are left out, each with its original's
@@ -80,6 +82,9 @@ class Instruction:
     tensors: Tensors
     extras: Tensors = field(default_factory=dict)
     config: dict[str, Scalar] = field(default_factory=dict)
+    network: int | None = None
+    """Where clients have unlike networks, which of them the tensors are for: a place in the
+    strategy's `client_networks`, or `GLOBAL_NETWORK`. By default it is the client's own."""
 
     def to_flower(self) -> tuple[NDArrays, dict[str, Scalar]]:
         return _instruction_to_flower(self, {})
@@ -90,7 +95,13 @@ class Instruction:
     ) -> "Instruction":
         rest = dict(config)
         tensors, extras = _from_arrays(arrays, layout, rest)
-        return cls(int(rest.pop(ROUND, 0)), tensors, extras, rest)
+        rest.pop(NETWORK, None)
+        return cls(int(rest.pop(ROUND, 0)), tensors, extras, rest, network_in(config))
+
+
+def network_in(config: Mapping[str, Scalar]) -> int | None:
+    """The `network` of the instruction that has come with that config."""
+    return int(config[NETWORK]) if NETWORK in config else None
 
 
 @dataclass(frozen=True)
@@ -102,6 +113,14 @@ class Assignment:
     state_version: int = 0
     shortcut: Instruction | None = None
     """What travels in its place, if the client can work it out from a model that it has."""
+    download_bytes: int | None = None
+    """What the client must receive, if the strategy knows that to be less or more than the
+    instruction's tensors."""
+
+    def bytes_to_receive(self, layout: Layout) -> int:
+        if self.download_bytes is not None:
+            return self.download_bytes
+        return bytes_in(self.shortcut or self.instruction, layout)
 
 
 @dataclass(frozen=True)
@@ -257,6 +276,8 @@ def _instruction_to_flower(
     instruction: Instruction, copies: Mapping[str, str]
 ) -> tuple[NDArrays, dict[str, Scalar]]:
     arrays, notes = _to_arrays(instruction.tensors, instruction.extras, copies)
+    if instruction.network is not None:
+        notes[NETWORK] = instruction.network
     return arrays, {**instruction.config, ROUND: instruction.round, **notes}
 
 

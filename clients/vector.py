@@ -30,13 +30,30 @@ _CPU_BLOCK = 2**16
 Part = tuple[Packing, Tensor]
 
 
+class StoredParts(Sequence[Part]):
+    """Flat vectors that are read anew at each use, so that a waiting message takes no memory."""
+
+    def __init__(self, read: Callable[[], list[Part]]) -> None:
+        self._read = read
+
+    def __iter__(self) -> Iterator[Part]:
+        return iter(self._read())
+
+    def __len__(self) -> int:
+        return len(self._read())
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._read()[index]
+
+
 class Vector(dict[str, Tensor]):
     def __init__(
         self, views: Mapping[str, Tensor], parts: Sequence[Part], frozen: "Frozen | None" = None
     ) -> None:
         super().__init__(views)
         self.frozen = frozen
-        self._parts, self._names, self._views = list(parts), list(views), list(views.values())
+        self._parts = parts if type(parts) is StoredParts else list(parts)
+        self._names, self._views = list(views), list(views.values())
         self._finite_at: list[int] | None = None
 
     def __reduce__(self) -> Any:
@@ -84,7 +101,7 @@ class Vector(dict[str, Tensor]):
         return cls.copy_of(tensors) if packed is None or packed.frozen else packed
 
     @property
-    def parts(self) -> list[Part]:
+    def parts(self) -> Sequence[Part]:
         return self._parts
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Vector":
@@ -119,7 +136,7 @@ class Vector(dict[str, Tensor]):
 
 
 _NO_VIEW: Any = None
-_MAKING_VIEWS = threading.Lock()  # The thread that writes checkpoints reads vectors too.
+_MAKING_VIEWS = threading.RLock()  # The thread that writes checkpoints reads vectors too.
 
 
 def _after_making_views(method: Callable[..., Any]) -> Any:
@@ -154,6 +171,7 @@ def make_views(tensors: T) -> T:
     vector: Any = tensors
     if isinstance(vector, _WithoutViews):
         with _MAKING_VIEWS:
+            vector._parts = [*iter(vector._parts)]  # From here on, stored ones stay in memory.
             views = _views(vector._names, vector.parts, vector.frozen)
             if isinstance(vector, _WithoutViews):  # Unless another thread was quicker.
                 dict.update(vector, views)
@@ -315,7 +333,7 @@ def same_form(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> bool
     return bool(ours) and ours == theirs and frozen_in(first) is frozen_in(second)
 
 
-def _parts(vector: Vector | None) -> list[Part]:
+def _parts(vector: Vector | None) -> Sequence[Part]:
     return [] if vector is None else vector.parts
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -18,6 +19,7 @@ class Role(Enum):
     LOCAL = "local"  # never leaves the client
 
 
+_BASE = "_names_of_the_base"
 _RANKS = {role: rank for rank, role in enumerate(Role)}
 
 
@@ -61,11 +63,39 @@ class Layout:
 
 
 def tensors_of(model: nn.Module, live: bool = False) -> Tensors:
-    """Its `state_dict`, without extra state and sparse tensors. Each copy keeps those as built."""
+    """Its `state_dict`, without what each copy keeps as it was built.
+
+    That is extra state, sparse tensors, and a base model that is kept apart.
+    """
+    base = vars(model).get(_BASE, ())
     return {
         name: value
         for name, value in model.state_dict(keep_vars=live).items()
-        if not name.endswith("_extra_state") and getattr(value, "layout", None) is torch.strided
+        if not name.endswith("_extra_state")
+        and getattr(value, "layout", None) is torch.strided
+        and name not in base
+    }
+
+
+def keep_base_apart(model: nn.Module, names: Iterable[str]) -> None:
+    """Leave those frozen tensors out of all messages and checkpoints. Every process has its own."""
+    vars(model)[_BASE] = frozenset(names)
+
+
+def base_of(model: nn.Module) -> Tensors:
+    """The model's own tensors that `keep_base_apart` has named."""
+    if not (base := vars(model).get(_BASE)):
+        return {}
+    return {name: t for name, t in model.state_dict(keep_vars=True).items() if name in base}
+
+
+def sharing(tensors: Iterable[Tensor]) -> dict[int, Any]:
+    """A memo for `copy.deepcopy`, under which the copy lies over the memory of those tensors."""
+    return {
+        id(tensor): nn.Parameter(tensor.data, False)
+        if isinstance(tensor, nn.Parameter)
+        else tensor.data
+        for tensor in tensors
     }
 
 

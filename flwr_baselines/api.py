@@ -192,9 +192,10 @@ def export(
 
     Args:
         folder: The run's folder. `which`, `client` and `overrides` are those of `load`.
-        out: The file to write.
+        out: The file or the folder to write.
         format: "onnx" or "torch", with the preprocessing inside. For a model of timm or
-            torchvision, that library's name gives the weights under its own names.
+            torchvision, that library's name gives the weights under its own names. For an hf:
+            model, "peft" gives a folder with the adapter, and "hf" one with the merged model.
 
     Returns:
         The model card's file.

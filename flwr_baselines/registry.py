@@ -8,6 +8,9 @@ METHODS_BY_KIND = {
     "Personal": """fedbn fedper ditto fedrep fedbabu lg_fedavg apfl pfedme per_fedavg fedrod
         fedproto""",
     "Clustered": "ifca",
+    "LoRA": "fedit ffa_lora fedsa_lora fedex_lora flora flexlora",
+    "Unlike networks": "heterofl fedrolex fedgh fedtgp feddf fedmd",
+    "Topologies": "dfedavg hierfavg",
     "Asynchronous": "fedbuff fedasync",
     "Bounds": "local_only centralised",
 }
@@ -59,6 +62,7 @@ TASKS = {
     "multilabel": "clients:Multilabel",
     "regression": "clients:Regression",
     "next_token": "clients:NextToken",
+    "instruction": "clients:InstructionTuning",
     "segmentation": "clients:Segmentation",
 }
 
@@ -91,6 +95,8 @@ METRICS = {
     "calibration_error": "clients:CalibrationError",
     "sensitivity": "clients:Sensitivity",
     "specificity": "clients:Specificity",
+    "rouge_l": "clients:RougeL",
+    "exact_match": "clients:ExactMatch",
 }
 
 AUGMENTATIONS = {"crop": "clients:Crop", "crop_flip": "clients:CropFlip"}
@@ -111,7 +117,7 @@ ATTACKS = {
     "backdoor": "clients:Backdoor",
 }
 
-EXPORT_FORMATS = ("onnx", "torch", "timm", "torchvision")
+EXPORT_FORMATS = ("onnx", "torch", "timm", "torchvision", "peft", "hf")
 
 NEED_A_ROOT = {"folder", "npz", "tiny_imagenet", "table", "leaf"}
 DRAW_OWN_SIZES = {"dirichlet_per_class", BY_SITE}

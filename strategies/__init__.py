@@ -9,6 +9,7 @@ from strategies.method import Method
 from strategies.methods.apfl import Apfl
 from strategies.methods.ccvr import Ccvr
 from strategies.methods.centralised import Centralised
+from strategies.methods.dfedavg import DFedAvg
 from strategies.methods.ditto import Ditto
 from strategies.methods.fedacg import FedACG
 from strategies.methods.fedadagrad import Adagrad, FedAdagrad
@@ -21,18 +22,31 @@ from strategies.methods.fedbuff import FedBuff
 from strategies.methods.fedca import AccuracyFilter, FedCA, LossFilter
 from strategies.methods.fedcm import FedCM, Thompson, Ucb
 from strategies.methods.feddecorr import FedDecorr
+from strategies.methods.feddf import FedDf
 from strategies.methods.feddyn import FedDyn
+from strategies.methods.fedex_lora import FedExLora
 from strategies.methods.fedexp import Extrapolated, FedExP
+from strategies.methods.fedgh import FedGh
+from strategies.methods.fedit import FedIT
 from strategies.methods.fedlc import FedLC
+from strategies.methods.fedmd import FedMd
 from strategies.methods.fednova import FedNova
 from strategies.methods.fedntd import FedNTD
 from strategies.methods.fedpdp import FedPdp
 from strategies.methods.fedproto import FedProto
 from strategies.methods.fedprox import FedProx
 from strategies.methods.fedrep import FedRep
+from strategies.methods.fedrolex import FedRolex
 from strategies.methods.fedrs import FedRS
+from strategies.methods.fedsa_lora import FedSaLora
 from strategies.methods.fedsam import FedSam
+from strategies.methods.fedtgp import FedTgp
 from strategies.methods.fedyogi import FedYogi, Yogi
+from strategies.methods.ffa_lora import FfaLora
+from strategies.methods.flexlora import FlexLora
+from strategies.methods.flora import FLora
+from strategies.methods.heterofl import HeteroFl
+from strategies.methods.hierfavg import HierFAvg
 from strategies.methods.ifca import Ifca
 from strategies.methods.mimelite import MimeLite
 from strategies.methods.moon import Moon
@@ -41,6 +55,9 @@ from strategies.methods.pfedme import PFedMe
 from strategies.methods.power_of_choice import HighestLoss, PowerOfChoice
 from strategies.methods.qffl import QFfl
 from strategies.methods.scaffold import Scaffold
+from strategies.model_file import ModelFile
+from strategies.networks import ClientNetwork
+from strategies.own_mean import RunningMean
 from strategies.parts import Federation, Filter, Sampler, ServerOptimizer, ServerSet, Weighting
 from strategies.parts.by_clipping import CenteredClipping, NormBound
 from strategies.parts.by_distance import Bulyan, GeometricMedian, Krum
@@ -48,6 +65,7 @@ from strategies.parts.oort import Oort
 from strategies.parts.robust import Median, TrimmedMean
 from strategies.parts.samplers import BySize, Uniform, Weighted
 from strategies.parts.weightings import Equal, Pdp, Samples, Stale, WeightedMean
+from strategies.topology import Graph, Topology, Tree
 
 __all__ = [
     "AccuracyFilter",
@@ -60,10 +78,13 @@ __all__ = [
     "Ccvr",
     "CenteredClipping",
     "Centralised",
+    "ClientNetwork",
     "ComposedStrategy",
+    "DFedAvg",
     "Ditto",
     "Equal",
     "Extrapolated",
+    "FLora",
     "FedACG",
     "FedAdagrad",
     "FedAdam",
@@ -75,9 +96,14 @@ __all__ = [
     "FedCA",
     "FedCM",
     "FedDecorr",
+    "FedDf",
     "FedDyn",
+    "FedExLora",
     "FedExP",
+    "FedGh",
+    "FedIT",
     "FedLC",
+    "FedMd",
     "FedNTD",
     "FedNova",
     "FedPdp",
@@ -85,11 +111,19 @@ __all__ = [
     "FedProx",
     "FedRS",
     "FedRep",
+    "FedRolex",
+    "FedSaLora",
     "FedSam",
+    "FedTgp",
     "FedYogi",
     "Federation",
+    "FfaLora",
     "Filter",
+    "FlexLora",
     "GeometricMedian",
+    "Graph",
+    "HeteroFl",
+    "HierFAvg",
     "HighestLoss",
     "Ifca",
     "Krum",
@@ -97,6 +131,7 @@ __all__ = [
     "Median",
     "Method",
     "MimeLite",
+    "ModelFile",
     "Momentum",
     "Moon",
     "NormBound",
@@ -107,6 +142,7 @@ __all__ = [
     "PowerOfChoice",
     "QFfl",
     "RoundReport",
+    "RunningMean",
     "Sampler",
     "Samples",
     "Scaffold",
@@ -116,6 +152,8 @@ __all__ = [
     "Stale",
     "TensorStrategy",
     "Thompson",
+    "Topology",
+    "Tree",
     "TrimmedMean",
     "Ucb",
     "Uniform",

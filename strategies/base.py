@@ -2,9 +2,10 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
+from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -20,9 +21,10 @@ from clients import protocol
 from clients.promises import first_unpromised
 from clients.protocol import Assignment, Failure, Instruction, Tensors, Update
 from clients.vector import Frozen, Vector, frozen_in
-from clients.weights import Layout, pack_apart
+from clients.weights import Layout, Role, pack_apart
 from strategies.connection import Ask, Connection, Poll, PrivateParts
 from strategies.handshake import meet_clients
+from strategies.networks import ClientNetwork
 from strategies.parts import Filter, ServerSet, Weighting
 from strategies.screening import find_fault
 
@@ -63,9 +65,24 @@ class TensorStrategy(Strategy):
 
     remembered: ClassVar[tuple[str, ...]] = ()
     """Further attributes that cross rounds, and so belong in a checkpoint."""
-    polls: ClassVar[bool] = False
+    polls: bool = False
     """Whether it calls `poll_losses` or `ask_clients`, which privacy does not cover."""
     sends_several_models: ClassVar[bool] = False
+
+    takes_unlike_networks: ClassVar[bool] = False
+    """Whether it sends each of the `client_networks` tensors that fit, and maps updates back."""
+
+    takes_topology: ClassVar[bool] = False
+    """Whether it has an argument `topology`, which then gets that of the config."""
+
+    has_no_server: ClassVar[bool] = False
+    """Whether it only stands for the links between the clients."""
+
+    needs_classes: ClassVar[bool] = False
+    """Whether its own steps need a task with one class for each example."""
+
+    needs_server_set: ClassVar[bool] = False
+    """Whether it uses `server_set`. The partition then sets examples aside for it."""
     only_reads_updates: ClassVar[bool] = True
     """Whether its hooks never write to an update's tensors. A subclass, a filter or a weighting
     may state it again, which spares a copy of the frozen tensors for each update."""
@@ -82,7 +99,12 @@ class TensorStrategy(Strategy):
         seed: int = 0,
         layout: Layout | None = None,
         private_parts: PrivateParts | None = None,
+        client_networks: Sequence[ClientNetwork] = (),
     ) -> None:
+        self.client_networks = list(client_networks)
+        """Dealt to the clients in turn. Empty if they all train the global network."""
+        for network in self.client_networks:
+            network.start  # noqa: B018 (before any client has trained it)
         self.private_parts = private_parts
         """The sampler and the weighting of client-level privacy, if the run has that."""
         self.clients = clients
@@ -124,7 +146,53 @@ class TensorStrategy(Strategy):
 
     def instruct_for_scores(self, server_round: int, model: Tensors) -> list[Instruction]:
         """By id, what a client makes its own model from. `model` is the one to score."""
-        return [Instruction(server_round, model)] * self.clients
+        return [self.about_global_model(server_round, model)] * self.clients
+
+    def network_models(self, server_round: int, model: Tensors) -> Mapping[int, Tensors]:
+        """The model that the server has for each of `distinct_networks`, if it has any.
+
+        Each is scored on the test set. `model` is what `model_to_score` has given.
+        """
+        return {}
+
+    def bytes_on_links(self, report: RoundReport, up: int, down: int) -> tuple[int, int]:
+        """A round's bytes up and down, given those between the clients and one server."""
+        return up, down
+
+    def copies_uploaded(self, client_id: int) -> int:
+        """To how many others that client sends its update. The simulated clock goes by it."""
+        return 1
+
+    @property
+    def clients_have_own_models(self) -> bool:
+        """Whether `instruct_for_scores` gives clients other models than the global one."""
+        return self.sends_several_models
+
+    @property
+    def distinct_networks(self) -> dict[int, ClientNetwork]:
+        """Each of `client_networks` once, by its first place among them."""
+        return {self.client_networks.index(each): each for each in self.client_networks}
+
+    def place_of_network(self, client_id: int) -> int:
+        """The key of that client's network in `distinct_networks`; 0 if there are none."""
+        networks = self.client_networks
+        return networks.index(networks[client_id % len(networks)]) if networks else 0
+
+    def layout_of(self, client_id: int) -> Layout:
+        """The roles of the tensors that this client trains."""
+        networks = self.client_networks
+        return networks[client_id % len(networks)].layout if networks else self.layout
+
+    def update_form(self, client_id: int) -> Tensors:
+        """Tensors with the names, shapes and dtypes of those that this client sends."""
+        networks = self.client_networks
+        return networks[client_id % len(networks)].start if networks else self.weights
+
+    def about_global_model(self, server_round: int, model: Tensors, **config: bool) -> Instruction:
+        """An instruction that a client follows with the global network, whichever it trains."""
+        is_other = self.client_networks and not self.layout.names(Role.LOCAL)
+        network = protocol.GLOBAL_NETWORK if is_other else None
+        return Instruction(server_round, model, {}, dict(config), network)
 
     def further_models(self) -> dict[str, Tensors]:
         """By name, for the folder of a finished run."""
@@ -135,12 +203,18 @@ class TensorStrategy(Strategy):
     ) -> dict[int, float]:
         """The mean loss of `weights`, or that model, on the training data of each who answers."""
         asked = self.weights if model is None else model
-        instruction = Instruction(server_round, asked, config={protocol.POLL: True})
+        instruction = self.about_global_model(server_round, asked, **{protocol.POLL: True})
         return self.poller([self.assign(k, instruction) for k in sorted(set(map(int, client_ids)))])
 
-    def ask_clients(self, server_round: int, client_ids: Iterable[int]) -> Iterator[Update]:
-        """In id order, each one's `answer_question` about `weights`, as unchecked `extras`."""
-        instruction = Instruction(server_round, self.weights, config={protocol.QUESTION: True})
+    def ask_clients(
+        self, server_round: int, client_ids: Iterable[int], about: Instruction | None = None
+    ) -> Iterator[Update]:
+        """In id order, each one's `answer_question`, as unchecked `extras`.
+
+        The question is about `weights`, unless `about` has another model.
+        """
+        about = about or self.about_global_model(server_round, self.weights)
+        instruction = replace(about, config={**about.config, protocol.QUESTION: True})
         asked = [self.assign(k, instruction) for k in sorted(set(map(int, client_ids)))]
         for reply in self._asker(asked):
             if isinstance(reply, Failure):
@@ -167,7 +241,7 @@ class TensorStrategy(Strategy):
     def find_fault(self, update: Update) -> str | None:
         """The reason to leave an update out, if there is one."""
         size = None if self.sizes is None else int(self.sizes[update.client_id])
-        return find_fault(update, self.weights, self.expected_extras(), size)
+        return find_fault(update, self.update_form(update.client_id), self.expected_extras(), size)
 
     def assign(self, client_id: int, instruction: Instruction) -> Assignment:
         return Assignment(client_id, instruction, int(self.state_versions[client_id]))
@@ -252,11 +326,15 @@ class TensorStrategy(Strategy):
         """`start`, with the run's way to reach the clients."""
         self._connection, self.proxies = connection, connection.proxies
         self.poller, self._asker = connection.poll, connection.ask
-        if self.server_set is None:
-            self.server_set = connection.server_set
+        if self.server_set is None or self.needs_server_set:
+            self.server_set = connection.server_set or self.server_set
         self.start(connection.sizes)
         if connection.clients_count_for_themselves:
             self.sizes = None
+
+    def use_server_set(self, server_set: ServerSet) -> None:
+        """Ahead of `start_with`, for a strategy whose messages take their size from it."""
+        self.server_set = server_set
 
     def use_private_parts(self, parts: PrivateParts) -> None:
         """For a subclass whose constructor does not pass `private_parts` on."""
@@ -280,6 +358,11 @@ class TensorStrategy(Strategy):
     def simulated_round_seconds(self) -> NDArray[np.float64] | None:
         """Each client's time for a round, if the run has a clock."""
         return self._connection.round_seconds if self._connection else None
+
+    @property
+    def scratch_folder(self) -> Path | None:
+        """Where a `ModelFile` belongs: the run's folder, or else None for the system's choice."""
+        return self._connection.scratch_folder if self._connection else None
 
     def round_trained_in(self, client_id: int, server_round: int) -> int:
         """The round whose model a client that answers now has started from."""
@@ -312,7 +395,10 @@ class TensorStrategy(Strategy):
             raise RuntimeError("configure_fit must come first: it learns the clients' ids")
         ids = {proxy.cid: client_id for client_id, proxy in enumerate(self.proxies)}
         ordered = sorted(results, key=lambda result: ids[result[0].cid])
-        replies = (protocol.read_reply(ids[p.cid], res, self.layout) for p, res in ordered)
+        replies = (
+            protocol.read_reply(ids[proxy.cid], result, self.layout_of(ids[proxy.cid]))
+            for proxy, result in ordered
+        )
         report = self.aggregate(server_round, replies)
         for failure in report.failed:
             _log.warning("Client %d was left out: %s.", failure.client_id, failure.reason)
@@ -324,6 +410,8 @@ class TensorStrategy(Strategy):
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, EvaluateIns]]:
         """Under Flower's own loop, every client scores every round's model on its hold-out."""
+        if self.client_networks:  # Under Flower's own loop a client has no network but its own.
+            return []
         versions = self.state_versions.tolist()
         each: Any = ({protocol.ROUND: server_round, protocol.STATE_VERSION: v} for v in versions)
         return [(proxy, EvaluateIns(parameters, next(each))) for proxy in self.proxies]

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
@@ -53,6 +53,11 @@ class ComposedStrategy(TensorStrategy):
     loss_terms: tuple[Term, ...] = ()
     """What `add_term` has added."""
     only_reads_updates = True
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if "client_view" in vars(cls):
+            cls.sends_several_models = True
 
     def __init__(
         self,
@@ -108,6 +113,18 @@ class ComposedStrategy(TensorStrategy):
     def client_settings(self, server_round: int) -> Any:
         """The same, typed: a dataclass, which a client reads by `ctx.config_as`."""
 
+    def client_view(self, server_round: int, client_id: int) -> Tensors:
+        """The model that this client is sent. By default it is the whole global model.
+
+        Override `combine` or `observe` to map the client's update back. The view is also the
+        client's own model when it is scored, so this method must not change the strategy.
+        Clients that are given the same object share one message.
+        """
+        return self.weights
+
+    def choose_views(self, server_round: int, client_ids: list[int]) -> None:
+        """Called once a round's cohort is drawn, before `client_view`. It may poll the clients."""
+
     def observe(self, update: Update) -> None:
         """Sees each sound update once, whether or not the filter keeps it."""
 
@@ -149,7 +166,16 @@ class ComposedStrategy(TensorStrategy):
         self.cohort = self.draw_from_sampler(server_round, count, rng)
         np.add.at(self.draws, np.array(self.cohort, int), 1)
         instruction = self.cohort_instruction(server_round)
-        return [self.assign(client_id, instruction) for client_id in dict.fromkeys(self.cohort)]
+        client_ids = list(dict.fromkeys(self.cohort))
+        self.choose_views(server_round, client_ids)
+        return list(map(self.assign, client_ids, self._with_views(instruction, client_ids)))
+
+    def _with_views(self, instruction: Instruction, client_ids: Sequence[int]) -> list[Instruction]:
+        if type(self).client_view is ComposedStrategy.client_view:
+            return [instruction] * len(client_ids)
+        views = [self.client_view(instruction.round, client_id) for client_id in client_ids]
+        shared = {id(view): replace(instruction, tensors=view, network=None) for view in views}
+        return [shared[id(view)] for view in views]
 
     def draw_from_sampler(
         self, server_round: int, count: int, rng: np.random.Generator
@@ -183,10 +209,13 @@ class ComposedStrategy(TensorStrategy):
         return plain | {SETTINGS + name: value for name, value in plain.items()}
 
     def instruct_for_scores(self, server_round: int, model: Tensors) -> list[Instruction]:
-        if not self.briefs_for_scores:
-            return super().instruct_for_scores(server_round, model)
-        config = self._settings_as_config(server_round)
-        return [Instruction(server_round, model, self.extras(), config)] * self.clients
+        instruction = self.about_global_model(server_round, model)
+        if self.briefs_for_scores:
+            config = self._settings_as_config(server_round)
+            instruction = replace(instruction, extras=self.extras(), config=config)
+        if self.clients_have_own_models:
+            return self._with_views(instruction, range(self.clients))
+        return [instruction] * self.clients
 
     def combine(self, server_round: int, updates: Iterator[Update], report: RoundReport) -> Tensors:
         kept = self._filtered(self._observed(updates), report)

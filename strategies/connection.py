@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from flwr.server.client_proxy import ClientProxy
@@ -28,6 +29,8 @@ class Connection:
     """Each client's simulated time for a round, if the run has a clock."""
     clients_count_for_themselves: bool = False
     """Whether a client may report any number of examples, as one written for Flower may."""
+    scratch_folder: Path | None = None
+    """Where a strategy may keep files without a name while it runs."""
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from strategies.composed import ComposedStrategy
 from strategies.parts import Weighting
 from strategies.screening import first_not_finite
 
-_SEE_SINGLE_UPDATES = ("aggregate", "combine", "find_fault", "observe")
+_SEE_SINGLE_UPDATES = ("aggregate", "combine", "find_fault", "observe", "client_view")
 
 
 def takes_stacks(strategy: TensorStrategy) -> bool:

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import stand_in_gpu
 import torch
+from chats import language_models  # noqa: F401
 from deployed import deploy  # noqa: F401
 from hypothesis import settings
 from warm_ray import warm_ray  # noqa: F401

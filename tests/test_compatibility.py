@@ -9,7 +9,6 @@ import made_up
 import pytest
 import shapes
 import tiny
-import updates
 
 import flwr_baselines
 from clients.compatibility.table import REFUSED, STAYS_OFF
@@ -22,6 +21,8 @@ NOISE = {"clip": 0.3, "noise_multiplier": 0.05}
 TASKS = ("multilabel", "regression", "text", "next_token", "segmentation")
 FEATURES = {
     **{name: {"strategy.name": name} for name in registry.METHODS},
+    "widths": {"strategy.name": "heterofl", "model.widths": [1, 0.5]},
+    "networks": {"strategy.name": "feddf", "model.per_client": ["lenet", "mlp"]},
     "flower's strategy": {"strategy.name": "flwr.server.strategy:FedAvg"},
     **{f"task {name}": {"task": name} for name in TASKS},
     **{name: {"strategy.sampler": name} for name in ("oort", "weighted", "ucb")},
@@ -71,6 +72,9 @@ def can_be_stated_together(first, second):
     keys = FEATURES[first] | FEATURES[second]
     if FEATURES[first].keys() & FEATURES[second].keys() or {first, second} in ALTERNATIVES:
         return False
+    needs_images = {"widths", "networks", *tiny.LORA} & {first, second}
+    if needs_images and "task" in keys:  # test_instruction.py has adapters on texts.
+        return False
     offered = catalogue.METHODS.get(keys.get("strategy.name", "fedavg"), {"keys": {}})["keys"]
     parts = {key.removeprefix("strategy.") for key in keys if key.startswith("strategy.")}
     return parts - {"name"} <= offered.keys()
@@ -91,7 +95,9 @@ def config_with(first, second):
     }
     keys |= FEATURES[first] | FEATURES[second]
     if (task := keys.pop("task", None)) is None:
-        return flwr_baselines.load_config(tiny.CONFIG, updates.GROUPED | keys)
+        model = tiny.choosing(keys.get("strategy.name"), "updates:GroupNet")
+        del model["strategy"]
+        return flwr_baselines.load_config(tiny.CONFIG, model | keys)
     if task == "segmentation":
         return shapes.config(keys)
     return made_up.config(task, keys | {"partition.server_per_class": 1})

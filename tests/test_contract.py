@@ -29,7 +29,7 @@ every_method = pytest.mark.parametrize("name", registry.METHODS)
 
 def round_under_flower(name, arrange):
     """One round through Flower's interface; `arrange` may reorder or drop the results."""
-    config = flwr_baselines.load_config(tiny.CONFIG, {"strategy": name})
+    config = flwr_baselines.load_config(tiny.CONFIG, tiny.choosing(name))
     experiment = assemble(config, torch.device("cpu"))
     strategy, engine = experiment.strategy, experiment.engine
     server = experiment.data.splits()["server"]
@@ -39,7 +39,7 @@ def round_under_flower(name, arrange):
         model = experiment.network.model.eval()
         return torch.stack([torch.func.functional_call(model, m, inputs) for m in models])
 
-    strategy.server_set = ServerSet(server.own_labels, logits)
+    strategy.server_set = ServerSet(server.own_labels, logits, examples=server)
     manager = SimpleClientManager()
     for client_id in arrange(list(range(strategy.clients)), drop=False):
         manager.register(VirtualProxy(client_id, lambda k: engine.client(k, StateStore("state"))))
@@ -69,7 +69,7 @@ def test_a_failed_client_is_tolerated(name, monkeypatch):
         return ordinary(self, instruction, state)
 
     monkeypatch.setattr(Client, "run_round", unlucky)
-    tiny.run("out", {"strategy": name, "clients_per_round": 6, "evaluation.personalise": False})
+    tiny.run("out", tiny.choosing(name) | {"clients_per_round": 6, "evaluation.personalise": False})
     metrics = tiny.lines("out")
     assert len(metrics) == 4 and any(
         2 in line["clients"] or len(line["clients"]) == 1 for line in metrics
@@ -80,7 +80,7 @@ def test_a_failed_client_is_tolerated(name, monkeypatch):
 
 @every_method
 def test_a_run_interrupted_within_a_round_resumes_to_the_same_result(name, monkeypatch):
-    overrides = {"strategy": name, "client.momentum": 0.5, "rounds": 5}
+    overrides = tiny.choosing(name) | {"client.momentum": 0.5, "rounds": 5}
     overrides |= {"system.speed": "lognormal"} if name in ("fedbuff", "fedasync") else {}
     whole = tiny.run("whole", overrides)
     ordinary, calls, done = Client.run_round, itertools.count(), []
@@ -106,7 +106,7 @@ def test_a_run_interrupted_within_a_round_resumes_to_the_same_result(name, monke
     [
         pytest.param(name, marks=() if name == "fedavg" else pytest.mark.slow)
         for name in registry.METHODS
-        if name != "mimelite"
+        if name not in ("mimelite", *tiny.LORA)
     ],
 )
 def test_one_word_is_enough_to_learn_the_quickstart(name):
@@ -140,15 +140,19 @@ def test_each_key_that_a_method_offers_can_be_given(name):
     """A key that its class fixes for itself would fail as a repeated argument."""
     parts = {"sampler": "uniform", "filter": "loss", "weighting": "equal", "optimizer": "sgd"}
     parts |= {"concurrency": 3, "candidates": 3, "halve_at": 3}
+    made = assemble(
+        flwr_baselines.load_config(tiny.CONFIG, tiny.choosing(name)), torch.device("cpu")
+    )
+    network, topology = made.network, made.topology
+    facts = {"clients": 6, "clients_per_round": 2, "seed": 0, "topology": topology}
+    facts["layout"] = network.layout if name in tiny.LORA else Layout.of(network.model)
     parts["terms"] = "fedrs" if name == "fedlc" else "fedlc"
     for key, schema in catalogue.METHODS[name]["keys"].items():
         strategy = {"name": name, key: parts.get(key, schema.get("default", 0.5))}
         if key == "weighting" and "sampler" in catalogue.METHODS[name]["keys"]:
             strategy["sampler"] = "uniform"
         config = flwr_baselines.load_config(tiny.CONFIG, {"strategy": strategy}).strategy
-        facts = {"clients": 4, "clients_per_round": 2, "seed": 0}
-        model = tiny.start_model()
-        built = build_strategy(config, find_method(name), model, layout=Layout.of(model), **facts)
+        built = build_strategy(config, find_method(name), network.model, **facts)
         assert isinstance(built, resolve(find_method(name).strategy, name))
 
 

@@ -30,7 +30,7 @@ BRIEFLY = {
 
 @pytest.mark.parametrize("name", registry.METHODS)
 def test_every_method_repeats_and_resumes(gpu, name):
-    overrides = {**ON_GPU, "strategy": name, "partition.keep": 0.05, "clients_per_round": 3}
+    overrides = {**ON_GPU, **tiny.choosing(name), "partition.keep": 0.05, "clients_per_round": 3}
     overrides |= {"data.augment": False, "evaluation": {"every": 0, "personalise": False}}
     tiny.run("out", {**overrides, "rounds": 1})
     resumed = tiny.resume("out", rounds=2)

@@ -74,7 +74,9 @@ def config_of(method, task, feature):
         small |= updates.GROUPED if "privacy" in feature else {}
     else:
         base = made_up.config(task)
-    return flwr_baselines.load_config(base, small | {"strategy": method} | FEATURES[feature])
+    chosen = tiny.choosing(method, small.get("model.name", "tiny:Net"))
+    chosen = chosen if task == "images" else {"strategy": chosen["strategy"]}
+    return flwr_baselines.load_config(base, small | chosen | FEATURES[feature])
 
 
 def as_on_ray(pool, jobs):

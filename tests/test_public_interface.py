@@ -30,6 +30,10 @@ INTERNAL = {
     *("trains_a_part", "wire_uplink"),
     *("default_rule", "laid_out_for_rounds", "names_own_code", "note_origins", "optional_keys"),
     *("origins", "whole_config", "drawn_numbers"),
+    *("use_server_set", "bytes_to_receive", "texts_per_pass", "blocks", "parts"),
+    *("besides_factors", "bytes_of_view", "layers_of", "rank_of", "summed_products"),
+    *("with_base_changed", "received_examples", "generated_texts", "references", "prompts"),
+    *("end_token", "classes_to_predict"),
 }
 
 

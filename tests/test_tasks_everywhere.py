@@ -15,6 +15,7 @@ import flwr_baselines
 from flwr_baselines import InputError, registry
 
 BY_CLASS = ("fedetf", "fedlc", "fedrs", "fedntd", "ccvr", "fedrod", "fedproto")
+BY_CLASS += ("fedgh", "fedtgp", "feddf", "fedmd")
 REFUSED = {(m, task) for m in BY_CLASS for task in ("multilabel", "regression", "next_token")}
 REFUSED |= {
     ("moon", "next_token"),
@@ -35,9 +36,11 @@ REFUSED |= {(method, "multilabel") for method in ("fedrep", "fedbabu", "lg_fedav
     ],
 )
 def test_every_method_trains_and_resumes_or_is_refused(task):
-    for method in registry.METHODS:
+    for method in (name for name in registry.METHODS if name not in tiny.LORA):
         overrides = {"strategy": method, "rounds": 2, "evaluation.every": 0}
-        overrides |= {"partition.server_per_class": int(method in ("fedca", "fedcm"))}
+        overrides |= {
+            "partition.server_per_class": int(method in ("fedca", "fedcm", "feddf", "fedmd"))
+        }
         overrides |= {"strategy.head_epochs": 1} if method == "fedrep" else {}
         if (method, task) in REFUSED:
             with pytest.raises(

@@ -19,12 +19,17 @@ from flwr_baselines import InputError, registry
 
 BOTH_WAYS = {"up": {"name": "topk", "share": 0.1}, "down": {"name": "quantise", "bits": 5}}
 SECTIONS = {"compression": BOTH_WAYS, "attack": {"name": "sign_flip", "share": 0.34}}
-_ALWAYS = {"local_only", "centralised", "fedproto"}
+_ALWAYS = {"local_only", "centralised", "fedproto", "fedgh", "fedtgp", "fedmd", "dfedavg"}
+_NO_STEPS_DOWN = {
+    *("fedbuff", "fedasync", "ifca", "flora", "flexlora"),
+    *("heterofl", "fedrolex", "feddf", "dfedavg", "hierfavg"),
+}
 REFUSED = {
     "none": _ALWAYS,
     "example": {
         *(*_ALWAYS, "fedetf", "fedsam", "fedlc", "fedrs", "feddecorr", "mimelite", "qffl"),
         *("power_of_choice", "ccvr", "ifca", "fedrep", "apfl", "pfedme", "per_fedavg", "fedrod"),
+        *("heterofl", "fedrolex"),
     },
     "client": updates.NOT_PRIVATE_BY_CLIENT,
 }
@@ -37,11 +42,15 @@ def at_level(level):
 @pytest.mark.parametrize("level", REFUSED)
 @pytest.mark.parametrize("method", registry.METHODS)
 def test_every_method_resumes_to_one_hash_or_is_refused(method, level):
-    overrides = SECTIONS | at_level(level) | {"strategy": method, "rounds": 2}
+    overrides = (
+        SECTIONS | at_level(level) | tiny.choosing(method, "updates:GroupNet") | {"rounds": 2}
+    )
     overrides |= {"client.max_steps": 2, "evaluation": {"every": 0, "personalise": False}}
-    overrides |= {"compression.down": "none"} if method in ("fedbuff", "fedasync", "ifca") else {}
+    overrides |= {"compression.down": "none"} if method in _NO_STEPS_DOWN else {}
     if method in REFUSED[level]:
-        with pytest.raises(InputError, match=r"would not cover|sends none|one client only|a coin"):
+        with pytest.raises(
+            InputError, match=r"would not cover|sends none|one client only|a coin|no neighbour"
+        ):
             tiny.run("out", overrides)
         assert not Path("out/metrics.jsonl").exists()
         return

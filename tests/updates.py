@@ -22,14 +22,15 @@ PRIVATE = GROUPED | {"privacy": {"clip": 0.3, "noise_multiplier": 0.05}}
 NOT_PRIVATE_BY_CLIENT = {
     *("local_only", "centralised", "fedpdp", "fedca", "fedcm", "scaffold", "fednova", "feddyn"),
     *("fedbuff", "fedasync", "fedexp", "mimelite", "qffl", "power_of_choice", "ccvr", "ifca"),
-    "fedproto",
+    *("fedproto", "fedex_lora", "flora", "flexlora", "heterofl", "fedrolex", "fedgh", "fedtgp"),
+    *("feddf", "fedmd", "dfedavg", "hierfavg"),
 }
 
 
 class GroupNet(tiny.Net):
-    def __init__(self, classes, channels, dropout=0.2):
-        super().__init__(classes, channels, dropout)
-        self.body[1] = nn.GroupNorm(2, 4)
+    def __init__(self, classes, channels, dropout=0.2, width_share=1):
+        super().__init__(classes, channels, dropout, width_share)
+        self.body[1] = nn.GroupNorm(2, self.body[1].num_features)
 
 
 class Odd(nn.Module):

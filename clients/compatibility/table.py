@@ -44,6 +44,11 @@ _NO_COIN = (
 _TASKS = [
     Conflict(T.NEEDS_CLASSES, T.NO_CLASSES, "{a} works class by class, and {b} has no classes"),
     Conflict(
+        T.NEEDS_GENERATED_TEXT,
+        T.NO_GENERATION,
+        "{a} scores generated answers, and {b} generates none; it is for the task instruction",
+    ),
+    Conflict(
         T.NEEDS_FEATURES,
         T.MANY_OUTPUTS,
         "{a} needs one feature vector for each example, and {b} has one for each token or pixel",
@@ -61,7 +66,8 @@ _TASKS = [
     Conflict(
         T.SKEWS_BY_GROUP,
         T.NO_GROUPS,
-        "{a} skews by class, and {b} has nothing to skew by; choose iid, or set data.owner",
+        "{a} skews by class, and {b} has nothing to skew by; choose iid, or set data.owner "
+        "or data.skew_by",
     ),
     Conflict(
         T.MOVES_IMAGES_ONLY,
@@ -74,8 +80,8 @@ _TASKS = [
 _METHODS = [
     Conflict(
         T.NO_PLAIN_MEAN,
-        T.CLUSTERS,
-        "a cluster of {b} may have one member; take the weighting equal or samples",
+        T.OWN_MEAN,
+        "{b} takes means over parts of the cohort; take the weighting equal or samples",
     ),
     Conflict(
         T.UNSEEN_CLIENTS,
@@ -138,6 +144,44 @@ _UPDATES = [
         T.COMPRESSES_DOWN,
         T.ASYNCHRONOUS,
         "it sends the steps up to the newest model, and the clients of {b} get older ones",
+    ),
+]
+
+_NETWORKS = [
+    Conflict(
+        T.SENDS_UNLIKE_WEIGHTS,
+        T.ONE_NETWORK,
+        "{b} averages one network, and cannot take {a}; ranks are for flora and flexlora, widths "
+        "for heterofl and fedrolex, and per_client for feddf, fedmd, fedproto, fedgh, fedtgp and "
+        "local_only",
+    ),
+    Conflict(
+        T.ACTS_ON_WEIGHTS,
+        T.UNLIKE_NETWORKS,
+        "{a} acts on updates of one shape, and the clients have {b}",
+    ),
+    Conflict(T.FLOWER_CLIENT, T.UNLIKE_NETWORKS, "a client of Flower's has one network, not {b}"),
+    Conflict(T.POOLS_DATA, T.UNLIKE_NETWORKS, "{a} has one client only, and so cannot take {b}"),
+    Conflict(
+        T.FROZEN_TENSORS,
+        T.UNLIKE_SHAPES,
+        "frozen tensors are the same at every client, which they cannot be with {b}",
+    ),
+    Conflict(
+        T.MAPS_VIEWS,
+        T.LOCAL_TENSORS,
+        "{a} makes each client's model from the server's, but model.local keeps a part away",
+    ),
+    Conflict(
+        T.HAS_VIEWS, T.ASYNCHRONOUS, "{b} sends the newest model, and would skip `client_view`"
+    ),
+    Conflict(
+        T.TOPOLOGY, T.STAR, "{b} has one server; a graph is for dfedavg, and a tree for hierfavg"
+    ),
+    Conflict(
+        T.COMPRESSES_UP,
+        T.NO_SERVER,
+        "it encodes a change of the client's model, and under {b} no neighbour has that model",
     ),
 ]
 
@@ -219,12 +263,18 @@ _DEPLOYMENT = [
         T.SITES_BRING_DATA,
         "{a} needs all the data in one place, but sites bring their own",
     ),
+    Conflict(
+        T.NEEDS_PUBLIC_SET,
+        T.SITES_BRING_DATA,
+        "{a} needs the public examples at every site, so the sites must share the server's dataset",
+    ),
 ]
 
 REFUSED_BY_TOPIC = {
     "Tasks": _TASKS,
     "Methods and their parts": _METHODS,
     "Compression, attacks and transforms": _UPDATES,
+    "Unlike networks and topologies": _NETWORKS,
     "Time": _TIME,
     "Privacy": _PRIVACY,
     "Secure aggregation": _SECURE_AGGREGATION,
@@ -242,6 +292,8 @@ STAYS_OFF = [
     Conflict(T.STACKS, T.ARRAY_TARGETS, "a stack takes one row of targets for each example"),
     Conflict(T.STACKS, T.MICRO_BATCHES, "micro-batches ask for less at a time, not more"),
     Conflict(T.STACKS, T.NOT_STACKABLE, "{b} does not declare itself stackable"),
+    Conflict(T.STACKS, T.UNLIKE_NETWORKS, "a stack holds copies of one network"),
+    Conflict(T.LANES, T.UNLIKE_NETWORKS, "the lanes hold copies of one network"),
     Conflict(T.LANES, T.STACKS, "the clients train in stacks"),
     Conflict(T.LANES, T.EXAMPLE_PRIVACY, "DP-SGD takes its own steps"),
     Conflict(T.LANES, T.NOT_REPLAYABLE, "{b} does not declare itself replayable"),

@@ -9,29 +9,37 @@ class Trait(Enum):
 
     # Tasks and data
     NO_CLASSES = "Any task but `classification`"
-    NO_GROUPS = "`next_token`, and a task whose `partition_groups` gives none"
+    NO_GROUPS = "`next_token`, `instruction`, and a task whose `partition_groups` gives none"
+    NO_GENERATION = "Any task but `instruction`"
     MANY_OUTPUTS = "A task with an output for each token or pixel"
     ARRAY_TARGETS = "A task whose targets are masks or other arrays"
     TARGET_MAPS = "Targets with a value for each pixel"
-    CONDENSED_OUTPUTS = "`next_token`, masks, and any task with its own `condense_outputs`"
+    CONDENSED_OUTPUTS = (
+        "`next_token`, `instruction`, masks, and any task with its own `condense_outputs`"
+    )
     SEQUENCES = "Text, and dictionaries of tensors"
     UNEQUAL_LENGTHS = "Texts with a `target`"
 
     # What a feature needs of the task
     NEEDS_CLASSES = (
-        "WSM, FedETF, FedLC, FedRS, FedNTD, CCVR, FedRoD, FedProto, the accuracy filter, label "
-        "noise, `label_flip`, `backdoor`, `evaluation.after_training`, our `evaluation.metrics`, "
-        "and whatever declares `needs_classes`"
+        "WSM, FedETF, FedLC, FedRS, FedNTD, CCVR, FedRoD, FedProto, FedGH, FedTGP, FedDF, FedMD, "
+        "the accuracy filter, label noise, `label_flip`, `backdoor`, `evaluation.after_training`, "
+        "our metrics of classes, and whatever declares `needs_classes`"
     )
     NEEDS_FEATURES = "MOON, FedDecorr, and whatever declares `needs_features`"
-    NEEDS_OUTPUTS = "Any `evaluation.metrics`"
+    NEEDS_OUTPUTS = "Any `evaluation.metrics` that is no `TextMetric`"
+    NEEDS_GENERATED_TEXT = "`rouge_l`, `exact_match`, and any other `TextMetric`"
     NEEDS_OUTPUT_ROWS = "The filters `loss` and `accuracy`, and so FedCA and FedCM"
     SKEWS_BY_GROUP = "`dirichlet`, `dirichlet_per_class` and `shards`"
     MOVES_IMAGES_ONLY = "An augmentation without `with_masks`"
 
     # Models
     LOCAL_TENSORS = "`model.local`, as in FedBN and FedPer"
-    SENDS_NO_WEIGHTS = "`local_only` and FedProto"
+    SENDS_NO_WEIGHTS = "`local_only`, FedProto, FedGH, FedTGP and FedMD"
+    FROZEN_TENSORS = "`model.freeze`, and a frozen or ETF head"
+    UNLIKE_NETWORKS = "Several `model.widths` or LoRA ranks, `model.per_client`, FedRolex, FlexLoRA"
+    UNLIKE_SHAPES = "Several `model.widths`, FedRolex and `model.per_client`"
+    SENDS_UNLIKE_WEIGHTS = "Unlike networks whose weights are sent"
     DATA_IN_BUFFERS = "Batch norm that is sent, and any other buffer that a forward pass changes"
     DATA_IN_TENSORS = "Any tensor that a forward pass changes"
     NO_CHANNELS_LAST = "A model that does not take channels-last images"
@@ -56,11 +64,18 @@ class Trait(Enum):
 
     # Servers
     OWN_COHORT = "Flower's strategies, and any other that is no `ComposedStrategy`"
-    CHOOSES_MODELS = "IFCA, Flower's strategies, and whatever declares `sends_several_models`"
-    CLUSTERS = "IFCA"
+    CHOOSES_MODELS = "Flower's strategies, and any with a `client_view` or `sends_several_models`"
+    HAS_VIEWS = "A strategy with its own `client_view`"
+    ONE_NETWORK = "A strategy that does not declare `takes_unlike_networks`"
+    MAPS_VIEWS = "FLoRA, FlexLoRA, HeteroFL, FedRolex, FedDF, and whatever takes unlike networks"
+    OWN_MEAN = "IFCA, the methods for widths and topologies, FedDF, FedEx-LoRA, FLoRA and FlexLoRA"
+    NO_SERVER = "DFedAvg"
+    TOPOLOGY = "`topology`"
+    STAR = "Any method but DFedAvg and HierFAvg, unless it declares `takes_topology`"
+    NEEDS_PUBLIC_SET = "FedMD, and a client that declares `needs_public_set`"
     ASYNCHRONOUS = "FedBuff and FedAsync"
     SYNCHRONOUS = "Any method but FedBuff and FedAsync"
-    POLLS = "Power-of-Choice, CCVR, IFCA, and whatever declares `polls`"
+    POLLS = "Power-of-Choice, CCVR, IFCA, widths with batch norm, and whatever declares `polls`"
     NEEDS_LOSSES = "Oort, and a sampler that declares `needs_losses`"
     NEEDS_REWARDS = "The samplers `ucb` and `thompson`"
     FILTERS = "Any filter"
@@ -73,12 +88,12 @@ class Trait(Enum):
     NO_PLAIN_SUM = "Any weighting but `equal`, unless it is a method's default `samples`"
     NO_PLAIN_MEAN = "Any weighting but `samples` and `equal`"
     NEEDS_SINGLE_UPDATES = (
-        "FedDyn, FedExP, and a strategy that overrides `observe`, `combine`, `aggregate` or "
-        "`find_fault`"
+        "FedDyn, FedExP, and a strategy that overrides `client_view`, `observe`, `combine`, "
+        "`aggregate` or `find_fault`"
     )
     SEES_UPDATES = (
-        "FedDyn, FedExP, and a strategy that overrides `plan`, `observe`, `combine`, `aggregate`, "
-        "`find_fault` or `end_of_round`"
+        "FedDyn, FedExP, and a strategy that overrides `plan`, `client_view`, `observe`, "
+        "`combine`, `aggregate`, `find_fault` or `end_of_round`"
     )
 
     # Sections of the config

@@ -75,7 +75,9 @@ class LaneEngine(Engine):
             return lane.stepper.predict(lane.model, examples, batch_size)
 
     @contextmanager
-    def hosting(self, client_id: int, store: StateStore) -> Iterator[Client]:
+    def hosting(
+        self, client_id: int, store: StateStore, network: int | None = None
+    ) -> Iterator[Client]:
         with self._forked(1) as (lane,), lane.stream:
             yield lane.client(client_id, store)
 

@@ -39,6 +39,8 @@ class ClientFactory:
     shares: Callable[[Sequence[int]], Shares | None]
     """Those clients' training examples, unless one of them has a dataset of its own."""
     scoring: Scoring
+    on_network: Callable[[int, int | None, StateStore | None], Client] | None = None
+    """Where networks are unlike, it makes a client around the one that an instruction names."""
 
     @property
     def changing_bytes(self) -> int:
@@ -75,7 +77,8 @@ class Engine:
     def train_alone(self, instruction: Instruction, start: Start) -> Trained:
         client_id, state = start
         try:
-            return self.client(client_id).run_round(instruction, state)
+            client = self.client(client_id, network=instruction.network)
+            return client.run_round(instruction, state)
         except Exception as error:
             if is_machine_fault(error):
                 raise
@@ -84,7 +87,8 @@ class Engine:
     def answer(self, instruction: Instruction, start: Start) -> Update | Failure:
         client_id, state = start
         try:
-            return self.client(client_id).reply_to_question(instruction, state)
+            client = self.client(client_id, network=instruction.network)
+            return client.reply_to_question(instruction, state)
         except Exception as error:
             if is_machine_fault(error):
                 raise
@@ -94,15 +98,29 @@ class Engine:
         write_tensors(self.factory.model, weights)
         return self.stepper.predict(self.factory.model, examples, batch_size)
 
-    def client(self, client_id: int, store: StateStore | None = None) -> Client:
-        client = self.factory.client(client_id, self.factory.model, store)
+    def predict_with(
+        self, network: int, weights: Tensors, examples: Examples, batch_size: int
+    ) -> Tensor:
+        """`predict`, with one of the clients' unlike networks in place of the global one."""
+        write_tensors(model := self.client(0, network=network).model, weights)
+        return self.stepper.predict(model, examples, batch_size)
+
+    def client(
+        self, client_id: int, store: StateStore | None = None, network: int | None = None
+    ) -> Client:
+        if self.factory.on_network is None:
+            client = self.factory.client(client_id, self.factory.model, store)
+        else:
+            client = self.factory.on_network(client_id, network, store)
         client.stepper = self.stepper
         return client
 
     @contextmanager
-    def hosting(self, client_id: int, store: StateStore) -> Iterator[Client]:
+    def hosting(
+        self, client_id: int, store: StateStore, network: int | None = None
+    ) -> Iterator[Client]:
         """A client for a transport to call, with as much of this engine's speed as one can have."""
-        yield self.client(client_id, store)
+        yield self.client(client_id, store, network)
 
     def close(self) -> None:
         """Let go of what must not wait for Python's collector. The engine stays usable."""

@@ -41,10 +41,13 @@ class FedProtoClient(Client):
         for c, z in features_by_class(ctx.model, ctx.data, self.scoring.batch_size).items():
             ctx.reply[f"prototype/{c}"] = z.mean(0).float()
 
+    def classes_to_predict(self, ctx: Context) -> Tensor:
+        known = ctx.extras["known"]
+        return known & (ctx.data.own_labels.bincount(minlength=len(known)) > 0)
+
     def own_outputs(self, ctx: Context, batch: Batch) -> Tensor:
         z, logits = features_and_logits(ctx.model, batch.inputs)
-        prototypes, known = ctx.extras["prototypes"], ctx.extras["known"]
-        among = known & (ctx.data.own_labels.bincount(minlength=len(known)) > 0)
+        prototypes, among = ctx.extras["prototypes"], self.classes_to_predict(ctx)
         if not among.any():
             return logits
         nearness = -torch.cdist(z.double(), prototypes.double()).square().float() / z.shape[1]

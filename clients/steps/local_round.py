@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from clients import protocol
 from clients.context import Context
 from clients.examples import Batch, Examples, class_counts, predict_by_batch
+from clients.generation import with_answers
 from clients.promises import declares
 from clients.protocol import Instruction, Tensors, Update
 from clients.scoring import Scoring, Tally
@@ -125,5 +126,7 @@ def score(
     else:
         client.model.eval()
         logits = predict_by_batch(examples, scoring.batch_size, outputs)
+    if examples is not client.data:  # Of the training examples, only the loss is ever wanted.
+        logits = with_answers(logits, client.model, examples, scoring)
     labels, sizes = examples.own_labels, [len(examples)]
     return examples.task.tally_examples(logits, labels, sizes, scoring.metrics)[0]

@@ -26,7 +26,7 @@ class LocalOptimiser:
         fused_adam: bool = False,
         copies: Bf16Copies | None = None,
     ) -> None:
-        self._settings, self._lr, self._fused_adam = settings, lr, fused_adam
+        self._settings, self.lr, self._fused_adam = settings, lr, fused_adam
         self.copies = copies
         self._moments: dict[tuple[str, str], Tensor] = {}
         self._steps: dict[str, Tensor] = {}
@@ -65,13 +65,13 @@ class LocalOptimiser:
             torch._foreach_mul_(velocities, settings.momentum)
             torch._foreach_add_(velocities, directions)
             directions = velocities
-        if isinstance(self._lr, Tensor):
+        if isinstance(self.lr, Tensor):
             # Both forms are one fused multiply-add, and so round alike.
-            downhill = (-self._lr).to(torch.promote_types(values[0].dtype, torch.float32))
+            downhill = (-self.lr).to(torch.promote_types(values[0].dtype, torch.float32))
             for value, direction in zip(values, directions, strict=True):
                 value.addcmul_(direction, downhill)
         else:
-            torch._foreach_add_(values, directions, alpha=-self._lr)
+            torch._foreach_add_(values, directions, alpha=-self.lr)
 
     def _sgd_with_copies(self, parameters: Mapping[str, Tensor], copies: Bf16Copies) -> None:
         from clients.steps.kernels.sgd import sgd_step
@@ -103,16 +103,16 @@ class LocalOptimiser:
             amsgrad=False,
             beta1=0.9,
             beta2=0.999,
-            lr=self._rate_beside(values[0]) if fused else self._lr,
+            lr=self._rate_beside(values[0]) if fused else self.lr,
             weight_decay=self._settings.weight_decay,
             eps=1e-8,
             maximize=False,
         )
 
     def _rate_beside(self, tensor: Tensor) -> Tensor:
-        if isinstance(self._lr, Tensor):
-            return self._lr.float()
-        return tensor.new_full((), self._lr, dtype=torch.float32)
+        if isinstance(self.lr, Tensor):
+            return self.lr.float()
+        return tensor.new_full((), self.lr, dtype=torch.float32)
 
     def _moment(self, kind: str, parameters: Mapping[str, Tensor]) -> list[Tensor]:
         moments = []

@@ -36,12 +36,16 @@ class Task(ABC):
     - "number": a row of numbers, or an array of any shape, as it is stored
     - "standardised": a row of numbers, each column with mean 0 and standard deviation 1
     - "token": the next token after each input token
+    - "response": the same where that token is part of a response, and −1 elsewhere
     - "mask": H×W indices of classes
     """
     main_score: ClassVar[str] = "loss"
     """What selection, early stopping, sweeps and reports go by, unless told otherwise."""
     lower_is_better: ClassVar[tuple[str, ...]] = ()
     """Such scores, besides the loss."""
+
+    texts_per_pass = 25
+    """How many texts of like length are scored together. A run lowers it for long outputs."""
 
     @abstractmethod
     def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ The loss and accuracy are means over real tokens, and perplexity = exp(loss).
 
 import math
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -15,10 +16,11 @@ from clients.batch import Batch
 from clients.metrics import Metric
 from clients.scoring import Tally
 from clients.tasks.base import Task
+from clients.tasks.targets import Targets
 
 
 class NextToken(Task):
-    targets = "token"
+    targets: ClassVar[Targets] = "token"
     main_score = "accuracy"
     lower_is_better = ("perplexity",)
 

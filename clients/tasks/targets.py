@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Targets = Literal["class", "labels", "number", "standardised", "token", "mask"]
+Targets = Literal["class", "labels", "number", "standardised", "token", "response", "mask"]
 Shape = tuple[int, ...]
 Groups = tuple[NDArray[np.int64], list[str]]
 """The group of each example, counted from 0, and the name of each group."""
@@ -80,7 +80,7 @@ class _Labels(TargetKind):
 
 
 class _Tokens(TargetKind):
-    """The next token after each input token. A negative one is padding."""
+    """The next token after each input token. A negative one does not count."""
 
     follows_text = scored_by_softmax = True
 
@@ -117,6 +117,7 @@ KINDS: dict[str, TargetKind] = {
     "number": TargetKind(),
     "standardised": TargetKind(),
     "token": _Tokens(),
+    "response": _Tokens(),
     "mask": _Mask(),
 }
 

@@ -135,6 +135,7 @@ class Uplink:
 
     def _change(self, instruction: Instruction, update: Update) -> Tensor:
         new, old = (
-            self.flattener.read(each.tensors).to(self.device) for each in (update, instruction)
+            self.flattener.read(to_device(each.tensors, self.device))
+            for each in (update, instruction)
         )
         return new.sub_(old)

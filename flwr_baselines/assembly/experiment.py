@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from clients import Client, Task
+from clients import Task
 from clients.compatibility.traits import Declaration, Trait
 from clients.engine.plain import Engine
-from clients.promises import declares
 from clients.steps.options import SpeedOptions
 from clients.tasks.targets import Groups
 from clients.transforms.noise import NoiseSource
@@ -22,7 +21,7 @@ from clients.weights import Role, read_tensors
 from flwr_baselines import registry
 from flwr_baselines.assembly.building import partition as partitioning
 from flwr_baselines.assembly.building import unseen
-from flwr_baselines.assembly.building.client_data import ClientData
+from flwr_baselines.assembly.building.client_data import ClientData, server_set_of
 from flwr_baselines.assembly.building.clients import (
     ClientSpec,
     build_maker,
@@ -44,7 +43,6 @@ from flwr_baselines.assembly.building.method import (
     is_declared,
     settle,
 )
-from flwr_baselines.assembly.building.model import ModelSpec
 from flwr_baselines.assembly.building.network import Network
 from flwr_baselines.assembly.building.privacy import (
     client_privacy_of,
@@ -54,13 +52,13 @@ from flwr_baselines.assembly.building.privacy import (
 )
 from flwr_baselines.assembly.building.scores import ScorePlan, blank_tally, choose_selection
 from flwr_baselines.assembly.building.server import build_server
-from flwr_baselines.assembly.building.start_weights import load_start
 from flwr_baselines.assembly.building.strategy import build_strategy
-from flwr_baselines.assembly.building.task import build_task, groups_of, name_of
+from flwr_baselines.assembly.building.task import build_task, groups_of, name_of, skew_groups
+from flwr_baselines.assembly.building.topology import build_topology
 from flwr_baselines.assembly.building.transforms import build_attack
+from flwr_baselines.assembly.networks import build_network, for_strategy
 from flwr_baselines.assembly.refusals import checks, declarations
 from flwr_baselines.assembly.refusals.conflicts import RunTraits
-from flwr_baselines.assembly.trials.model_probe import ModelProbe
 from flwr_baselines.assembly.trials.self_check import SelfCheck
 from flwr_baselines.assembly.trials.speed import Subject, choose_speed_options, with_device_noise
 from flwr_baselines.config import plugins
@@ -72,7 +70,7 @@ from flwr_baselines.datasets.common.dataset import Dataset
 from flwr_baselines.errors import KeyProblem
 from flwr_baselines.models.pretrained import TensorAccount
 from partitions import Partition, Share
-from strategies import ComposedStrategy, TensorStrategy
+from strategies import ComposedStrategy, Graph, TensorStrategy, Topology
 from strategies.server import Server
 from strategies.transforms.ledger import Ledger
 
@@ -98,6 +96,7 @@ class Experiment:
     user_code: dict[str, Path]
     pretrained: TensorAccount | None
     """What became of the tensors that the model starts from, where they were loaded."""
+    topology: Topology | None = None
     with_own_data: Sequence[int] = ()
     """Deployed clients that bring their own data, and leave their share of `dataset` unused."""
     sites_tested: bool = False
@@ -122,9 +121,8 @@ class Experiment:
     def has_own_models(self) -> bool:
         """Whether a client's own model is anything but the global one."""
         is_split = bool(self.network.layout.names(Role.LOCAL))
-        return (
-            is_split or self.engine.factory.kind.has_own_model or self.strategy.sends_several_models
-        )
+        kind = self.engine.factory.kind
+        return is_split or kind.has_own_model or self.strategy.clients_have_own_models
 
     @cached_property
     def score_plan(self) -> ScorePlan:
@@ -184,6 +182,8 @@ class Experiment:
             "has_own_models": self.has_own_models,
             "tuning": vars(self.engine.options),
             **({"devices_sha256": devices.sha256} if devices else {}),
+            **({"graph_sha256": graph.sha256} if isinstance(graph := self.topology, Graph) else {}),
+            **({"base_sha256": base} if (base := self.network.spec.base_sha256) else {}),
         }
 
 
@@ -249,7 +249,8 @@ def _assemble(
 
     # The task and the clients' class. Conflicts are refused as soon as both sides are known.
     task, traits = build_task(settled.task, dataset), RunTraits()
-    groups = groups_of(task, dataset)
+    skew = skew_groups(dataset)
+    groups = (None if task.target_kind.has_classes else skew) or groups_of(task, dataset)
     kind = client_class(find_client(settled.strategy.name, settled.client))
     traits.add(
         declarations.of_config(settled),
@@ -266,9 +267,10 @@ def _assemble(
     groups = groups or (np.zeros(len(dataset.labels), np.int64), ["all"])
 
     # The model and the strategy.
-    network, pretrained = _build_network(settled, dataset, task, kind, device, new)
+    network, pretrained = build_network(settled, dataset, task, kind, device, new)
     noise_source = NoiseSource(seed)
     client_privacy = client_privacy_of(settled, network, noise_source)
+    topology = build_topology(settled.topology, settled.partition.clients, seed)
     new_strategy = partial(
         build_strategy,
         settled.strategy,
@@ -278,6 +280,8 @@ def _assemble(
         clients=settled.partition.clients,
         clients_per_round=settled.clients_per_round,
         seed=seed,
+        client_networks=for_strategy(network, dataset, settled.system.is_on),
+        topology=topology,
     )
     strategy = new_strategy(private_parts=client_privacy.parts if client_privacy else None)
     traits.add(
@@ -293,10 +297,9 @@ def _assemble(
     # The partition.
     filtered = checks.needs_server_set(strategy)
     if partition is None:
-        per_class = partitioning.server_per_class(settled.partition, dataset, groups[0], filtered)
-        partition = partitioning.draw_partition(
-            settled.partition, dataset, groups[0], seed, per_class
-        )
+        by = (skew or groups)[0]
+        per_class = partitioning.server_per_class(settled.partition, dataset, by, filtered)
+        partition = partitioning.draw_partition(settled.partition, dataset, by, seed, per_class)
         if partition.unseen:  # The encoding and the number of clients now follow from the others.
             return _assemble(config, device, partition, own, new, simulated)
     if own is None:
@@ -332,12 +335,15 @@ def _assemble(
     data = maker.data
     traits.add(declarations.of_examples(data.pool))
     checks.require_test_set_for_trigger(data)
-    if filtered:
+    if strategy.needs_server_set:
+        strategy.use_server_set(server_set_of(data.splits()["server"], task))
+    elif filtered:
         outputs, cohort = network.spec.classes, settled.clients_per_round
         checks.require_room_for_filter(data.splits()["server"], outputs, cohort)
     plain_engine = build_engine(maker, spec.options, spec.dp_sgd)
     if kind.needs_features or any(term.needs_features for term in spec.terms):
-        checks.try_features(network, dataset)
+        for each in network.of_clients or [network]:
+            checks.try_features(each, dataset)
     checks.try_client(plain_engine, partition)
 
     # The server.
@@ -372,6 +378,7 @@ def _assemble(
         client_spec=replace(spec, options=options),
         user_code=plugins.source_files(import_paths(settled)),
         pretrained=pretrained,
+        topology=topology,
     )
     experiment.score_plan  # noqa: B018 (a wrong metric or evaluation.select is bad input)
     return experiment
@@ -401,24 +408,3 @@ def _with_only(clients: int, config: Config) -> Config:
     """A cohort that would need the unseen clients too is all of the others."""
     cohort = min(config.clients_per_round, clients)
     return load_config(config, {"partition.clients": clients, "clients_per_round": cohort})
-
-
-def _build_network(
-    config: Config,
-    dataset: Dataset,
-    task: Task,
-    kind: type[Client],
-    device: torch.device,
-    new: bool,
-) -> tuple[Network, TensorAccount | None]:
-    spec = ModelSpec.of(config.model, dataset, task, config.seed)
-    probe = ModelProbe(spec, dataset, task, device, not declares(kind, "uses_model_plainly"))
-    facts = probe.traits(config.runtime.channels_last and kind is not FlowerClientAdapter)
-    network = Network.build(replace(spec, traits=facts), device)
-    # Local tensors never come from the server, so everyone needs their start.
-    if not (new or network.layout.names(Role.LOCAL)):
-        return network, None
-    account = load_start(network.model, config.model, optional=facts.self_changing)
-    if new and account is not None and account.fault:
-        raise KeyProblem("model.name", account.fault)
-    return network, account

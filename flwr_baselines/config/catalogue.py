@@ -18,7 +18,7 @@ Schema = dict[str, Any]
 FILE = Path(__file__).with_name("catalogue.json")
 FROM_THE_CONFIG = (
     *("model", "clients", "clients_per_round", "seed", "layout"),
-    *("server_set", "private_parts"),
+    *("server_set", "private_parts", "client_networks", "topology"),
 )
 METHODS, PARTS = json.loads(FILE.read_bytes()).values()
 _DECLARED = ("summary", "paper", "defaults")

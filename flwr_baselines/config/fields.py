@@ -147,13 +147,15 @@ def column_names(value: Any) -> list[str] | None:
 
 
 def lora(value: Any) -> dict[str, Any] | None:
-    """A bare number is the rank."""
+    """A bare number is the rank, and a bare list has the clients' ranks."""
     if value is None or value is False or str(value).lower() == "none":
         return None
     given = value if isinstance(value, dict) else {} if value is True else {"rank": value}
     layers = Annotated[list[str], list_of(Text, 1)]
+    rank: Any = Annotated[int, Field(ge=1, le=4096)]
+    are_several = isinstance(given.get("rank"), list | tuple)
     kinds = {
-        "rank": Annotated[int, Field(ge=1, le=4096)],
+        "rank": Annotated[list[int], list_of(rank, 1)] if are_several else rank,
         "alpha": Positive,
         "dropout": BelowOne,
         "layers": layers,

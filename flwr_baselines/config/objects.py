@@ -20,7 +20,7 @@ MODULE = "__given__"
 
 _NAME = re.compile(rf"{MODULE}:(\w+)_[0-9a-f]{{8}}\b")
 _TAKES_A_NAME = re.compile(
-    r"(data(\.augment)?|task|model|client|evaluation\.metrics|partition(\.kind)?"
+    r"(data(\.augment)?|task|model(\.per_client)?|client|evaluation\.metrics|partition(\.kind)?"
     r"|transforms|attack|compression(\.(up|down))?"
     r"|strategy(\.(sampler|filter|weighting|optimizer|strategy))*)(\.name)?"
 )

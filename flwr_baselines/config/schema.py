@@ -27,6 +27,7 @@ from flwr_baselines.config.fields import (
     one_of,
     part_of,
 )
+from flwr_baselines.config.model import ModelConfig
 from flwr_baselines.config.origins import Origins
 from flwr_baselines.config.section import (
     AS_IT_IS,
@@ -36,6 +37,7 @@ from flwr_baselines.config.section import (
     sections_of,
 )
 from flwr_baselines.config.system import SystemConfig
+from flwr_baselines.config.topology import checked_topology
 from flwr_baselines.config.updates import AttackConfig, CompressionConfig, PrivacyConfig
 from flwr_baselines.errors import KeyProblem
 
@@ -48,6 +50,7 @@ _FOR_LEAF = ("test", "tokenizer", "window")
 _FOR_TABLES = (
     *(*_FOR_LEAF, "target", "owner", "text", "ignore", "categorical", "numeric", "decimal"),
     *("unlabelled", "splits", "header", "delimiter", "charset", "quoting", "sheet", "encoding"),
+    *("prompt", "response", "messages", "skew_by"),
 )
 _DELIMITERS = ("comma", "semicolon", "tab", "bar", "space")
 
@@ -78,6 +81,14 @@ class DataConfig(Section):
     """The column that says whose a row is. It makes partition.kind natural."""
     text: _Column = None
     """The column of texts. Without a target, the task is next_token."""
+    prompt: _Columns = None
+    """The columns of a prompt, for the task instruction. They are joined by a blank line."""
+    response: _Column = None
+    """The column of the response to that prompt."""
+    messages: _Column = None
+    """A column of whole chats, in place of those two."""
+    skew_by: _Column = None
+    """The column that a partition skews by, in place of the class."""
     test: Annotated[
         float | str | None, Checked(fields.share_or_file), AS_IT_IS, _ANYWHERE | Rule.PATH
     ] = None
@@ -113,7 +124,8 @@ class DataConfig(Section):
     window: Annotated[
         Annotated[int, Field(ge=1, le=100_000)] | None, AS_IT_IS, Rule.SITES_AGREE
     ] = None
-    """The most tokens in an example: 80; or, for a tokenizer and a target, its limit up to 512."""
+    """The most tokens in an example: 80; or with a target or a response, the tokenizer's limit
+    up to 512."""
     subset: Annotated[Text | None, AS_IT_IS] = None
     """The configuration of an hf: dataset."""
 
@@ -131,6 +143,10 @@ class DataConfig(Section):
             key for key in self.further if self.name in registry.DATASETS and key not in taken
         ):
             raise KeyProblem(key, f"is for tables, and {self.name} does not take it")
+        if self.messages and (self.prompt or self.response) and not self.names_own_code:
+            raise KeyProblem(
+                "messages", "holds whole chats, so remove data.prompt and data.response"
+            )
         return self
 
 
@@ -185,39 +201,6 @@ class PartitionConfig(Section):
             )
         if self.cap_sizes and self.kind != "dirichlet_per_class" and not self.names_own_code:
             raise KeyProblem("cap_sizes", f"is for dirichlet_per_class, not {self.kind}")
-        return self
-
-
-class ModelConfig(Section):
-    selector, default_rule, optional_keys = "name", Rule.SITES_AGREE, ("lora",)
-    name: Annotated[str, one_of(*registry.MODELS, or_import=True)] = "resnet18"
-    """lenet, lenet_norm, cnn, simple_cnn, vgg11, resnet18, 20, 34, 50, 101 or 152, vit, swin,
-    linear, mlp, lstm, timm:NAME, torchvision:NAME, hf:NAME, or module:Name."""
-    norm: Annotated[str, one_of("group", "batch", "instance", "none")] = "group"
-    """group, batch, instance or none; for lenet_norm, VGG and the ResNets."""
-    head: Annotated[str, one_of("auto", "linear", "etf", "frozen")] = "auto"
-    """linear; etf; or frozen, which adds it to `freeze`. auto is the method's choice."""
-    width: Annotated[int, Field(ge=1, le=64)] = 2
-    """ResNets other than resnet20 start with 32·width channels; mlp has layers of 100·width."""
-    etf_dim: Count | None = None
-    """The dimension of the ETF head. By default, the number of classes."""
-    weights: Annotated[File | None, Rule.PATH] = None
-    """A safetensors file to start from."""
-    pretrained: bool = True
-    """Whether a timm, torchvision or hf model starts from its published weights."""
-    local: Auto | Annotated[list[str], list_of(Text)] = "auto"
-    """Tensors that stay with each client: norm, head, all_but_head, or name patterns. auto is the
-    method's."""
-    freeze: Annotated[list[str], list_of(Text)] = []
-    """Tensors that never change, named likewise."""
-    lora: Annotated[dict[str, Any] | None, Checked(fields.lora), AS_IT_IS] = None
-    """For an hf: model, train adapters only: rank (8), alpha (twice the rank), dropout (0) and
-    layers (peft's choice)."""
-
-    @model_validator(mode="after")
-    def _lora_is_for_the_hub(self) -> Self:
-        if self.lora and not (self.names_own_code or self.name.startswith(registry.HUB)):
-            raise KeyProblem("lora", f"is for hf:NAME, not for {self.name}")
         return self
 
 
@@ -348,7 +331,7 @@ class EvaluationConfig(Section):
     """Each client also scores the model that it has just trained, on its hold-out."""
     metrics: Annotated[list[Named], list_of(_Metric), Rule.SITES_AGREE] = []
     """Scores besides accuracy and loss: macro_f1, balanced_accuracy, auroc, sensitivity,
-    specificity, calibration_error, module:Name."""
+    specificity, calibration_error; rouge_l and exact_match for generated text; module:Name."""
     select: Annotated[str, Checked(lambda value: values.text(value).lower())] = "accuracy"
     """The validation score that the best round, early stopping and a sweep's tuning go by.
     accuracy stands for the task's main score."""
@@ -466,12 +449,15 @@ class Config(Section):
     task: Annotated[
         Named, Checked(fields.named("task", ["auto", *registry.TASKS])), Rule.SITES_AGREE
     ] = "auto"
-    """classification, multilabel, regression, next_token, segmentation or module:Name. auto goes
-    by the targets."""
+    """classification, multilabel, regression, next_token, instruction, segmentation or
+    module:Name. auto goes by the targets."""
     transforms: Annotated[list[Named], list_of(_Transform), Rule.SITES_AGREE] = []
     """module:Name of each Transform that a client's change passes before it is sent."""
     secure_aggregation: Annotated[bool, Rule.SITES_AGREE] = False
     """The server learns only the sum of a cohort's updates."""
+    topology: Annotated[Named | None, Checked(checked_topology), Rule.PATH] = None
+    """For dfedavg: ring, complete, {name: random, degree: 4}, or a file of edges. For hierfavg:
+    {name: tree, groups: 5}."""
     data: DataConfig = DataConfig()
     partition: PartitionConfig = PartitionConfig()
     model: ModelConfig = ModelConfig()
@@ -507,7 +493,11 @@ class Config(Section):
     @model_serializer(mode="wrap")
     def _without_absent_options(self, serialise: Any) -> Any:
         absent = [k for k, v in self if isinstance(v, OptionalSection) and not v.is_given]
-        absent += [key for key in ("transforms", "secure_aggregation") if not getattr(self, key)]
+        absent += [
+            key
+            for key in ("transforms", "secure_aggregation", "topology")
+            if not getattr(self, key)
+        ]
         return {key: value for key, value in serialise(self).items() if key not in absent}
 
     @model_validator(mode="after")

@@ -94,7 +94,7 @@ def roles_of(paths: Sequence[Path], stated: Mapping[str, Any]) -> list[FileRole]
     roles = []
     for path in paths:
         own = _site_of(path, *parsed[path]).casefold()
-        if len(sites) > 1 and own and own not in sites and path not in given:
+        if len(sites) > 1 and own not in ("", "global", *sites) and path not in given:
             raise KeyProblem(
                 "data.splits",
                 f"{path} could be a {splits[path]} set or a site; name it here, as in "

@@ -14,6 +14,7 @@ from flwr_baselines.datasets.checks.columns import doubts_about_columns
 from flwr_baselines.datasets.common.account import Account, Guess
 from flwr_baselines.datasets.common.columns import Column, Summary, names_of, spreads_of
 from flwr_baselines.datasets.common.dataset import (
+    SKEW,
     TEST,
     TRAIN,
     Dataset,
@@ -32,6 +33,7 @@ from flwr_baselines.datasets.common.lots import FOR_HOLDOUT, FOR_TEST, Lots, lot
 from flwr_baselines.datasets.common.names import unify
 from flwr_baselines.datasets.common.target_arrays import TargetArrays
 from flwr_baselines.datasets.common.targets import encode_targets, summarise_targets
+from flwr_baselines.datasets.text.chats import TokenisedChats
 from flwr_baselines.datasets.text.tokens import Texts
 from flwr_baselines.errors import InputError
 from flwr_baselines.host.resources import free_memory
@@ -54,7 +56,7 @@ class Ready:
 
 @dataclass(frozen=True)
 class Records:
-    inputs: Mapping[str, Column] | Texts | Ready
+    inputs: Mapping[str, Column] | Texts | TokenisedChats | Ready
     targets: Mapping[str, Column] | TargetArrays | NDArray[np.int64]
     """Columns; an array for each row; or the next tokens of inputs that are ready."""
     uses: NDArray[np.int8]
@@ -98,6 +100,8 @@ def _lots(records: Records) -> Lots:
     ]
     if isinstance(inputs, Texts):
         columns.append(inputs.texts.tolist())
+    elif isinstance(inputs, TokenisedChats):
+        columns.append([zlib.crc32(row[row >= 0].tobytes()) for row in inputs.inputs])
     elif isinstance(inputs, Ready):
         columns.append([zlib.crc32(row.tobytes()) for row in inputs.array])
     rows = (ascii(cells).encode() for cells in zip(*columns, strict=True))
@@ -141,6 +145,8 @@ def to_dataset(records: Records, form: Format) -> Dataset:
     inputs, uses, owners, columns = records.inputs, records.uses, records.owners, records.columns
     if isinstance(inputs, Texts) and encoding.targets == "token":
         keys = records.groups.astype(np.int64) * (TEST + 1) + uses
+        if SKEW in columns:  # A window has the text of one group only.
+            keys = keys * len(columns[SKEW].values) + columns[SKEW].codes
         order = np.argsort(keys, kind="stable")
         groups = np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
         windows, labels, counts = inputs.in_windows(groups, encoding)
@@ -148,6 +154,8 @@ def to_dataset(records: Records, form: Format) -> Dataset:
         inputs, uses = Ready(windows, False), uses[firsts]
         owners = None if owners is None else owners[firsts]
         columns = {name: column.at(firsts) for name, column in columns.items()}
+    elif isinstance(inputs, TokenisedChats):
+        labels, inputs = inputs.labels, Ready(inputs.inputs, False)
     elif isinstance(records.targets, TargetArrays):
         labels = records.targets.encoded(encoding)
         notes += records.targets.doubts(encoding)
@@ -175,7 +183,10 @@ def to_dataset(records: Records, form: Format) -> Dataset:
         arrays["owner"] = owners[held].astype(np.int64)
     if form.splits_by_lot and encoding.targets != "token":  # There, an example is no row.
         arrays["lot"] = _lots(records)[held, FOR_HOLDOUT]
-    if isinstance(texts := records.inputs, Texts):
+    texts = records.inputs
+    if isinstance(
+        texts := texts.tokenizer.texts if isinstance(texts, TokenisedChats) else texts, Texts
+    ):
         notes += texts.doubts([arrays["x_train"], arrays["x_test"]])
         first = arrays["x_train"][np.flatnonzero(uses[held] == TRAIN)[:_TEXTS_SHOWN]]
         account.first_texts = [texts.shown(tokens, encoding) for tokens in first]
@@ -219,6 +230,8 @@ def _counted(records: Records, uncounted: Uncounted | None) -> NDArray[np.bool_]
 
 def _profile(records: Records, form: Format) -> Profile:
     inputs, training, groups = records.inputs, _counted(records, form.uncounted), records.groups
+    if isinstance(inputs, TokenisedChats):
+        return inputs.profile()
     if isinstance(records.targets, np.ndarray):
         assert isinstance(inputs, Ready)
         vocabulary = max(vocabulary_of(inputs.array), vocabulary_of(records.targets))

@@ -161,6 +161,7 @@ class Deployed(ServerAlone):
         assert self._terms is not None
         sizes, dataset = [holding.examples for holding in self._holdings], experiment.dataset
         terms = self._terms.model_copy(update={"mean": dataset.mean, "std": dataset.std})
+        terms.base_sha256 = experiment.network.spec.base_sha256
         if self._config.partition.noisy_clients and terms.data_rules != rules.FIRST:
             terms.noise_sizes = sizes
         self._strategy = experiment.strategy
@@ -198,7 +199,7 @@ class Deployed(ServerAlone):
             with building(self._config):
                 raise KeyProblem(
                     "data",
-                    "the filter needs examples of the server's own, which never come from the "
+                    "the strategy needs examples of the server's own, which never come from the "
                     "test set; give the server training examples too",
                 )
 
@@ -290,6 +291,9 @@ class Deployed(ServerAlone):
             return conflict_of(Trait.POOLS_DATA, Trait.SITES_BRING_DATA).explain(
                 "this method", "it"
             )
+        if shared.engine.factory.kind.needs_public_set:
+            conflict = conflict_of(Trait.NEEDS_PUBLIC_SET, Trait.SITES_BRING_DATA)
+            return conflict.explain("this method", "it")
         if holding.own.is_blank:
             return None
         try:

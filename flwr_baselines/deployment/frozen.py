@@ -4,6 +4,7 @@ A message names them by their hash. A site that lacks them says so, gets them, a
 """
 
 import re
+import shutil
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
@@ -53,6 +54,8 @@ class FrozenShelf:
         own, arrays = network.model.state_dict(), common.parameters_to_ndarrays(ins.parameters)
         named = zip(network.layout.names(Role.FROZEN), arrays, strict=True)
         _store(ins.config, folder).save(0, 1, {n: torch.as_tensor(a).to(own[n]) for n, a in named})
+        for older in set(folder.glob("frozen-*")) - {_store(ins.config, folder).folder}:
+            shutil.rmtree(older, ignore_errors=True)  # Some methods change them in every round.
         self._arrived.set()
 
     def another_fetches(self) -> bool:

@@ -142,6 +142,8 @@ class Terms(BaseModel):
     encoding: Encoding | None = None
     noise_sizes: list[int] = []
     """Under label noise, each client's size: a client's draws follow on those before it."""
+    base_sha256: str | None = None
+    """Of a base model that every party loads for itself."""
 
     @classmethod
     def of(cls, dataset: Dataset, run: str) -> "Terms":

@@ -62,7 +62,7 @@ class Remote(Runtime):
         self._roster = roster
         self._config, self._sizes, self._own = config, sizes, own
         self._make_client, self._layout = experiment.engine.client, experiment.network.layout
-        uplink = experiment.server.uplink
+        self._strategy, uplink = experiment.strategy, experiment.server.uplink
         self._compressed = uplink is not None and uplink.codec is not None
         self.min_answers = self._config.min_answers
         self._terms = terms.model_dump_json()
@@ -119,7 +119,9 @@ class Remote(Runtime):
         self, assignment: Assignment, reply: Any, is_masked: bool = False
     ) -> Update | Failure:
         client_id = assignment.client_id
-        layout = protocol.holding(self._layout, frozen_in(assignment.instruction.tensors))
+        layout = protocol.holding(
+            self._strategy.layout_of(client_id), frozen_in(assignment.instruction.tensors)
+        )
         if not isinstance(reply, Absence):
             is_answer = protocol.QUESTION in assignment.instruction.config
             only_extras = self._compressed or is_masked or is_answer
@@ -158,12 +160,12 @@ class Remote(Runtime):
                     _log.warning("The sites' scores lack %s: a site withholds its counts.", name)
 
     def score_holdouts(self, server_round: int, weights: Tensors) -> dict[int, Tally]:
-        instruction = Instruction(server_round, weights)
+        instruction = self._strategy.about_global_model(server_round, weights)
         found = self.assess([Assignment(k, instruction) for k in range(len(self._sizes))])
         return {k: tallies["holdout"] for k, tallies in found.items() if "holdout" in tallies}
 
-    def predict(self, models: Sequence[Tensors], split: str) -> Tensor:
-        return self._own.predict(models, split)
+    def predict(self, models: Sequence[Tensors], split: str, network: int | None = None) -> Tensor:
+        return self._own.predict(models, split, network)
 
     def state_hashes(self, versions: Mapping[int, int]) -> list[str | None]:
         question = Instruction(0, {}, config={STATE_HASH: True})

@@ -27,6 +27,8 @@ from flwr_baselines import registry
 from flwr_baselines.assembly.building.data import DataSource, read_dataset
 from flwr_baselines.assembly.building.numerics import Determinism
 from flwr_baselines.assembly.building.partition import site_share
+from flwr_baselines.assembly.building.task import wanted_targets
+from flwr_baselines.assembly.building.topology import names_a_file
 from flwr_baselines.assembly.building.transforms import build_codec
 from flwr_baselines.assembly.experiment import Experiment, OwnData, assemble
 from flwr_baselines.config.loader import building, load_config
@@ -82,6 +84,8 @@ class Site:
         policy.require_allows(config)
         if config.system.is_on:  # The clock is the server's, and so is any file of devices.
             config = load_config(config, {"system.speed": 1, "system.bandwidth": None})
+        if names_a_file(config.topology):  # Only the server needs the graph.
+            config = load_config(config, {"topology": "ring"})
         self._config, self._device = config, device
         self._down: Codec | None = None
         self._state, self._policy = state or default_state_folder(), policy
@@ -142,7 +146,7 @@ class Site:
             store = StateStore(folder, durable=True)
             if keep:
                 store.prune(client_id, [*json.loads(str(keep)), int(config[STATE_VERSION])])
-            with engine.hosting(client_id, store) as client:
+            with engine.hosting(client_id, store, protocol.network_in(config)) as client:
                 client.layout = protocol.holding(client.layout, held)
                 determinism = Determinism(required=self._config.runtime.deterministic is True)
                 return determinism.attempt(lambda: action(client))
@@ -272,6 +276,10 @@ class Site:
             self._experiment = assemble(self._config, self._device, own=own, starts=False)
             self._terms = terms
         assert self._experiment is not None
+        if terms.base_sha256 != self._experiment.network.spec.base_sha256:
+            raise Refusal(
+                f"this site's {self._config.model.name} has other weights than the server's"
+            )
         return self._experiment, self._state / terms.run
 
     def _follow(self, data_rules: int) -> None:
@@ -310,13 +318,11 @@ class Site:
             keys = {
                 k: 0 if k == "test" and isinstance(v, str) else v for k, v in stated.further.items()
             }
-            kind = (
-                stated.name
-                if stated.name != "none"
-                else "table"
-                if stated.target or stated.text
-                else kind
-            )
+            names_columns = stated.target or stated.text or stated.prompt or stated.messages
+            if stated.name != "none":
+                kind = stated.name
+            elif names_columns or wanted_targets(self._config.task) == "response":
+                kind = "table"
             keys = {} if kind in ("folder", "npz") else keys
         if kind == "npz" and stated.unlabelled is not None:
             keys["unlabelled"] = stated.unlabelled

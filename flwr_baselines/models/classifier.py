@@ -1,5 +1,8 @@
 """The form that all built-in models share, and their small layers."""
 
+import math
+from fractions import Fraction
+
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -50,10 +53,15 @@ class GlobalMean(nn.Module):
         return maps.mean(dim=(2, 3))
 
 
+def narrowed(channels: int, width_share: float) -> int:
+    """How many of a layer's channels a narrow network has: ⌈share · channels⌉."""
+    return math.ceil(Fraction(str(width_share)) * channels)
+
+
 def norm_layer(kind: str, channels: int) -> nn.Module:
     match kind:
         case "group":
-            return nn.GroupNorm(2, channels)
+            return nn.GroupNorm(math.gcd(2, channels), channels)
         case "batch":
             return nn.BatchNorm2d(channels)
         case "instance":

@@ -1,9 +1,12 @@
 """Transformers of the Hugging Face hub, or of a folder, with LoRA (Hu et al. 2021) by peft."""
 
+import math
 import warnings
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +16,12 @@ from torch import Tensor, nn
 from clients.batch import Inputs
 from clients.faults import is_machine_fault
 from clients.features import evaluating
+from clients.weights import keep_base_apart
 from flwr_baselines.errors import KeyProblem, suggest
 from flwr_baselines.host import extras
 from flwr_baselines.models.classifier import Classifier
 from flwr_baselines.models.pretrained import TensorAccount
+from flwr_baselines.models.shared_base import SharedBase
 
 _PLAIN_TOKEN = 4
 _ALL_LINEAR = "all-linear"
@@ -30,7 +35,7 @@ class _MeanState(nn.Module):
         self.network = network
 
     def forward(self, inputs: Inputs) -> Tensor:
-        states = self.network(**inputs).last_hidden_state
+        states = self.network(**inputs).last_hidden_state.float()
         real = inputs["attention_mask"].unsqueeze(-1).to(states.dtype)
         mean: Tensor = (states * real).sum(1) / real.sum(1)
         return mean
@@ -39,11 +44,48 @@ class _MeanState(nn.Module):
 class _LanguageModel(nn.Module):
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
-        self.network = network
+        self.network: Any = network
 
     def forward(self, inputs: Inputs) -> Tensor:
         logits: Tensor = self.network(**inputs, use_cache=False).logits
         return logits
+
+    def continue_prompts(
+        self, prompts: Sequence[Sequence[int]], most_tokens: int, end_token: int
+    ) -> list[list[int]]:
+        """Greedily, in one batch. A prompt near the model's own limit gets a shorter answer."""
+        limit = getattr(self.network.config, "max_position_embeddings", None) or math.inf
+        rooms = [int(min(most_tokens, limit + 1 - len(prompt))) for prompt in prompts]
+        answers: dict[int, list[int]] = {}
+        for room in set(rooms):
+            places = [place for place, own in enumerate(rooms) if own == room]
+            found = self._generate([prompts[place] for place in places], room, end_token)
+            answers.update(zip(places, found, strict=True))
+        return [answers[place] for place in range(len(prompts))]
+
+    def _generate(self, prompts: list[Sequence[int]], most: int, end: int) -> list[list[int]]:
+        transformers, longest = extras.require("transformers", "model.name"), max(map(len, prompts))
+        tokens = torch.tensor([[-1] * (longest - len(own)) + list(own) for own in prompts])
+        tokens = tokens.to(self.network.device)
+        # The model's own settings may ask for sampling, or for a penalty on repeats.
+        self.network.generation_config = transformers.GenerationConfig(
+            max_new_tokens=most, do_sample=False, eos_token_id=end, pad_token_id=end, use_cache=True
+        )
+        with quiet(transformers):
+            found = self.network.generate(
+                input_ids=tokens.where(tokens >= 0, end), attention_mask=(tokens >= 0).long()
+            )
+        return [row[: [*row, end].index(end)] for row in found[:, longest:].tolist()]
+
+
+@dataclass(frozen=True)
+class HubOptions:
+    """The config's keys for an hf: model. `lora` has one rank."""
+
+    pretrained: bool = True
+    lora: dict[str, Any] | None = None
+    dtype: str = "float32"
+    gradient_checkpointing: bool = False
 
 
 def hub_model(
@@ -51,17 +93,24 @@ def hub_model(
     outputs: int,
     vocabulary: int,
     per_token: bool,
-    pretrained: bool,
-    lora: dict[str, Any] | None,
+    options: HubOptions,
+    base: SharedBase | None = None,
 ) -> Any:
-    """A new linear head on the mean state; or, `per_token`, the model's own language head."""
-    with _quiet(transformers := extras.require("transformers", "model.name")):
-        network, account = _load(transformers, name, per_token, pretrained)
+    """A new linear head on the mean state; or, `per_token`, the model's own language head.
+
+    With `base`, the pretrained tensors are shared with other models, and no message has them.
+    """
+    with quiet(transformers := extras.require("transformers", "model.name")):
+        load = partial(_load, transformers, name, per_token, options)
+        network, account = load() if base is None else base.copy(load)
+        if options.gradient_checkpointing:
+            _use_gradient_checkpointing(network, name)
     if (rows := network.get_input_embeddings().num_embeddings) < vocabulary:
         problem = f"has {vocabulary:,} tokens, but {name} only {rows:,}; remove this key"
         raise KeyProblem("data.tokenizer", problem)
-    if lora is not None:
-        _add_adapters(network, lora)
+    pretrained = {id(tensor) for tensor in network.state_dict(keep_vars=True).values()}
+    if options.lora is not None:
+        _add_adapters(network, options.lora)
     model: Any = _LanguageModel(network)
     if not per_token:
         # No one field of a config gives the width of every kind of model.
@@ -69,8 +118,27 @@ def hub_model(
         model = Classifier(body, width, outputs)
         if account is not None:
             account.new.update(dict.fromkeys(("head.weight", "head.bias"), "the task's own head"))
+    if base is not None:
+        entries = model.state_dict(keep_vars=True).items()
+        keep_base_apart(model, (name for name, tensor in entries if id(tensor) in pretrained))
     model.tensor_account = account
     return model
+
+
+def transformer_in(model: Any) -> Any:
+    """The library's own network inside a `hub_model`, or None for any other model."""
+    inner = getattr(model, "body", model)
+    return inner.network if isinstance(inner, _LanguageModel | _MeanState) else None
+
+
+def _use_gradient_checkpointing(network: Any, name: str) -> None:
+    if not network.supports_gradient_checkpointing:
+        raise KeyProblem("model.gradient_checkpointing", f"{name} does not offer it")
+    network.gradient_checkpointing_enable({"use_reentrant": False})
+    # That hook is for the reentrant form. It would ask for a needless gradient of the embeddings.
+    for layer in network.modules():
+        if isinstance(layer, nn.Embedding):
+            layer._forward_hooks.clear()  # noqa: SLF001
 
 
 def save_architecture(name: str, folder: Path) -> None:
@@ -97,20 +165,20 @@ def longest_input(model: nn.Module, wanted: int) -> int:
 @torch.no_grad()
 def _run_on_ones(model: nn.Module, length: int) -> Tensor:
     """With a token that is padding to no usual tokenizer. It leaves no trace."""
-    ones = torch.ones(1, length, dtype=torch.int64)
+    ones = torch.ones(1, length, dtype=torch.int64, device=next(model.parameters()).device)
     with evaluating(model), torch.random.fork_rng([]):
         outputs: Tensor = model({"input_ids": _PLAIN_TOKEN * ones, "attention_mask": ones})
     return outputs
 
 
 def _load(
-    transformers: Any, name: str, per_token: bool, pretrained: bool
+    transformers: Any, name: str, per_token: bool, wanted: HubOptions
 ) -> tuple[Any, TensorAccount | None]:
     kind = transformers.AutoModelForCausalLM if per_token else transformers.AutoModel
-    options, facts = {"dtype": torch.float32, "trust_remote_code": False}, None
+    options, facts = {"dtype": getattr(torch, wanted.dtype), "trust_remote_code": False}, None
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if pretrained:
+        if wanted.pretrained:
             options["output_loading_info"] = True
             network, facts = kind.from_pretrained(name, config=config, **options)
         else:
@@ -185,10 +253,13 @@ def _add_adapters(network: Any, lora: dict[str, Any]) -> None:
             peft.inject_adapter_in_model(config, network)
     except ValueError as error:
         raise KeyProblem("model.lora.layers", str(error).partition("\n")[0]) from None
+    for name, parameter in network.named_parameters():
+        if ".lora_" in name:  # peft gives them the dtype of the base.
+            parameter.data = parameter.data.float()
 
 
 @contextmanager
-def _quiet(transformers: Any) -> Iterator[None]:
+def quiet(transformers: Any) -> Iterator[None]:
     """Every process loads the model, some several times."""
     log = transformers.utils.logging
     level, bars = log.get_verbosity(), log.is_progress_bar_enabled()

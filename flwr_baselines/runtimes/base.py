@@ -65,8 +65,11 @@ class Runtime(ABC):
         """One model's tally on the hold-out of each client that answers."""
 
     @abstractmethod
-    def predict(self, models: Sequence[Tensors], split: str) -> Tensor:
-        """Logits, models × examples × classes, on the `server` or the `test` split."""
+    def predict(self, models: Sequence[Tensors], split: str, network: int | None = None) -> Tensor:
+        """Logits, models × examples × classes, on the `server` or the `test` split.
+
+        The models are for the global network, or else for that one of the clients' networks.
+        """
 
     @abstractmethod
     def state_hashes(self, versions: Mapping[int, int]) -> list[str | None]:

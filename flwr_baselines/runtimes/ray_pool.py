@@ -78,6 +78,7 @@ class RayPool:
         finished: dict[int, Any] = {}
         shared: dict[int, tuple[int, Any, list[Any]]] = {}
         attempts: Counter[int] = Counter()
+        uses_left = Counter(id(job.shared) for job in jobs)
 
         def send_jobs(oldest: int) -> None:
             ready = [slot for slot in self._actors if slot not in self._starting.values()]
@@ -127,6 +128,9 @@ class RayPool:
                     except _LOST as cause:
                         take_back(running[ref][0], cause)
                 send_jobs(oldest)
+            uses_left[key := id(jobs[oldest].shared)] -= 1
+            if not uses_left[key]:  # Where each client has its own model, they would pile up.
+                del shared[key]
             yield wire.unpack(finished.pop(oldest), frozen=wire.frozen_of(jobs[oldest].shared))
 
     def _stored_frozen(self, job: Job) -> list[Any]:

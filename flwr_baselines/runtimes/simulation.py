@@ -127,13 +127,13 @@ class Simulation(Runtime):
             enumerate(holdouts.task.tally_examples(rows, holdouts.own_labels, sizes, metrics))
         )
 
-    def predict(self, models: Sequence[Tensors], split: str) -> Tensor:
+    def predict(self, models: Sequence[Tensors], split: str, network: int | None = None) -> Tensor:
         # Pieces are whole batches, so the batches are the same for any number of workers.
         examples, batch = len(self._splits[split]), self._scoring.batch_size
         pieces = math.ceil(_PIECES_PER_WORKER * self._pool.size / len(models))
         step = examples if self._pool.size == 1 else batch * math.ceil(examples / batch / pieces)
         jobs = [
-            Job("predict", weights, partial(tuple, (split, start, start + step)))
+            Job("predict", weights, partial(tuple, (split, start, start + step, network)))
             for weights in models
             for start in range(0, examples, step)
         ]

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,9 +11,12 @@ from torch import Tensor
 
 from clients.engine.plain import Engine, Order, Start, Trained
 from clients.engine.stacks import StackEngine
+from clients.generation import with_answers
 from clients.protocol import Failure, Instruction, Tensors, Update
 from clients.scoring import Tally
+from clients.tasks.instruction import InstructionTuning
 from clients.update_stack import StackReply
+from clients.weights import write_tensors
 from flwr_baselines.assembly.building.client_data import ClientData
 from flwr_baselines.assembly.building.clients import ClientSpec, build_maker
 from flwr_baselines.assembly.building.engine import build_engine
@@ -80,12 +84,21 @@ class Worker:
     def assess(
         self, instruction: Instruction, groups: Sequence[Sequence[Start]]
     ) -> list[list[dict[str, Tally]]]:
-        client = self._engine.client
+        client = partial(self._engine.client, network=instruction.network)
         return [[client(k).assess(instruction, state) for k, state in starts] for starts in groups]
 
-    def predict(self, weights: Tensors, piece: tuple[str, int, int]) -> Tensor:
-        name, start, stop = piece
+    def predict(self, weights: Tensors, piece: tuple[str, int, int, int | None]) -> Tensor:
+        name, start, stop, network = piece
         split = self._splits[name]
         assert split.indices is not None
         examples = replace(split, indices=split.indices[start:stop])
-        return self._engine.predict(weights, examples, self._batch_size)
+        if network is not None:
+            return self._engine.predict_with(network, weights, examples, self._batch_size)
+        outputs, factory = (
+            self._engine.predict(weights, examples, self._batch_size),
+            self._engine.factory,
+        )
+        if not isinstance(examples.task, InstructionTuning):
+            return outputs
+        write_tensors(factory.model, weights)  # A lane may have scored them on its own model.
+        return with_answers(outputs, factory.model, examples, factory.scoring)

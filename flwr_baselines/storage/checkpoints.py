@@ -25,12 +25,14 @@ from flwr_baselines.errors import InputError
 from flwr_baselines.storage.files import sync, write_whole
 from flwr_baselines.storage.folder import FORMAT, RunFolder, require_known_format
 from flwr_baselines.storage.trees import flatten_tree, rebuild_tree
+from strategies.model_file import ModelFile
 
 _log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN = 30
 _HOST = torch.device("cpu")
 _TREES = ("strategy", "after_training")
+_MODELS = "client models"
 
 
 @dataclass(frozen=True)
@@ -155,7 +157,8 @@ class Checkpoints:
         self._folder.mkdir(exist_ok=True)
         known = {f["name"]: f for held in earlier for f in held.files.values()}
         state: Tensors = {}
-        trees = {name: flatten_tree(getattr(progress, name), state) for name in _TREES}
+        model_files: list[ModelFile] = []
+        trees = {name: flatten_tree(getattr(progress, name), state, model_files) for name in _TREES}
         models = {"model": (progress.round, progress.weights)}
         if progress.best is not None and (progress.best_weights or not progress.weights):
             models["best"] = progress.best["round"], progress.best_weights
@@ -173,6 +176,9 @@ class Checkpoints:
                 write_whole(self._folder / name, raw, durable=True)
                 known[name] = {"name": name, "sha256": hashlib.sha256(raw).hexdigest()}
             files[kind] = known[name]
+        for number, each in enumerate(model_files):
+            name = f"models-{progress.round:08d}-{number}.bin"
+            files[f"{_MODELS} {number}"] = known[name] = self._copy(each, name)
         self._sync_others(progress.state_versions, earlier)
 
         body = {
@@ -194,6 +200,23 @@ class Checkpoints:
             if path.is_file() and path.name not in manifests and path.name not in known:
                 path.unlink()
         return files
+
+    def _copy(self, models: ModelFile, name: str) -> dict[str, str]:
+        digest, path = hashlib.sha256(), self._folder / name
+        path.unlink(missing_ok=True)  # An earlier file of this name may still be open for reading.
+        with path.open("wb") as file:
+            for block in models.blocks():
+                digest.update(block)
+                file.write(block)
+        sync(path)
+        return {"name": name, "sha256": digest.hexdigest()}
+
+    def _open(self, name: str, sha256: str) -> ModelFile:
+        """It stays readable after a later checkpoint has removed its name."""
+        models = ModelFile(file := (self._folder / name).open("rb"))
+        if hashlib.file_digest(file, "sha256").hexdigest() != sha256:
+            raise ValueError(f"{name} does not match its checksum")
+        return models
 
     def _sync_others(self, versions: NDArray[np.int64], earlier: list[_Held]) -> None:
         """What the manifest relies on must reach the disk before it does."""
@@ -235,12 +258,14 @@ class Checkpoints:
 
         if not needs_best:
             files = {kind: file for kind, file in files.items() if not kind.startswith("best")}
+        opened = [self._open(**file) for kind, file in files.items() if kind.startswith(_MODELS)]
+        state = read(**files["state"])
         progress = Progress(
             weights=weights("model"),
             best_weights=weights("best") if "best" in files else {},
             best_is_apart=files.get("best", {}).get("name", "").startswith("best-"),
             **{name: body[name] for name in ("round", "seconds", "scores", "best")},
-            **{name: rebuild_tree(body[name], read(**files["state"]), device) for name in _TREES},
+            **{name: rebuild_tree(body[name], state, device, opened) for name in _TREES},
         )
         if self._store is not None:
             for client_id in np.flatnonzero(progress.state_versions).tolist():

@@ -33,6 +33,7 @@ class RunFolder:
         self.sites_file = path / "sites.json"
         self.metrics_file = path / "metrics.jsonl"
         self.clients_file = path / "clients.jsonl"
+        self.generations_file = path / "generations.jsonl"
         self.summary_file = path / "summary.json"
         self.diverged_file = path / "diverged.txt"
         self.model_file = path / "model.safetensors"

@@ -43,6 +43,9 @@ def require_same(saved: dict[str, Any], now: dict[str, Any], run: Path, any_code
         raise InputError(f"{run}/partition.json has changed since the run began; restore it")
     if saved.get("devices_sha256") != now.get("devices_sha256"):
         raise InputError(f"the devices' file has changed since the run in {run} began; restore it")
+    for key, what in (("base_sha256", "base model"), ("graph_sha256", "topology")):
+        if saved.get(key) != now.get(key):
+            raise InputError(f"the {what} has changed since the run in {run} began; restore it")
     if (changed := changed_code(saved, now)) and not any_code:
         raise InputError(
             f"your module {', '.join(changed)} has changed since the run in {run} began; "

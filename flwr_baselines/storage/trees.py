@@ -1,7 +1,7 @@
 """Nested state as JSON plus a flat dictionary of tensors, so that no pickle is needed."""
 
 import hashlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,14 @@ from torch import Tensor
 
 from clients.protocol import Tensors
 from clients.vector import Unchanging, Vector, as_vector, bytes_of
+from strategies.model_file import ModelFile
 
 _LEAVES = {"tensor": Tensor, "array": np.ndarray, "scalar": np.generic}
 
 
 def copy_tree(value: Any) -> Any:
     """A copy that later rounds cannot change. It refuses what a checkpoint could not hold."""
-    if isinstance(value, Unchanging):
+    if isinstance(value, Unchanging | ModelFile):
         return value
     if isinstance(value, Tensor):
         return value.detach().clone(memory_format=torch.contiguous_format)
@@ -36,11 +37,17 @@ def copy_tree(value: Any) -> Any:
     )
 
 
-def flatten_tree(value: Any, tensors: Tensors) -> Any:
-    """The JSON form of a tree. Its tensors and arrays move into `tensors`, each only once."""
+def flatten_tree(value: Any, tensors: Tensors, files: list[ModelFile] | None = None) -> Any:
+    """The JSON form of a tree.
+
+    Its tensors and arrays move into `tensors`, each only once, and its `ModelFile`s into `files`.
+    """
     names: dict[Hashable, str] = {}
 
     def flat(value: Any) -> Any:
+        if isinstance(value, ModelFile) and files is not None:
+            files.append(value)
+            return {"file": len(files) - 1}
         if isinstance(value, Tensor) and value.is_complex():  # safetensors has no complex128.
             return {"complex": flat(torch.view_as_real(value))}
         if kind := next((name for name, each in _LEAVES.items() if isinstance(value, each)), None):
@@ -61,16 +68,20 @@ def flatten_tree(value: Any, tensors: Tensors) -> Any:
     return flat(value)
 
 
-def rebuild_tree(value: Any, tensors: Tensors, device: torch.device) -> Any:
+def rebuild_tree(
+    value: Any, tensors: Tensors, device: torch.device, files: Sequence[ModelFile] = ()
+) -> Any:
     match value:
         case list():
-            return [rebuild_tree(item, tensors, device) for item in value]
+            return [rebuild_tree(item, tensors, device, files) for item in value]
         case {"dict": pairs}:
-            return dict(rebuild_tree(pairs, tensors, device))
+            return dict(rebuild_tree(pairs, tensors, device, files))
         case {"tuple": items}:
-            return tuple(rebuild_tree(items, tensors, device))
+            return tuple(rebuild_tree(items, tensors, device, files))
         case {"complex": pairs}:
-            return torch.view_as_complex(rebuild_tree(pairs, tensors, device))
+            return torch.view_as_complex(rebuild_tree(pairs, tensors, device, files))
+        case {"file": number}:
+            return files[number]
         case {"tensor": name}:
             return tensors[name].to(device, copy=True)
         case {"array": name}:

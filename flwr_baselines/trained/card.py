@@ -1,5 +1,6 @@
 """The model card of an export: what the model is, how to feed it, and how well it has scored."""
 
+import re
 from typing import Any
 
 from torch import Tensor
@@ -21,6 +22,16 @@ _EXAMPLES = {
     "timm": (
         "import safetensors.torch\nimport timm\n\nmodel = timm.create_model(NAME, num_classes=N)\n"
         "model.load_state_dict(safetensors.torch.load_file(FILE))"
+    ),
+    "peft": (
+        "import peft\nimport transformers\n\n"
+        "tokenizer = transformers.AutoTokenizer.from_pretrained(FILE)\n"
+        "base = transformers.KIND.from_pretrained(NAME)\n"
+        "model = peft.PeftModel.from_pretrained(base, FILE)"
+    ),
+    "hf": (
+        "import transformers\n\ntokenizer = transformers.AutoTokenizer.from_pretrained(FILE)\n"
+        "model = transformers.KIND.from_pretrained(FILE)"
     ),
     "torchvision": (
         "import safetensors.torch\nimport torchvision\n\n"
@@ -47,8 +58,13 @@ def model_card(predictor: Predictor, example: Tensor, form: str, name: str, off_
     )
     whose = "the global model" if origin.client is None else f"client {origin.client}'s own model"
     when = "" if origin.round is None else f" after round {origin.round}"
-    code = _EXAMPLES[form].replace("NAME,", f"{model.partition(':')[2]!r},")
-    code = code.replace("=N)", f"={predictor.spec.classes})").replace("FILE", ascii(name))
+    words = {
+        "NAME": ascii(model.partition(":")[2]),
+        "N": str(predictor.spec.classes),
+        "FILE": ascii(name),
+        "KIND": "AutoModelForCausalLM" if predictor.task.target_kind.follows_text else "AutoModel",
+    }
+    code = re.sub(r"\b(NAME|N|FILE|KIND)\b", lambda found: words[found[0]], _EXAMPLES[form])
     outputs = predictor.meaning.about if is_whole else "the network's raw outputs"
     sections = [
         f"# {_text(name)}",
@@ -98,6 +114,18 @@ def _inputs(predictor: Predictor, example: Tensor) -> str:
 
 def _inputs_of_library(predictor: Predictor) -> str:
     own = predictor.preprocessing
+    if predictor.reader.chats and predictor.reader.chats.has_template:
+        return "A chat, as the tokenizer's `apply_chat_template` lays it out."
+    if predictor.reader.chats:
+        return "A prompt in the form `### Instruction:\\nPROMPT\\n\\n### Response:\\n`."
+    if own.input_kind == "tokens":
+        head = (
+            " For a prediction, take the mean of the last hidden states over a text's tokens, and "
+            "apply the linear layer in head.safetensors."
+        )
+        return "A text, as the tokenizer gives it." + (
+            "" if predictor.task.target_kind.follows_text else head
+        )
     shape = f"N×{own.channels}×{own.size[0]}×{own.size[1]}"
     if own.input_kind != "pixels":
         return f"A tensor of {shape}, as the training data had them."

@@ -8,17 +8,20 @@ import torch
 from pydantic import BaseModel, ValidationError
 
 from flwr_baselines import registry
-from flwr_baselines.assembly.building.model import ModelFacts, ModelSpec, OtherInputs
+from flwr_baselines.assembly.building.model import ModelFacts, ModelSpec, OtherInputs, Variant
 from flwr_baselines.assembly.experiment import Experiment
+from flwr_baselines.assembly.networks import saves_base
 from flwr_baselines.config import plugins
+from flwr_baselines.config.model import ModelConfig
 from flwr_baselines.config.schema import Config
 from flwr_baselines.datasets.common.preprocessing import Preprocessing
 from flwr_baselines.errors import InputError
+from flwr_baselines.models.shared_base import SharedBase
 from flwr_baselines.storage.folder import FORMAT, RunFolder, read_versioned
 
 _SECTIONS = {"seed", "rounds", "task", "model", "client", "evaluation"}
 # These say where the training data was, and which of it was tested on.
-_OF_THE_TRAINING_DATA = ("test", "splits", "encoding", "subset")
+_OF_THE_TRAINING_DATA = ("test", "splits", "encoding", "subset", "skew_by")
 
 
 class Network(BaseModel):
@@ -33,12 +36,25 @@ class Network(BaseModel):
     head: tuple[str, ...]
     self_changing: tuple[str, ...]
     output_shape: tuple[int, ...]
+    variant: Variant = Variant()
+    model: dict[str, Any] | None = None
+    """Under `model.per_client`, the section that describes this network."""
 
     @classmethod
     def of(cls, spec: ModelSpec) -> "Network":
         facts = vars(spec) | vars(spec.traits)
         facts["dtype"] = spec.traits.dtype and str(spec.traits.dtype).removeprefix("torch.")
+        facts["model"] = spec.config.model_dump(mode="json") if spec.variant.is_listed else None
         return cls(**{name: facts[name] for name in cls.model_fields})
+
+
+class Base(BaseModel):
+    """The pretrained model under a run's adapters, where that is no part of its messages."""
+
+    name: str
+    sha256: str
+    is_saved: bool
+    """Whether the run's files of weights hold it too."""
 
 
 class Description(BaseModel):
@@ -57,6 +73,9 @@ class Description(BaseModel):
     client_names: dict[int, str]
     code_folders: list[str]
     """Where the user's own modules were."""
+    client_networks: list[Network] = []
+    """Those that are dealt over the clients, unless all have the global one."""
+    base: Base | None = None
 
     @classmethod
     def of(cls, experiment: Experiment) -> "Description":
@@ -64,14 +83,21 @@ class Description(BaseModel):
         config = settled.model_dump(mode="json", include=_SECTIONS)
         config["model"]["weights"] = None
         config["data"] = {"name": "none", **_table_keys(settled)}
-        code = experiment.user_code.items()
+        code, spec, base = experiment.user_code.items(), experiment.network.spec, None
+        if spec.base_sha256:
+            name, is_saved = settled.model.name, saves_base(settled.model, experiment.task)
+            base = Base(
+                name=name.removeprefix(registry.HUB), sha256=spec.base_sha256, is_saved=is_saved
+            )
         return cls(
             config=config,
             method=settled.strategy.name,
             data_rules=experiment.data_rules,
             preprocessing=Preprocessing.of(experiment.dataset),
             is_inherited=experiment.dataset.is_inherited,
-            network=Network.of(experiment.network.spec),
+            network=Network.of(spec),
+            client_networks=list(map(Network.of, spec.of_clients)),
+            base=base,
             has_global_model=plan.has_global_model,
             has_own_models=experiment.has_own_models,
             clients=settled.partition.clients,
@@ -88,10 +114,20 @@ class Description(BaseModel):
             problem = f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}"
             raise InputError(f"{folder.description_file} is damaged ({problem})") from None
 
-    def model_spec(self, config: Config, hub_files: Path) -> ModelSpec:
-        """A transformer is built from the files that the run has kept, if they are there."""
-        network, model = self.network, config.model
-        if model.name.startswith(registry.HUB) and (kept := hub_files / "architecture").is_dir():
+    def model_spec(
+        self, config: Config, hub_files: Path, client_id: int | None = None
+    ) -> ModelSpec:
+        """Of the global network, or of that client's.
+
+        A transformer is built from the files that the run has kept, if they hold all its weights.
+        """
+        network, others = self.network, self.client_networks
+        if client_id is not None and others:
+            network = others[client_id % len(others)]
+        model = config.model if network.model is None else ModelConfig(**network.model)
+        needed = None if self.base is None or self.base.is_saved else self.base.sha256
+        is_kept = (kept := hub_files / "architecture").is_dir() and needed is None
+        if model.name.startswith(registry.HUB) and is_kept:
             model = model.model_copy(update={"name": f"{registry.HUB}{kept}", "pretrained": False})
         facts = ModelFacts(
             channels_last=network.channels_last,
@@ -103,7 +139,14 @@ class Description(BaseModel):
         )
         form = self.preprocessing.channels, self.preprocessing.size
         spec = ModelSpec(model, network.classes, *form, config.seed, facts)
-        return replace(spec, other_inputs=network.other_inputs, output_axes=network.output_axes)
+        return replace(
+            spec,
+            other_inputs=network.other_inputs,
+            output_axes=network.output_axes,
+            variant=network.variant,
+            base=SharedBase() if self.base else None,
+            base_sha256=needed,
+        )
 
 
 def _table_keys(config: Config) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from flwr_baselines.host import extras
 from flwr_baselines.models import libraries
 from flwr_baselines.storage.checkpoints import serialise
 from flwr_baselines.trained.card import facts_for_programs, model_card
+from flwr_baselines.trained.for_transformers import write_folder
 from flwr_baselines.trained.graph import WholeModel
 from flwr_baselines.trained.model import Predictor
 from flwr_baselines.trained.predictions import staged
@@ -35,25 +36,35 @@ Exported = Callable[[Tensor], Tensor]
 
 
 def export_model(predictor: Predictor, form: str, out: Path) -> Path:
-    """Returns the model card's file."""
-    whole, card = WholeModel(predictor).eval(), out.with_name(f"{out.name}.md")
-    with staged(out, card) as stage, torch.no_grad():
+    """Returns the model card's file. It lies beside an exported file, and inside a folder."""
+    is_folder = form in ("peft", "hf")
+    card = out / "README.md" if is_folder else out.with_name(f"{out.name}.md")
+    with staged(*([out] if is_folder else [out, card])) as stage, torch.no_grad():
+        whole = WholeModel(predictor).eval()
         try:
             with _quiet():
-                exported = _WRITERS[form](predictor, whole, stage / out.name, form)
-                difference = max(_difference(predictor, whole, exported, n) for n in _CHECKED_WITH)
+                if is_folder:
+                    difference = write_folder(predictor, form, stage / out.name)
+                else:
+                    exported = _WRITERS[form](predictor, whole, stage / out.name, form)
+                    difference = max(
+                        _difference(predictor, whole, exported, n) for n in _CHECKED_WITH
+                    )
         except (InputError, OSError):
             raise
         except Exception as error:  # A model can be beyond an exporter in any way.
             cause = describe_error(error.__cause__ or error).partition("\n")[0]
             raise RunError(f"this model cannot be exported as {form}: {cause}") from error
         if not difference <= _TOLERANCE:
+            cause = "does its forward pass branch on its inputs, or draw random numbers?"
+            if form == "peft":
+                cause = "its base is not the published one, so take --format hf"
             raise RunError(
                 f"exported as {form}, the model's outputs are off by {difference:.2g}, so nothing "
-                "is written; does its forward pass branch on its inputs, or draw random numbers?"
+                f"is written; {cause}"
             )
         text = model_card(predictor, whole.sample(1)[0], form, out.name, difference)
-        (stage / card.name).write_text(text, "utf-8")
+        (stage / card.relative_to(out.parent)).write_text(text, "utf-8")
     return card
 
 

@@ -18,7 +18,8 @@ from flwr_baselines.datasets.common import rules
 from flwr_baselines.datasets.common.columns import Column
 from flwr_baselines.datasets.images.listing import files_under, image_endings
 from flwr_baselines.datasets.records import as_matrix, blamed_on_source
-from flwr_baselines.datasets.text.tokens import CHARACTERS, Texts, tidy_text
+from flwr_baselines.datasets.text.chats import USER, Chat, ChatTokenizer, UnfitChat
+from flwr_baselines.datasets.text.tokens import CHARACTERS, Texts, padded, tidy_text
 from flwr_baselines.errors import InputError
 from flwr_baselines.host import extras
 from flwr_baselines.trained.arrays import arrays_in_file, as_given, columns_of_matrix, from_pixels
@@ -40,22 +41,31 @@ class Piece:
     sizes: Sequence[tuple[int, int]] = ()
     """Of images that came as files, before they were resized."""
     texts: NDArray[Any] = field(default_factory=lambda: np.empty(0, object))
+    chats: Sequence[Chat] = ()
+    """Of prompts that have come with their responses."""
 
     def at(self, rows: slice) -> "Piece":
         raw, places = self.raw[rows], {name: own[rows] for name, own in self.places.items()}
         if len(texts := self.texts[rows]):
             raw = raw[:, : (raw >= 0).sum(1).max()]
-        return Piece(raw, places, self.sizes[rows], texts)
+        return Piece(raw, places, self.sizes[rows], texts, self.chats[rows])
+
+
+def tokenizer_in(hub_files: Path, keys: DataConfig) -> Texts:
+    """The copy that the run has kept, if there is one."""
+    kept = hub_files / "tokenizer"
+    name = str(kept) if kept.is_dir() else keys.tokenizer or CHARACTERS
+    return Texts(np.empty(0, object), name, keys.window)
 
 
 class InputReader:
     def __init__(self, description: Description, keys: DataConfig, hub_files: Path) -> None:
         self.preprocessing, self.keys = description.preprocessing, keys
         self._rules, self._kind = description.data_rules, description.preprocessing.input_kind
-        tokenizer = keys.tokenizer or CHARACTERS
-        if (hub_files / "tokenizer").is_dir():
-            tokenizer = str(hub_files / "tokenizer")
-        self.texts = Texts(np.empty(0, object), tokenizer, keys.window)
+        self.texts, encoding = tokenizer_in(hub_files, keys), self.preprocessing.encoding
+        self.chats = (
+            ChatTokenizer(self.texts) if encoding and encoding.targets == "response" else None
+        )
         values = max(self.preprocessing.sample(1).size, 1)
         self._rows_at_once = min(max(_VALUES_AT_ONCE // values, 1), _MOST_ROWS_AT_ONCE)
         self._told: set[str] = set()
@@ -112,18 +122,22 @@ class InputReader:
         if self._kind == "pixels" and all(isinstance(i, str | Path | Image.Image) for i in listed):
             files = [as_image_file(each, number) for number, each in enumerate(listed, 1)]
             return self._images(files, {"row": range(1, len(files) + 1)})
+        if self.chats and listed and all(isinstance(each, list) for each in listed):
+            return self._table({self.keys.messages or "messages": listed}, are_chats=True)
         if self._kind in ("characters", "tokens"):
             if not all(isinstance(text, str) for text in listed):
                 raise InputError("this model takes texts, so each input must be a string")
             return self._texts(iter(listed))
         return self._arrays(listed, "the input")
 
-    def _table(self, table: Any) -> Iterator[Piece]:
+    def _table(self, table: Any, are_chats: bool = False) -> Iterator[Piece]:
         extras.require("pyarrow", "data.name")
         from flwr_baselines.trained import tables
 
-        encoding = self.preprocessing.encoding
-        for sheet, folder in tables.pieces_of(table, self.keys, encoding, self._rows_at_once):
+        encoding, keys = self.preprocessing.encoding, self.keys
+        if are_chats:
+            keys = keys.model_copy(update={"prompt": None, "response": None})
+        for sheet, folder in tables.pieces_of(table, keys, encoding, self._rows_at_once):
             rows = {"row": sheet.rows.tolist()}
             if sheet.notes:
                 self._tell_once("the file", sheet.notes[0])
@@ -132,6 +146,8 @@ class InputReader:
             elif self._kind == "columns":
                 assert encoding is not None
                 yield self._encoded(tables.input_columns(sheet, self.keys, encoding), rows)
+            elif self.chats:
+                yield self._prompts(*tables.chats_in(sheet, keys), rows)
             else:
                 yield self._tokenised(tables.texts_in(sheet, self.keys), rows)
 
@@ -166,6 +182,8 @@ class InputReader:
     def _tokenised(self, texts: NDArray[Any], places: Mapping[str, Sequence[Any]]) -> Piece:
         encoding = self.preprocessing.encoding
         assert encoding is not None
+        if self.chats:
+            return self._prompts([[{"role": USER, "content": t}] for t in texts], False, places)
         own = self.texts.with_texts(texts)
         if encoding.targets == "token":
             return Piece(own.endings(encoding), places, texts=texts)
@@ -176,6 +194,19 @@ class InputReader:
             )
         tokens[tokens[:, 0] < 0, 0] = encoding.pad_token  # An empty text is one token of padding.
         return Piece(tokens, places, texts=texts)
+
+    def _prompts(
+        self, chats: list[Chat], has_responses: bool, places: Mapping[str, Sequence[Any]]
+    ) -> Piece:
+        assert self.chats is not None
+        try:
+            prompts, window = self.chats.prompts(chats), self.chats.window
+        except UnfitChat as error:
+            raise InputError(f"row {places['row'][error.place]}: {error}") from None
+        if max(map(len, prompts)) > window:
+            self._tell_once("cut", f"Of a long prompt, the model gets the last {window} tokens.")
+        tokens = padded([prompt[-window:] for prompt in prompts])
+        return Piece(tokens, places, chats=chats if has_responses else ())
 
     def _images_in(self, path: Path) -> Iterator[Piece]:
         found, endings = files_under(path) if path.is_dir() else [path], image_endings()

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from clients.examples import predict_by_batch
+from clients.generation import with_answers
 from clients.outputs import logits_of
 from flwr_baselines.assembly.building.data import DataSource, read_dataset
 from flwr_baselines.assembly.building.examples import examples_of
@@ -48,6 +49,7 @@ def score_new_data(predictor: Predictor, path: Path) -> dict[str, float]:
         rows = predict_by_batch(
             examples, scoring.batch_size, lambda batch: logits_of(predictor.model, batch.inputs)
         )
+    rows = with_answers(rows, predictor.model, examples, scoring)
     (tally,) = task.tally_examples(rows, examples.labels, [len(examples)], scoring.metrics)
     return {"test_examples": tally.count, **named_scores("test", tally, task, scoring.metrics)}
 
@@ -63,7 +65,7 @@ def _read(predictor: Predictor, path: Path) -> Dataset:
         data = DataConfig(name="npz", root=str(path))
     elif path.is_dir() and preprocessing.encoding is None:
         data = DataConfig(name="folder", root=str(path))
-    elif path.is_dir() or not (keys.target or keys.text):
+    elif path.is_dir() or not (keys.target or keys.text or predictor.reader.chats):
         kind = "a folder of classes" if preprocessing.encoding is None else "a table"
         raise InputError(f"--data: for this model, {path} must be {kind} or an npz file")
     else:
@@ -81,7 +83,7 @@ def _table(predictor: Predictor, path: Path) -> Dataset:
     extras.require("pyarrow", "data.name")
     from flwr_baselines.datasets.tables.cells import Part, column_key
     from flwr_baselines.datasets.tables.files import read_sheet, require_within_limit
-    from flwr_baselines.datasets.tables.roles import Roles, to_records
+    from flwr_baselines.datasets.tables.roles import to_records
     from flwr_baselines.datasets.tables.stated_encoding import unknown_targets
     from flwr_baselines.trained import tables
 
@@ -89,13 +91,16 @@ def _table(predictor: Predictor, path: Path) -> Dataset:
     assert encoding is not None
     needed = [*tables.needed_columns(keys, encoding), *map(column_key, keys.target or ())]
     require_within_limit([path])
-    tables.require_columns(sheet := read_sheet(path, tables.dialect_of(keys, needed)), needed)
+    tables.require_columns(
+        sheet := read_sheet(path, tables.dialect_of(keys, needed, encoding)), needed
+    )
     # Only the windows of a text depend on its owners.
     has_owner = encoding.targets == "token" and column_key(keys.owner) in sheet.columns
     spare = [name for name in sheet.columns if name not in needed]
     if encoding.inputs == "pixels":
         spare = [name for name in spare if name in map(column_key, keys.ignore or ())]
-    roles = Roles(
+    roles = replace(
+        tables.chat_roles(keys),
         target=keys.target or (),
         owner=keys.owner if has_owner else None,
         text=keys.text,

@@ -19,7 +19,7 @@ from clients.batch import Inputs, for_each
 from clients.outputs import logits_of
 from clients.protocol import Tensors
 from clients.vector import to_device
-from clients.weights import Role, tensors_of
+from clients.weights import Role, base_of, read_tensors, tensors_of
 from flwr_baselines.assembly.building.clients import find_client
 from flwr_baselines.assembly.building.examples import preparation, prepared
 from flwr_baselines.assembly.building.flower_client import is_flower_client
@@ -31,6 +31,7 @@ from flwr_baselines.config.schema import Config
 from flwr_baselines.errors import InputError, suggest
 from flwr_baselines.storage.folder import RunFolder
 from flwr_baselines.trained.description import Description
+from flwr_baselines.trained.inputs import tokenizer_in
 from flwr_baselines.trained.model import Origin, Predictor
 from flwr_baselines.trained.own_models import (
     AbsentExamples,
@@ -66,21 +67,24 @@ def load_model(
     device = _device(choice.device)
     plugins.search_also([Path.cwd(), *description.code_folders])
     with building(config), _generators_kept():
-        blank = description.preprocessing.blank_dataset()
-        task, spec = (
-            build_task(config.task, blank),
-            description.model_spec(config, folder.hub_files),
-        )
+        blank, own = description.preprocessing.blank_dataset(), description.has_own_models
+        task = build_task(config.task, blank, tokenizer_in(folder.hub_files, config.data))
+        spec = description.model_spec(config, folder.hub_files, origin.client if own else None)
+        if spec.base is not None:
+            spec.base.move_to(device)
         model = spec.begin()
         if has_lazy_tensors(model):
             spec = replace(spec, traits=replace(spec.traits, sample=_sample(description, spec)))
         model = spec.finish(model, device, for_training=False)
-        weights = _read_weights(file, model, spec)
-        model.load_state_dict(weights, strict=False)
+        is_unlike = bool(description.client_networks) and origin.client is not None and own
+        weights = _load_weights(file, model, spec, is_unlike)
         if origin.client is not None and with_data is not None:
             model = own_model(*with_data(origin.client, model))
-        elif origin.client is not None and description.has_own_models:
+        elif origin.client is not None and own:
             parts = read_own_parts(folder, origin.client, weights)
+            if is_unlike:  # Such a network starts as it is built.
+                local = read_tensors(model, spec.layout(model).names(Role.LOCAL))
+                parts = replace(parts, initial_local=local)
             none = AbsentExamples(torch.empty(0), torch.empty(0, device=device), task=task)
             client = _client(origin.client, config, spec, model, none, parts.initial_local)
             model = own_model(client, parts.instruction, parts.state).eval()
@@ -200,17 +204,21 @@ def _client_id(given: str | int, description: Description, folder: RunFolder) ->
     return int(given)
 
 
-def _read_weights(file: Path, model: nn.Module, spec: ModelSpec) -> Tensors:
+def _load_weights(file: Path, model: nn.Module, spec: ModelSpec, is_unlike: bool) -> Tensors:
+    """Returns the file's tensors, without a base. A client's unlike network gets its own later."""
     try:
         saved = load(file.read_bytes())
     except (OSError, SafetensorError) as error:
         raise InputError(f"{file} cannot be read: {error}") from None
-    own, local = tensors_of(model), spec.layout(model).names(Role.LOCAL)
-    shapes = {name: tensor.shape for name, tensor in own.items() if name not in local}
+    if is_unlike:
+        return saved
+    local, base = spec.layout(model).names(Role.LOCAL), {} if spec.base_sha256 else base_of(model)
+    shapes = {n: t.shape for n, t in (tensors_of(model) | base).items() if n not in local}
     for name in (*shapes, *saved):
         if name not in saved or saved[name].shape != shapes.get(name):
             raise InputError(
                 f"{file} does not fit the model {spec.config.name} in the tensor {name}; has its "
                 "code changed since the run?"
             )
-    return {name: saved[name] for name in shapes}
+    model.load_state_dict(saved, strict=False)
+    return {name: saved[name] for name in shapes if name not in base}

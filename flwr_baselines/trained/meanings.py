@@ -148,12 +148,28 @@ class _NextToken(Meaning):
         }
 
 
+class _Answer(_NextToken):
+    """In a prediction, the outputs are the tokens that were generated."""
+
+    def predictions(self, batch: Piece, outputs: Tensor) -> NDArray[Any]:
+        return np.array(
+            [self.reader.texts.decode(row[row >= 0].tolist()) for row in outputs], object
+        )
+
+    def probabilities(self, batch: Piece, outputs: Tensor) -> NDArray[Any]:
+        raise InputError("this model generates text, which has no probability for each class")
+
+    def columns(self, batch: Piece, outputs: Tensor, new_file: NewFile) -> Columns:
+        return {"prediction": self.predictions(batch, outputs).tolist()}
+
+
 _MEANINGS: dict[Targets, type[Meaning]] = {
     "class": _Class,
     "labels": _Labels,
     "number": Meaning,
     "standardised": Meaning,
     "token": _NextToken,
+    "response": _Answer,
     "mask": _Mask,
 }
 

@@ -10,13 +10,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from clients import Task
+from clients import InstructionTuning, Task
+from clients.generation import generate
 from clients.outputs import logits_of
 from clients.tasks.targets import widened
 from flwr_baselines.assembly.building.examples import preparation, prepared
 from flwr_baselines.assembly.building.model import ModelSpec
-from flwr_baselines.assembly.building.scores import examples_per_pass
+from flwr_baselines.assembly.building.scores import MOST_PROMPTS_AT_ONCE, examples_per_pass
 from flwr_baselines.config.schema import Config
+from flwr_baselines.datasets.text.tokens import padded
 from flwr_baselines.errors import InputError
 from flwr_baselines.trained.description import Description
 from flwr_baselines.trained.inputs import InputReader, Piece
@@ -61,12 +63,22 @@ class Predictor:
         return widened(logits_of(self.model, prepared(raw, self.prepare, device))).cpu().double()
 
     def batches(self, inputs: Any) -> Iterator[tuple[Piece, Tensor]]:
-        """Each batch of the inputs, with its outputs."""
+        """Each batch of the inputs, with its outputs. Those of prompts are the answers' tokens."""
+        respond = self.outputs if self.reader.chats is None else self._answers
         for piece in self.reader.pieces(inputs):
             size = self.batch_size(piece.raw)
+            if self.reader.chats:
+                size = min(self.config.evaluation.batch_size, MOST_PROMPTS_AT_ONCE)
             for start in range(0, len(piece.raw), size):
                 batch = piece.at(slice(start, start + size))
-                yield batch, self.outputs(batch.raw)
+                yield batch, respond(batch.raw)
+
+    def _answers(self, raw: NDArray[Any]) -> Tensor:
+        task = self.task
+        assert isinstance(task, InstructionTuning)
+        prompts = [row[row >= 0].tolist() for row in raw]
+        found = generate(self.model, prompts, self.prepare, task.max_new_tokens, task.end_token)
+        return torch.from_numpy(padded([np.array(tokens, np.int32) for tokens in found]))
 
     def batch_size(self, raw: NDArray[Any]) -> int:
         encoding = self.preprocessing.encoding
@@ -81,6 +93,7 @@ class TrainedModel:
 
     - a table: a file, a pandas `DataFrame`, a dictionary of columns, or a list of rows;
     - texts: a list of strings, a .txt file with one on each line, or a table;
+    - prompts: the same, or a list of chats;
     - images: a folder, a file, a list of files or PIL images, an N×H×W×C array, or a table;
     - for a run on an npz file or a torch `Dataset`, arrays as it had them.
 
@@ -99,7 +112,8 @@ class TrainedModel:
 
         Returns:
             By the task: the name of a class; a row of truth values, one for each label; numbers
-            in the target's own units; the next token as text; or a mask of indices into `classes`.
+            in the target's own units; the next token as text; a generated answer; or a mask
+            of indices into `classes`.
 
         Raises:
             InputError: If the inputs cannot be read, or lack a column.

@@ -5,7 +5,8 @@ the server has told each client, without the tensors that are the global model's
 """
 
 import json
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,11 +21,13 @@ from clients.batch import Inputs, tensors_in
 from clients.context import Context
 from clients.protocol import Assignment, Tensors, without_transforms
 from clients.steps.local_round import LocalRound
+from clients.vector import changing_bytes, to_device
 from flwr_baselines.errors import InputError
 from flwr_baselines.storage.checkpoints import serialise
 from flwr_baselines.storage.folder import RunFolder
 
 _INDEX = "index"
+_BYTES_IN_A_FILE = 2**24
 
 
 class NeedsExamples(InputError):
@@ -53,6 +56,23 @@ class OwnParts:
     initial_local: Tensors
 
 
+def in_bounded_groups(
+    model: Tensors, assignments: Sequence[Assignment]
+) -> Iterator[list[Assignment]]:
+    """One group for each file, so that a model for each client is never all in memory."""
+    by_instruction = defaultdict(list)
+    for each in assignments:
+        by_instruction[id(each.instruction)].append(each)
+    group, size = list[Assignment](), 0
+    for alike in by_instruction.values():
+        if size > _BYTES_IN_A_FILE:
+            yield group
+            group, size = [], 0
+        tensors = alike[0].instruction.tensors
+        group, size = [*group, *alike], size + (0 if tensors is model else changing_bytes(tensors))
+    yield group
+
+
 def pack_own_models(
     model: Tensors, assignments: Sequence[Assignment], initial_local: Tensors, states: Path
 ) -> bytes:
@@ -60,11 +80,17 @@ def pack_own_models(
     numbers = {key: number for number, key in enumerate(distinct)}
     groups = {"start": initial_local}
     for number, instruction in enumerate(distinct.values()):
-        own = {} if instruction.tensors is model else instruction.tensors
+        own = (
+            {}
+            if instruction.tensors is model
+            else to_device(instruction.tensors, torch.device("cpu"))
+        )
         groups |= {f"{number} tensors": own, f"{number} extras": instruction.extras}
     index = {
         "states": states.as_posix(),
-        "instructions": [{"round": i.round, "config": i.config} for i in distinct.values()],
+        "instructions": [
+            {"round": i.round, "config": i.config, "network": i.network} for i in distinct.values()
+        ],
         "clients": {
             a.client_id: [numbers[id(a.instruction)], a.state_version] for a in assignments
         },
@@ -85,7 +111,9 @@ def read_own_parts(folder: RunFolder, client_id: int, model: Tensors) -> OwnPart
             number, version = index["clients"][str(client_id)]
             told, weights = index["instructions"][number], _group(stored, f"{number} tensors")
             extras = _group(stored, f"{number} extras")
-            instruction = Instruction(told["round"], weights or model, extras, told["config"])
+            instruction = Instruction(
+                told["round"], weights or model, extras, told["config"], told.get("network")
+            )
             state = read_state(StateStore(folder.path / index["states"]), client_id, version)
             return OwnParts(instruction, state, _group(stored, "start"))
     raise InputError(f"{folder.path} has no model of a client {client_id}")

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from flwr_baselines.datasets.text.chats import ASSISTANT
 from flwr_baselines.errors import InputError
 from flwr_baselines.storage.folder import require_absent, writable
 from flwr_baselines.storage.spreadsheets import csv_lines
@@ -34,6 +35,8 @@ def write_predictions(predictor: Predictor, inputs: Any, out: Path) -> int:
             columns = {**batch.places, **predictor.meaning.columns(batch, outputs, new_file)}
             if predictor.task.target_kind.follows_text and len(batch.texts):
                 columns |= _scores_of_texts(predictor, batch)
+            if batch.chats:
+                columns |= _scores_of_responses(predictor, batch)
             if not count:
                 file.write(csv_lines([list(columns)]))
             file.write(csv_lines(zip(*columns.values(), strict=True)))
@@ -88,3 +91,19 @@ def _scores_of_texts(predictor: Predictor, batch: Piece) -> Columns:
         "correct": correct.astype(int).tolist(),
         "loss": (loss / tokens.clip(min=1)).tolist(),
     }
+
+
+def _scores_of_responses(predictor: Predictor, batch: Piece) -> Columns:
+    """How many tokens of each given response count in the loss, and their mean loss."""
+    assert predictor.reader.chats is not None
+    columns: Columns = {"tokens": [], "loss": []}
+    for chat in batch.chats:
+        tokens, loss = 0, 0.0
+        if any(turn["role"] == ASSISTANT for turn in chat):
+            found = predictor.reader.chats.for_training([chat])
+            labels = torch.from_numpy(found.labels)
+            tokens = int((labels >= 0).sum())
+            loss = float(predictor.task.losses(predictor.outputs(found.inputs), labels).sum())
+        columns["tokens"].append(tokens)
+        columns["loss"].append(loss / tokens if tokens else "")
+    return columns

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from clients.protocol import Assignment, Tensors
+from clients.protocol import GLOBAL_NETWORK, Assignment, Tensors
+from clients.weights import base_of
 from flwr_baselines import registry
 from flwr_baselines.assembly.experiment import Experiment
 from flwr_baselines.datasets.common.preprocessing import METADATA_KEY
@@ -16,12 +17,16 @@ from flwr_baselines.storage.checkpoints import serialise
 from flwr_baselines.storage.files import write_whole
 from flwr_baselines.storage.folder import RunFolder
 from flwr_baselines.trained.description import Description
-from flwr_baselines.trained.own_models import pack_own_models
+from flwr_baselines.trained.own_models import in_bounded_groups, pack_own_models
 
 
 class ModelWriter:
-    def __init__(self, experiment: Experiment, folder: RunFolder) -> None:
-        self._folder, self._description = folder, Description.of(experiment)
+    def __init__(self, experiment: Experiment, folder: RunFolder, **changes: bool) -> None:
+        """`changes` are to the run's description."""
+        self._folder = folder
+        self._description = Description.of(experiment).model_copy(update=changes)
+        is_saved = self._description.base and self._description.base.is_saved
+        self._base = base_of(experiment.network.model) if is_saved else {}
         self._initial_local = experiment.client_spec.initial_local
         self._metadata = {METADATA_KEY: self._description.preprocessing.model_dump_json()}
 
@@ -38,7 +43,9 @@ class ModelWriter:
 
     def save_weights(self, file: Path, weights: Tensors) -> None:
         """The file also holds the preprocessing, for a run that starts from it."""
-        write_whole(file, serialise(weights, self._metadata), durable=True)
+        # A copy, since safetensors refuses two names for one memory, as a tied head has.
+        base = {name: tensor.detach().to("cpu", copy=True) for name, tensor in self._base.items()}
+        write_whole(file, serialise({**base, **weights}, self._metadata), durable=True)
 
     def keep_round(self, server_round: int, weights: Tensors) -> None:
         (file := self._folder.round_model_file(server_round)).parent.mkdir(exist_ok=True)
@@ -48,14 +55,22 @@ class ModelWriter:
         self, file: Path, model: Tensors, assignments: Sequence[Assignment], states: Path
     ) -> None:
         """`states` is the folder of the clients' states. Most methods need no such file."""
-        if self._description.has_own_models:
-            place = states.relative_to(self._folder.path)
-            write_whole(file, pack_own_models(model, assignments, self._initial_local, place))
+        if not self._description.has_own_models:
+            return
+        place = states.relative_to(self._folder.path)
+        for number, some in enumerate(in_bounded_groups(model, assignments)):
+            part = file.with_stem(f"{file.stem}.{number}") if number else file
+            write_whole(part, pack_own_models(model, some, self._initial_local, place))
+        for stale in file.parent.glob(f"{file.stem}.*.safetensors"):
+            if int(stale.suffixes[-2][1:]) > number:
+                stale.unlink()
 
 
 def save_at_site(experiment: Experiment, folder: RunFolder, assignment: Assignment) -> None:
     """Into a site's folder for the run, which holds the states of one or more clients."""
-    writer, model = ModelWriter(experiment, folder), assignment.instruction.tensors
+    model, network = assignment.instruction.tensors, assignment.instruction.network
+    is_global = network == GLOBAL_NETWORK or not experiment.network.of_clients
+    writer = ModelWriter(experiment, folder, **({} if is_global else {"has_global_model": False}))
     # Under IFCA the next client may write another model.safetensors.
     shared = {} if experiment.strategy.sends_several_models else model
     file = folder.own_models_file.with_stem(f"own-models-{assignment.client_id}")

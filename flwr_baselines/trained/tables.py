@@ -4,6 +4,7 @@ import copy
 import logging
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -18,25 +19,51 @@ from flwr_baselines.datasets.common.encoding import Encoding
 from flwr_baselines.datasets.tables import parsing
 from flwr_baselines.datasets.tables.cells import Dialect, Sheet, column_key
 from flwr_baselines.datasets.tables.column_kinds import LISTS, with_truths
+from flwr_baselines.datasets.tables.conversations import USUAL_COLUMNS
 from flwr_baselines.datasets.tables.files import read_in_pieces
 from flwr_baselines.datasets.tables.image_columns import files_in_column, image_column
 from flwr_baselines.datasets.tables.roles import Roles
 from flwr_baselines.datasets.tables.spare_rows import drop_spare_rows
 from flwr_baselines.datasets.tables.typed import from_arrow
-from flwr_baselines.errors import InputError, suggest
+from flwr_baselines.datasets.text.chats import USER, Chat
+from flwr_baselines.errors import InputError, KeyProblem, suggest
 
 _log = logging.getLogger(__name__)
 
 
-def dialect_of(keys: DataConfig, named: list[str]) -> Dialect:
-    stated = {f.name: getattr(keys, f.name) for f in fields(Dialect) if f.name != "named"}
-    return Dialect(named=named, **stated)
+def dialect_of(keys: DataConfig, named: list[str], encoding: Encoding | None) -> Dialect:
+    stated = {
+        f.name: getattr(keys, f.name) for f in fields(Dialect) if f.name in type(keys).model_fields
+    }
+    has_chats = encoding is not None and encoding.targets == "response"
+    chats = [*chat_roles(keys).chat_columns.names, *USUAL_COLUMNS] if has_chats else []
+    return Dialect(named=named, chats=chats, **stated)
+
+
+def chat_roles(keys: DataConfig) -> Roles:
+    return Roles(prompt=keys.prompt or (), response=keys.response, messages=keys.messages)
+
+
+def chats_in(sheet: Sheet, keys: DataConfig) -> tuple[list[Chat], bool]:
+    """One for each row, and whether the table has the responses too."""
+    stated = chat_roles(keys).chat_columns
+    columns = stated.completed(sheet, needs_response=False)
+    with suppress(KeyProblem):
+        columns = stated.completed(sheet)
+    chats = [
+        chat if any(turn["role"] == USER for turn in chat) else [{"role": USER, "content": ""}]
+        for chat in columns.chats_in(sheet)
+    ]
+    return chats, bool(columns.response or columns.messages)
 
 
 def needed_columns(keys: DataConfig, encoding: Encoding | None) -> list[str]:
     """A column of lists has become several inputs, such as vector[0] and vector[1]."""
     if encoding is None or encoding.inputs == "pixels":
         return []
+    if encoding.targets == "response":
+        stated = chat_roles(keys).chat_columns
+        return [*stated.prompt, *stated.messages]
     if encoding.is_text:
         return [column_key(keys.text or "text")]
     names = (*encoding.numbers, *encoding.categories)
@@ -60,11 +87,12 @@ def pieces_of(
 ) -> Iterator[tuple[Sheet, Path]]:
     """With the folder that its image paths count from."""
     needed = needed_columns(keys, encoding)
+    dialect = dialect_of(keys, needed, encoding)
     if not isinstance(table, Path):
-        require_columns(sheet := _in_memory(table), needed)
+        require_columns(sheet := _in_memory(table, dialect), needed)
         yield sheet, Path()
         return
-    sheets, evidence = read_in_pieces(table, dialect_of(keys, needed), rows_at_once), None
+    sheets, evidence = read_in_pieces(table, dialect, rows_at_once), None
     following = next(sheets, None)
     while following is not None:
         sheet, following = following, next(sheets, None)
@@ -78,14 +106,14 @@ def pieces_of(
             yield sheet, table.parent
 
 
-def _in_memory(table: Any) -> Sheet:
+def _in_memory(table: Any, dialect: Dialect) -> Sheet:
     try:
         if isinstance(table, list):
             names = dict.fromkeys(name for row in table for name in row)
             table = {name: [row.get(name) for row in table] for name in names}
         if isinstance(table, Mapping):
             table = {str(name): _as_array(cells) for name, cells in table.items()}
-        return from_arrow("the input", pa.table(table))
+        return from_arrow("the input", pa.table(table), chats=dialect.chats)
     except (pa.ArrowException, TypeError) as error:
         raise InputError(f"the input cannot be read as a table: {error}") from None
 

@@ -9,13 +9,17 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
+from clients import InstructionTuning
 from clients.protocol import FOR_SCORES, Assignment, Instruction, Tensors
 from clients.scoring import Tally
 from flwr_baselines.assembly.building.scores import ScorePlan, named_scores
 from flwr_baselines.runtimes.base import Runtime
 from flwr_baselines.storage.folder import ATTACK_SUCCESS
 from strategies.server import Server
+
+_GENERATIONS_KEPT = 100
 
 
 @dataclass
@@ -26,6 +30,8 @@ class ByClient:
     tests: dict[int, Tally] = field(default_factory=dict)
     """Of each client's own model, on its test share."""
     unseen: dict[str, Tally] = field(default_factory=dict)
+    test_outputs: Tensor | None = None
+    """The global model's, as the task has condensed them."""
 
 
 class Evaluator:
@@ -56,16 +62,21 @@ class Evaluator:
             for split, name in (("holdout", "personal_val"), ("test", "personal_test")):
                 tallies = {k: each[split] for k, each in found.items() if split in each}
                 own |= self._named(name, Tally.total(tallies.values()))
+                own |= self._by_network(name, tallies)
                 if split == "holdout":
                     by_client.holdouts = by_client.holdouts or tallies
                 else:
                     by_client.tests = tallies
         labels, wanted = self.plan.labels["test"], tests_if is None or tests_if(scores | own)
         if self.plan.has_global_model and len(labels) and wanted:
-            logits = self._runtime.predict([weights], "test")[0]
-            metrics = self.plan.scoring.metrics
-            (tally,) = self.plan.task.tally_examples(logits, labels, [len(labels)], metrics)
-            scores |= self._named("test", tally)
+            by_client.test_outputs = self._runtime.predict([weights], "test")[0]
+            scores |= self._test_scores(by_client.test_outputs)
+            models = self._strategy.network_models(server_round, weights) if personal else {}
+            for place, model in models.items():
+                outputs = by_client.test_outputs
+                if model is not weights:
+                    outputs = self._runtime.predict([model], "test", place)[0]
+                scores |= self._with_name_of(place, self._test_scores(outputs))
             if self.plan.scores_an_attack:
                 said = self._runtime.predict([weights], "triggered")[0].argmax(-1)
                 scores[ATTACK_SUCCESS] = float(
@@ -75,6 +86,24 @@ class Evaluator:
             by_client.unseen = self._score_unseen(weights)
             own |= self._named("unseen", Tally.total(by_client.unseen.values()))
         return scores | own, by_client
+
+    def _test_scores(self, outputs: Tensor) -> dict[str, float]:
+        labels, metrics = self.plan.labels["test"], self.plan.scoring.metrics
+        (tally,) = self.plan.task.tally_examples(outputs, labels, [len(labels)], metrics)
+        return self._named("test", tally)
+
+    def _by_network(self, split: str, tallies: dict[int, Tally]) -> dict[str, float]:
+        """The scores of the clients of each network, where their own models are such networks."""
+        strategy, scores = self._strategy, dict[str, float]()
+        if strategy.clients_have_own_models or not self.plan.has_global_model:
+            for place in strategy.distinct_networks:
+                own = (t for k, t in tallies.items() if strategy.place_of_network(k) == place)
+                scores |= self._with_name_of(place, self._named(split, Tally.total(own)))
+        return scores
+
+    def _with_name_of(self, place: int, scores: dict[str, float]) -> dict[str, float]:
+        network = self._strategy.client_networks[place].name
+        return {f"{name}_{network}": value for name, value in scores.items()}
 
     def _score_unseen(self, weights: Tensors) -> dict[str, Tally]:
         """Each client by itself, since only then does its tally have its own statistics."""
@@ -125,13 +154,14 @@ class Evaluator:
         sizes = self.plan.class_counts.sum(axis=1)
         if self._strategy.sizes is not None:  # The server has no counts of a site's own data.
             sizes = np.where(sizes > 0, sizes, self._strategy.sizes)
-        names = self.plan.site_names
+        names, networks = self.plan.site_names, self._strategy.client_networks
         for client_id in range(self._strategy.clients):
             tally = by_client.holdouts.get(client_id)
             yield {
                 "client": client_id,
                 **({"name": names[client_id]} if client_id in names else {}),
                 "size": int(sizes[client_id]),
+                **({"network": networks[client_id % len(networks)].name} if networks else {}),
                 **self._with_count("test", by_client.tests.get(client_id)),
                 "examples": tally.examples.tolist() if tally else nothing,
                 "correct": tally.correct.tolist() if tally else nothing,
@@ -141,6 +171,24 @@ class Evaluator:
             }
         for name, tally in by_client.unseen.items():
             yield {"client": None, "name": name, "size": 0, **self._with_count("unseen", tally)}
+
+    def generations(self, server_round: int, by_client: ByClient) -> list[dict[str, Any]]:
+        """The lines of generations.jsonl: the first test examples, with the model's answers."""
+        task, test = self.plan.task, self.plan.splits["test"]
+        if not isinstance(task, InstructionTuning) or by_client.test_outputs is None:
+            return []
+        answers = task.generated_texts(by_client.test_outputs[:_GENERATIONS_KEPT])
+        inputs, labels = test.inputs[: len(answers)], test.labels[: len(answers)]
+        each = zip(task.prompts(inputs, labels), task.references(labels), answers, strict=True)
+        return [
+            {
+                "round": server_round,
+                "prompt": task.decode(prompt),
+                "response": wanted,
+                "generated": said,
+            }
+            for prompt, wanted, said in each
+        ]
 
     def _with_count(self, split: str, tally: Tally | None) -> dict[str, float]:
         return {f"{split}_examples": tally.count, **self._named(split, tally)} if tally else {}

@@ -91,7 +91,8 @@ def score_stored_run(folder: RunFolder, config: Config, deployed: Backend | None
                 if not finished:
                     model = experiment.strategy.model_to_score(progress.round)
                     progress = replace(progress, weights=model)
-            for name, (number, weights) in _stored_models(folder, progress, device).items():
+            for name, (number, stored) in _stored_models(folder, progress, device).items():
+                weights = {n: t for n, t in stored.items() if n in experiment.network.layout.roles}
                 # The clients' own models are kept for the last round only, and in simulation only.
                 personal = name == "last" and progress is not None and not deployed
                 scores[name] = {"round": number, **evaluator.score(number, weights, personal)[0]}
@@ -104,7 +105,9 @@ def _scores_by_its_state(strategy: TensorStrategy) -> bool:
     kind, plain = type(strategy), (TensorStrategy, ComposedStrategy)
     hooks = ("model_to_score", "instruct_for_scores")
     own = (getattr(kind, hook) not in [getattr(each, hook) for each in plain] for hook in hooks)
-    return any(own) or getattr(strategy, "briefs_for_scores", False)
+    return (
+        any(own) or strategy.sends_several_models or getattr(strategy, "briefs_for_scores", False)
+    )
 
 
 def _last_checkpoint(folder: RunFolder, backend: Backend, device: torch.device) -> Progress | None:

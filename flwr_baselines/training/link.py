@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from clients.examples import as_in_a_batch, batches_in_order
 from clients.protocol import (
     AFTER_TRAINING,
     POLL,
@@ -19,6 +19,7 @@ from clients.protocol import (
 from clients.update_stack import StackReply, UpdateStack
 from clients.vector import frozen_in
 from clients.weights import pack_apart
+from flwr_baselines.assembly.building.client_data import server_set_of
 from flwr_baselines.assembly.building.scores import ScorePlan
 from flwr_baselines.runtimes.base import Runtime
 from flwr_baselines.storage.checkpoints import Progress
@@ -39,7 +40,7 @@ class ClientLink:
         self._bytes_up = self._bytes_down = 0
         self._tallies: dict[int, Tensor] = {}
 
-    def start(self) -> None:
+    def start(self, scratch_folder: Path | None = None) -> None:
         """Wait for the clients, and start the server with them."""
         proxies, sizes = self._runtime.meet()
         connection = Connection(
@@ -49,6 +50,7 @@ class ClientLink:
             ask=self._ask,
             server_set=self._server_set(),
             clients_count_for_themselves=self._plan.clients_count_for_themselves,
+            scratch_folder=scratch_folder,
         )
         self._server.start(connection)
 
@@ -106,12 +108,8 @@ class ClientLink:
     def _server_set(self) -> ServerSet | None:
         if not (examples := self._plan.splits["server"]):
             return None
-        task, kind = self._plan.task, self._plan.task.target_kind
-        return ServerSet(
-            labels=kind.labels_for_filter(as_in_a_batch(examples.own_labels)),
-            logits=partial(self._runtime.predict, split="server"),
-            task=None if kind.scored_by_softmax else task,
-            batches=partial(batches_in_order, examples),
+        return server_set_of(
+            examples, self._plan.task, partial(self._runtime.predict, split="server")
         )
 
     def _poll(self, asked: list[Assignment]) -> dict[int, float]:

@@ -74,7 +74,7 @@ class RoundLoop(FlowerServer):
         self._states = StateRetention(checkpoints, runtime.keep_states)
 
     def start_from(self, saved: Progress | None) -> None:
-        self._link.start()
+        self._link.start(self._folder.path)
         if saved is None:
             shape = self.strategy.clients, 2, self._plan.class_counts.shape[1]
             own = np.zeros(shape, np.int64) if self._plan.config.after_training else None
@@ -145,7 +145,9 @@ class RoundLoop(FlowerServer):
         """The round's line of metrics, without its scores."""
         report, noted = outcome.report, outcome.arrivals.noted | outcome.privacy
         taken = {*noted, ATTACK_SUCCESS} if self._plan.scores_an_attack else set(noted)
-        bytes_up, asked_down = self._link.take_bytes()
+        received, asked_down = self._link.take_bytes()
+        sent = asked_down + outcome.bytes_down
+        bytes_up, bytes_down = self.strategy.bytes_on_links(report, received, sent)
         line = {
             "round": server_round,
             "clients": list(self.strategy.cohort),
@@ -156,7 +158,7 @@ class RoundLoop(FlowerServer):
             **noted,
             "seconds": seconds,
             "bytes_up": bytes_up,
-            "bytes_down": asked_down + outcome.bytes_down,
+            "bytes_down": bytes_down,
         }
         if report.kept is not None:
             line["kept"] = report.kept
@@ -216,6 +218,8 @@ class RoundLoop(FlowerServer):
         )
         rows = self._evaluator.client_rows(by_client, self._after_training)
         write_whole(self._folder.clients_file, "".join(map(to_json, rows)))
+        if generations := self._evaluator.generations(progress.round, by_client):
+            write_whole(self._folder.generations_file, "".join(map(to_json, generations)))
         if is_best(scores := scores | spent | progress.scores):
             best, apart = {"round": progress.round, **scores}, model is not progress.weights
             progress = replace(progress, best=best, best_weights=model, best_is_apart=apart)

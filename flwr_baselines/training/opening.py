@@ -10,6 +10,7 @@ from torch import nn
 
 from clients import Client, Instruction, StateStore
 from clients.protocol import Tensors
+from clients.steps.step import Stepper
 from flwr_baselines.assembly.experiment import Experiment
 from flwr_baselines.config import objects
 from flwr_baselines.config.loader import building, flatten, load_config
@@ -71,5 +72,6 @@ def _client_with_data(
         evaluator = Evaluator(experiment.server, runtime, experiment.score_plan)
         scored = experiment.strategy.model_to_score(progress.round)
         assignment = evaluator.own_model_assignments(progress.round, scored)[client_id]
-    client = experiment.engine.factory.client(client_id, model, None)
+    client = experiment.engine.client(client_id)
+    client.model, client.stepper = model, Stepper()
     return client, assignment.instruction, read_state(store, client_id, assignment.state_version)

@@ -252,7 +252,11 @@ def _faults_explained(folder: RunFolder) -> Iterator[None]:
 def _title(experiment: Experiment) -> str:
     config, task = experiment.settled, name_of_task(experiment.task)
     named = f" ({task})" if experiment.dataset.encoding else ""
+    model, spec = config.model.name, experiment.network.spec
+    if spec.of_clients:
+        names = ", ".join(dict.fromkeys(each.variant.name for each in spec.of_clients))
+        model = names if spec.variant.is_listed else f"{model} ({names.replace('_', ' ')})"
     return (
-        f"{config.strategy.name}, {config.model.name} on {config.data.name}{named}: "
+        f"{config.strategy.name}, {model} on {config.data.name}{named}: "
         f"{config.clients_per_round} of {config.partition.clients} clients a round"
     )

@@ -11,7 +11,6 @@ last picked; ties go to the lower j.
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import Annotated, Any
 
 import numpy as np
@@ -21,7 +20,7 @@ from torch import nn
 
 from clients.compatibility.table import conflict_of
 from clients.compatibility.traits import Trait
-from clients.protocol import Assignment, Instruction, Tensors, Update, generator
+from clients.protocol import Instruction, Tensors, Update, generator
 from clients.vector import Vector, changing, copy_into
 from strategies.base import RoundReport
 from strategies.composed import ComposedStrategy
@@ -34,7 +33,7 @@ Clusters = Annotated[int, Field(ge=1, le=100, description="The number of IFCA's 
 
 class Ifca(ComposedStrategy):
     remembered = ("models", "trained", "members")
-    polls = sends_several_models = True
+    polls = True
     only_reads_updates = True
 
     def __init__(
@@ -47,7 +46,7 @@ class Ifca(ComposedStrategy):
     ) -> None:
         super().__init__(model, weighting=weighting, **options)
         if type(self.weighting) not in (Equal, Samples):
-            raise ValueError(conflict_of(Trait.NO_PLAIN_MEAN, Trait.CLUSTERS).explain("it", "IFCA"))
+            raise ValueError(conflict_of(Trait.NO_PLAIN_MEAN, Trait.OWN_MEAN).explain("it", "IFCA"))
         if clusters > self.clients or not changing(self.weights):
             raise ValueError("IFCA needs a shared model, and a client for each of its clusters")
         self.models: list[Tensors] = [{}] * clusters
@@ -56,21 +55,22 @@ class Ifca(ComposedStrategy):
         self.members = np.full(self.clients, -1)
         """The cluster that each client last trained."""
         self._picked: dict[int, int] = {}
+        self._sent: list[Tensors] = []
 
     def start(self, sizes: Sequence[int] | None) -> None:
         super().start(sizes)
         self.models = [changing(self.weights)] * len(self.models)
 
-    def plan(self, server_round: int) -> list[Assignment]:
-        planned, models = super().plan(server_round), self._whole_models()
-        ids = [each.client_id for each in planned]
+    def choose_views(self, server_round: int, client_ids: list[int]) -> None:
+        self._sent = self._whole_models()
         if untrained := np.flatnonzero(~self.trained).tolist():
-            dealt = generator(self.seed, "ifca", server_round).permutation(ids).tolist()
+            dealt = generator(self.seed, "ifca", server_round).permutation(client_ids).tolist()
             self._picked = {k: untrained[i % len(untrained)] for i, k in enumerate(dealt)}
         else:
-            self._picked = self._pick(server_round, ids, models)
-        sent = [replace(a.instruction, tensors=model) for a in planned[:1] for model in models]
-        return [replace(a, instruction=sent[self._picked[a.client_id]]) for a in planned]
+            self._picked = self._pick(server_round, client_ids, self._sent)
+
+    def client_view(self, server_round: int, client_id: int) -> Tensors:
+        return self._sent[self._picked[client_id]]
 
     def combine(self, server_round: int, updates: Iterator[Update], report: RoundReport) -> Tensors:
         groups = defaultdict(list)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from clients.batch import Batch
+from clients.examples import Examples
 from clients.protocol import Tensors, Update
 from clients.tasks.base import Task
 from clients.update_stack import UpdateStack
@@ -31,6 +32,8 @@ class ServerSet:
     """Whose outputs and labels those are, if they are not of classes."""
     batches: Callable[..., Iterator[Batch]] | None = None
     """`batches(batch_size=250)` gives the examples in order, ready for a model, not augmented."""
+    examples: Examples | None = None
+    """The examples themselves, for a strategy that trains on them."""
 
 
 @dataclass(frozen=True)

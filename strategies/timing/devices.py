@@ -1,6 +1,6 @@
 """How long each client takes, and when it is there at all.
 
-seconds = bytes down / bandwidth + examples trained on / speed + bytes up / bandwidth
+seconds = bytes down / bandwidth + examples trained on × cost / speed + bytes up / bandwidth
 """
 
 import hashlib
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from clients.protocol import Assignment, bytes_in, generator
+from clients.protocol import Assignment, generator
 from clients.settings import LocalTraining
 from clients.weights import Layout
 
@@ -24,8 +24,10 @@ class Devices:
     up: NDArray[np.float64]
     down: NDArray[np.float64]
     """In bytes a second. They may be infinite."""
-    bytes_up: int
-    """Of an update, as it is known before training."""
+    bytes_up: int | NDArray[np.int64]
+    """Of an update, as it is known before training: one number, or one for each client."""
+    cost: float | NDArray[np.float64] = 1.0
+    """What an example costs on a client's network, where the dearest network has 1."""
     dropout: float = 0.0
     availability: float = 1.0
     deadline: float = math.inf
@@ -43,13 +45,13 @@ class Devices:
         epochs, further = np.divmod(float(settings.max_steps or 0), steps)
         capped = epochs * known + further * settings.batch_size if settings.max_steps else np.inf
         examples = np.minimum(float(settings.epochs) * known, capped)
-        seconds: NDArray[np.float64] = examples / self.speed + self.bytes_up / self.up
+        seconds: NDArray[np.float64] = examples * self.cost / self.speed + self.bytes_up / self.up
         return seconds
 
     def seconds_to_receive(self, assignment: Assignment, layout: Layout) -> float:
         if (bandwidth := self.down[assignment.client_id]) == math.inf:
             return 0.0
-        return float(bytes_in(assignment.shortcut or assignment.instruction, layout) / bandwidth)
+        return float(assignment.bytes_to_receive(layout) / bandwidth)
 
     def online(self, server_round: int) -> NDArray[np.bool_] | None:
         """None if everyone is."""

@@ -47,6 +47,14 @@ class Arrivals:
         return self.due if self.replies is None else []
 
 
+def upload_bytes(strategy: TensorStrategy) -> NDArray[np.int64]:
+    """By client, the size of the models that it sends in a round. It receives about as much."""
+    kinds = range(max(len(strategy.client_networks), 1))
+    sizes = [model_bytes(strategy.update_form(k), strategy.layout_of(k)) for k in kinds]
+    copies = np.array(list(map(strategy.copies_uploaded, range(strategy.clients))), np.int64)
+    return np.resize(np.array(sizes, np.int64), strategy.clients) * copies
+
+
 class Schedule(Part):
     """Without a clock: everyone is available, and everyone who is drawn answers in time."""
 
@@ -92,8 +100,10 @@ class Clocked(Schedule):
         self._seconds_after_receipt = self.devices.seconds_after_receipt(federation.sizes)
 
     def round_seconds(self, sizes: NDArray[np.int64]) -> NDArray[np.float64]:
-        model = model_bytes(self.strategy.weights, self.strategy.layout)
-        return self.devices.seconds_after_receipt(sizes) + model / self.devices.down
+        return (
+            self.devices.seconds_after_receipt(sizes)
+            + upload_bytes(self.strategy) / self.devices.down
+        )
 
     def wait_for(self, server_round: int, each: Assignment, attempt: int = 0) -> tuple[float, bool]:
         """After how long the server stops waiting for that client, and whether it has answered."""

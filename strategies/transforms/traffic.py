@@ -23,16 +23,18 @@ class Traffic(Part):
 
     def size_of(self, sent: Sequence[Assignment]) -> int:
         """The bytes of those messages, without any frozen tensors."""
-        messages = [each.shortcut or each.instruction for each in sent]
+        stated = [each.download_bytes for each in sent if each.download_bytes is not None]
+        messages = [a.shortcut or a.instruction for a in sent if a.download_bytes is None]
         counts, distinct = Counter(map(id, messages)), {id(each): each for each in messages}
         layout = self.federation.layout
-        return sum(counts[key] * bytes_in(message, layout) for key, message in distinct.items())
+        sizes = (counts[key] * bytes_in(message, layout) for key, message in distinct.items())
+        return sum(stated) + sum(sizes)
 
     def count(self, sent: Sequence[Assignment]) -> int:
         """The bytes of a round's assignments, with the frozen tensors for those who lack them."""
         total = self.size_of(sent)
         for each in sent if self._lacks_frozen else ():
-            if each.client_id in self._lacks_frozen:
+            if each.client_id in self._lacks_frozen and each.download_bytes is None:
                 self._lacks_frozen.remove(each.client_id)
                 total += changing_bytes(frozen_in(each.instruction.tensors) or {})
         return total

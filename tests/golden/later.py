@@ -17,6 +17,9 @@ _PRIVATE = {"model": "updates:GroupNet", "privacy.noise_multiplier": 0.05}
 METHODS = """
     fedsam fedlc fedrs fedntd feddecorr fedexp fedacg mimelite qffl power_of_choice ccvr fedrep
     fedbabu lg_fedavg apfl pfedme per_fedavg fedrod fedproto ifca""".split()  # noqa: SIM905
+_LORA = ("fedit", "ffa_lora", "fedsa_lora", "fedex_lora", "flora", "flexlora")
+_WIDTHS = {"name": "lenet_norm", "norm": "batch", "widths": [1, 0.5]}
+_NETWORKS = {"per_client": ["lenet", "mlp"], "common_features": 16}
 _FOUND = ("weights_sha256", "states_sha256", "test_loss", "personal_val_loss")
 CASES = {
     "fedbuff": _TIMED | {"strategy": {"name": "fedbuff", "concurrency": 4}},
@@ -28,6 +31,13 @@ CASES = {
     "compression": {"compression": {"up": "randk", "down": "float16"}, "client.lr": 0.01},
     "attack": {"attack": "noise", "strategy.weighting": "geometric_median"},
     **{name: {"strategy": name} for name in METHODS},
+    **{name: {"strategy": name, "model": "tiny:adapted"} for name in _LORA},
+    **{name: {"strategy": name, "model": _WIDTHS} for name in ("heterofl", "fedrolex")},
+    **{
+        name: {"strategy": name, "model": _NETWORKS}
+        for name in ("fedgh", "fedtgp", "feddf", "fedmd")
+    },
+    **{name: {"strategy": name} for name in ("dfedavg", "hierfavg")},
 }
 
 

@@ -21,10 +21,16 @@ def gains_from_onednn(device: torch.device) -> bool:
     return device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def route_wide_layers(model: nn.Module) -> None:
+def route_wide_layers(model: nn.Module, sequences_too: bool = False) -> None:
+    """Older runs have computed sequences by MKL, and must keep their last bits."""
+    forward = _forward_of_sequences if sequences_too else _forward
     if hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         linear = [layer for layer in model.modules() if type(layer) is nn.Linear]
-        swap({layer: _forward for layer in linear if layer.weight.numel() >= _LEAST_WEIGHTS})
+        swap({layer: forward for layer in linear if layer.weight.numel() >= _LEAST_WEIGHTS})
+
+
+def _forward_of_sequences(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    return _forward(layer, inputs.reshape(-1, inputs.shape[-1])).view(*inputs.shape[:-1], -1)
 
 
 def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:

@@ -1,16 +1,19 @@
 """The examples of every client, and of the splits that a global model is scored on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
-from clients import Examples
+from clients import Examples, Task, Tensors
 from clients.engine.stack_batches import Shares
+from clients.examples import as_in_a_batch, batches_in_order
 from clients.tasks.for_filter import ForFilter
 from partitions import Partition
+from strategies import ServerSet
 
 
 @dataclass(frozen=True)
@@ -56,3 +59,17 @@ class ClientData:
     @cached_property
     def _all_training_rows(self) -> NDArray[np.int64]:
         return np.concatenate([share.train for share in self.partition.clients])
+
+
+def server_set_of(
+    examples: Examples, task: Task, logits: Callable[[Sequence[Tensors]], Tensor] | None = None
+) -> ServerSet:
+    """`logits` needs a runtime, so it is missing until a run has one."""
+    kind, labels = task.target_kind, as_in_a_batch(examples.own_labels)
+    return ServerSet(
+        labels=kind.labels_for_filter(labels),
+        logits=logits or (lambda models: labels[:0]),
+        task=None if kind.scored_by_softmax else task,
+        batches=partial(batches_in_order, examples),
+        examples=examples,
+    )

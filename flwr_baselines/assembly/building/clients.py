@@ -26,7 +26,7 @@ from flwr_baselines.assembly.building.method import find_method
 from flwr_baselines.assembly.building.model import ModelSpec
 from flwr_baselines.assembly.building.network import Network
 from flwr_baselines.assembly.building.scores import build_scoring
-from flwr_baselines.assembly.building.task import build_task
+from flwr_baselines.assembly.building.task import build_task, tokenizer_of
 from flwr_baselines.config import plugins
 from flwr_baselines.config.fields import Named
 from flwr_baselines.config.schema import ClientConfig, DataConfig, EvaluationConfig
@@ -89,12 +89,25 @@ class ClientMaker:
             **self.further,
         )
         client.wire_uplink = self.uplink
+        if client.needs_public_set:
+            client.public_set = replace(self.data.pool, indices=self.data.partition.server)
         return client
+
+    def on_network(self, client_id: int, network: int | None, store: StateStore | None) -> Client:
+        """Where networks are unlike: around its own, or the one that an instruction names."""
+        maker = self.restricted_to(self.network.named_by(client_id, network))
+        return maker.client(client_id, maker.network.model, store)
+
+    def restricted_to(self, network: Network) -> "ClientMaker":
+        """A maker whose clients all train that one of the networks."""
+        local = self.initial_local if network is self.network else network.initial_local
+        return replace(self, network=replace(network, of_clients=()), initial_local=local)
 
 
 def build_maker(spec: ClientSpec, network: Network) -> ClientMaker:
     config, clients = spec.client, len(spec.partition.clients)
-    task, target = build_task(spec.task, spec.dataset), find_client(spec.method, config)
+    task = build_task(spec.task, spec.dataset, tokenizer_of(spec.data, spec.model.config.name))
+    target = find_client(spec.method, config)
     scoring = build_scoring(spec.evaluation, task, spec.dataset, spec.model)
     if is_flower_client(target):
         further = {"maker": Maker(target, config.further, clients)}

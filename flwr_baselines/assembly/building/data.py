@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from clients.examples import Augmentation
+from clients.tasks.targets import KINDS
 from flwr_baselines import registry
 from flwr_baselines.assembly.building.inherited import (
     inherited_encoding,
@@ -119,13 +120,13 @@ def _with_inherited(
 
 def stand_in(config: DataSource) -> Dataset:
     """To try a config out before its data is at hand."""
-    targets = wanted_targets(config.task) or "class"
-    targets = (
-        "token"
-        if config.data.text and not config.data.target and config.task == "auto"
-        else targets
-    )
-    of_text = targets == "token" or config.model == "lstm" or config.model.startswith(registry.HUB)
+    data, targets = config.data, wanted_targets(config.task) or "class"
+    if config.task == "auto" and (data.prompt or data.response or data.messages):
+        targets = "response"
+    elif config.task == "auto" and data.text and not data.target:
+        targets = "token"
+    is_for_text = config.model == "lstm" or config.model.startswith(registry.HUB)
+    of_text = is_for_text or KINDS[targets].follows_text
     encoding = Encoding(
         "tokens" if of_text else "pixels",
         targets,

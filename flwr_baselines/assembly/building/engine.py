@@ -24,6 +24,7 @@ def build_engine(
         layout=network.layout,
         shares=maker.data.shares,
         scoring=maker.scoring,
+        on_network=maker.on_network if network.of_clients else None,
     )
     if dp_sgd is not None:
         noise_source = NoiseSource(maker.seed, on_device=options.device_noise)

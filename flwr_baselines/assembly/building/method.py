@@ -43,6 +43,9 @@ def settle(config: Config, method: Method) -> Config:
     flat, choices = flatten(config), {**_WITHOUT_A_METHOD, **method.defaults}
     chosen = {key: value for key, value in choices.items() if flat.get(key) == "auto"}
     settled = load_config(complete(config, method), chosen)
+    model = settled.model
+    if model.name.startswith(registry.HUB) and model.global_lora and not model.lora:
+        settled = load_config(settled, {"model.lora": True})
     if settled.model.head == "frozen" and "head" not in settled.model.freeze:
         return load_config(settled, {"model.freeze": [*settled.model.freeze, "head"]})
     return settled
@@ -58,6 +61,7 @@ def import_paths(config: Config, with_data: bool = True) -> list[str]:
         *(strategy.options.get(key) for key in (*registry.PART_KINDS, "strategy")),
         *(config.attack.name, config.compression.up, config.compression.down),
         *config.transforms,
+        *listed(config.model.per_client),
         *listed(strategy.options.get("terms")),
         *config.evaluation.metrics,
     ]

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from itertools import chain
 from typing import Any
@@ -13,17 +13,26 @@ from torch import nn
 from clients import EtfHead, Layout, Role, Task
 from clients.batch import Inputs, for_each
 from clients.features import note_head
+from clients.lora import add_base_change, lora_layers
 from clients.outputs import call, expect_classes
 from clients.protocol import generator, seed_globals
 from clients.steps.kernels.wide_linear import gains_from_onednn, route_wide_layers
 from clients.weights import tensors_of
 from flwr_baselines import registry
+from flwr_baselines.assembly.building.model_keys import (
+    WIDTH_SHARE,
+    arguments_for_model,
+    find_model,
+    our_key,
+)
 from flwr_baselines.config import plugins
 from flwr_baselines.config.schema import ModelConfig
 from flwr_baselines.datasets.common.dataset import Dataset
 from flwr_baselines.errors import KeyProblem, suggest
 from flwr_baselines.models import libraries
-from flwr_baselines.models.hub import hub_model
+from flwr_baselines.models.hub import HubOptions, hub_model
+from flwr_baselines.models.shared_base import SharedBase
+from flwr_baselines.models.unlike import add_scalers, with_common_features
 
 _NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 
@@ -58,6 +67,22 @@ class OtherInputs:
 
 
 @dataclass(frozen=True)
+class Variant:
+    """How one of a run's networks differs from the model that its config names."""
+
+    name: str = ""
+    """What its scores are called."""
+    rank: int | None = None
+    width_share: float | None = None
+    relative_width: float = 1.0
+    """Against the global network."""
+    is_listed: bool = False
+    """Whether it is an entry of `model.per_client`."""
+    feature_length: int | None = None
+    """What its features are pooled to."""
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     config: ModelConfig
     classes: int
@@ -70,6 +95,13 @@ class ModelSpec:
     """None for images."""
     output_axes: int = 2
     """Of a batch's logits. They are found by that among whatever else the model returns."""
+    variant: Variant = Variant()
+    base: SharedBase | None = field(default=None, compare=False)
+    """Where a LoRA run keeps its base apart. All its specs in a process have the same one."""
+    base_sha256: str | None = None
+    """What that base must be."""
+    of_clients: tuple["ModelSpec", ...] = ()
+    """The networks that are dealt over the clients, unless they all train this one."""
 
     @classmethod
     def of(cls, config: ModelConfig, dataset: Dataset, task: Task, seed: int) -> "ModelSpec":
@@ -95,6 +127,8 @@ class ModelSpec:
         return self.traits.outputs or self.classes
 
     def build(self, device: torch.device) -> nn.Module:
+        if self.base is not None:
+            self.base.move_to(device)
         return self.finish(self.begin(), device)
 
     def begin(self) -> nn.Module:
@@ -103,20 +137,12 @@ class ModelSpec:
         config, other = self.config, self.other_inputs
         self._require_fit_for_inputs()
         if config.name.startswith(registry.HUB) and other:
-            name = config.name.removeprefix(registry.HUB)
-            return hub_model(
-                name,
-                self.classes,
-                other.vocabulary,
-                other.per_token,
-                config.pretrained,
-                config.lora,
-            )
+            return self._from_the_hub(other)
         if config.name.startswith(registry.LIBRARY_MODELS):
             return libraries.library_model(config.name, self.classes)
-        target = plugins.resolve(registry.MODELS.get(config.name, config.name), "model.name")
+        target, given = find_model(config), arguments_for_model(config)
         if isinstance(target, nn.Module):
-            plugins.refuse_keys(config.further, "model", target)
+            plugins.refuse_keys(given, "model", target)
             with plugins.blamed_on("model"):
                 return _copy_of(target).cpu()
         offered: dict[str, Any] = {
@@ -132,9 +158,24 @@ class ModelSpec:
             )
         elif config.name in registry.MODELS:
             offered["in_features"] = self.channels * math.prod(self.size)
-        model = plugins.construct(target, "model", config.further, offered)
+        if self.variant.width_share is not None:
+            offered[WIDTH_SHARE] = self.variant.width_share
+        model = plugins.construct(target, "model", given, offered)
         if not isinstance(model, nn.Module):
             raise KeyProblem("model.name", f"{config.name} does not make a torch.nn.Module")
+        return model
+
+    def _from_the_hub(self, inputs: OtherInputs) -> nn.Module:
+        config, name = self.config, self.config.name.removeprefix(registry.HUB)
+        lora = config.lora and config.lora | {"rank": self.variant.rank or config.lora["rank"]}
+        checkpointing = bool(config.gradient_checkpointing)
+        options = HubOptions(config.pretrained, lora, config.dtype or "float32", checkpointing)
+        model: nn.Module = hub_model(
+            name, self.classes, inputs.vocabulary, inputs.per_token, options, self.base
+        )
+        if self.base is not None and self.base_sha256 not in (None, self.base.sha256):
+            problem = f"the weights of {name} are not those that this run began with; restore them"
+            raise KeyProblem("model.name", problem)
         return model
 
     def finish(
@@ -147,6 +188,7 @@ class ModelSpec:
             self._fit_etf_head(model)
         if len(self.traits.head) == 1:
             note_head(model, *self.traits.head)
+        model = self._as_its_variant(model)
         frozen = self.matching(model, "freeze")
         for name, tensor in tensors_of(model, live=True).items():
             if name in frozen:
@@ -154,17 +196,36 @@ class ModelSpec:
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise KeyProblem("model.freeze" if frozen else "model.name", "leaves nothing to train")
         if for_training and gains_from_onednn(device):
-            route_wide_layers(model)
+            route_wide_layers(model, sequences_too=self.base is not None)
         if self.traits.channels_last:
             return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         return model.to(device)
 
+    def _as_its_variant(self, model: nn.Module) -> nn.Module:
+        if our_key(self.config, "global_lora") == "merged":
+            with plugins.blamed_on("model.lora"):
+                add_base_change(model)
+        if self.variant.relative_width != 1:
+            with plugins.blamed_on("model.widths"):
+                add_scalers(model, self.variant.relative_width)
+        if self.variant.feature_length is not None:
+            return with_common_features(model, self.variant.feature_length)
+        return model
+
     def layout(self, model: nn.Module) -> Layout:
         local, frozen = self.matching(model, "local"), self.matching(model, "freeze")
+        if our_key(self.config, "global_lora") == "merged":
+            frozen |= {layer.change for layer in lora_layers(model)}
         layout = Layout.of(model, local, frozen)
-        for name in set(self.traits.self_changing) - frozen:
+        inside = "" if self.variant.feature_length is None else "body.network."
+        for name in {inside + each for each in self.traits.self_changing} - frozen:
             layout.roles[name] = Role.LOCAL if name in local else Role.BUFFER
-        return layout
+        if not self.variant.is_listed and self.variant.width_share is None:
+            return layout
+        # Frozen tensors would have to be the same in all networks.
+        for name in layout.names(Role.FROZEN):
+            layout.roles[name] = Role.LOCAL if name in local else Role.BUFFER
+        return replace(layout, copies={})
 
     def matching(self, model: nn.Module, key: str) -> set[str]:
         """The entries that `model.local` or `freeze` names, themselves or by a layer around."""
@@ -182,6 +243,8 @@ class ModelSpec:
                 found = head
             elif pattern == "all_but_head" and head:
                 found = [name for name in names if name not in head]
+            elif pattern == "all_but_lora_a":
+                found = [name for name in names if ".lora_A." not in name]
             if not found:
                 hint = suggest(pattern, [name for name in layers if name and name.count(".") < 2])
                 if pattern == "norm":

@@ -71,7 +71,7 @@ def dp_sgd_of(config: Config, strategy: TensorStrategy) -> DpSgd | None:
 
 def tell_what_epsilon_covers(config: Config, dataset: Dataset, task: Task) -> None:
     """Under DP-SGD, wherever that is not one row of the user's file."""
-    if task.target_kind.follows_text:
+    if task.targets == "token":
         _log.warning(
             "ε covers one window of %d tokens, not one row of the file: a row may span several "
             "windows, and shifts those after it.",

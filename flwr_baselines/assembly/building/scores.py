@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from clients import Examples, Metric, Scoring, Task
+from clients import Examples, InstructionTuning, Metric, Scoring, Task
 from clients.examples import as_in_a_batch
 from clients.scoring import Tally
 from flwr_baselines import registry
@@ -23,6 +23,7 @@ from flwr_baselines.errors import KeyProblem, suggest
 
 # A batch of long sequences or of large masks would take gigabytes of logits.
 _MOST_LOGITS = 2**25
+MOST_PROMPTS_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,8 @@ def build_scoring(
             raise KeyProblem(key, f"there is a score named {metric.name} already")
         metrics.append(metric)
     size = examples_per_pass(config, task, dataset.labels.shape[1:], model)
+    if isinstance(task, InstructionTuning):  # Generating keeps the logits of one token only.
+        task.texts_per_pass, size = size, min(config.batch_size, MOST_PROMPTS_AT_ONCE)
     return Scoring(batch_size=size, metrics=metrics, after_training=config.after_training)
 
 

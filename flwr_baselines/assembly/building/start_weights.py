@@ -10,7 +10,7 @@ from safetensors.torch import load
 from torch import nn
 
 from clients.protocol import Tensors
-from clients.weights import aliases, tensors_of, write_tensors
+from clients.weights import aliases, base_of, tensors_of, write_tensors
 from flwr_baselines.config.schema import ModelConfig
 from flwr_baselines.errors import KeyProblem
 from flwr_baselines.models import libraries
@@ -47,6 +47,11 @@ def _load(
     for names in aliases(own):  # safetensors' `save_model` keeps only one name of a tied tensor.
         if kept := next((name for name in names if name in saved), None):
             saved = {name: saved[kept] for name in names if own[name] is own[kept]} | saved
+
+    for name, tensor in base_of(model).items():
+        if name in saved and not torch.equal(saved.pop(name), tensor.cpu()):
+            problem = f"{source} has another {name} than the base; name that base in model.name"
+            raise KeyProblem("model.weights", problem)
 
     def head_of(tensors: Tensors) -> dict[str, torch.Size]:
         prefixes = tuple(f"{head}." for head in heads)

@@ -3,6 +3,7 @@
 import inspect
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from flwr.common import ndarrays_to_parameters, parameters_to_ndarrays
@@ -16,7 +17,7 @@ from flwr_baselines.assembly.building.method import listed, name_and_keys
 from flwr_baselines.config import plugins
 from flwr_baselines.config.schema import StrategyConfig
 from flwr_baselines.errors import KeyProblem
-from strategies import ComposedStrategy, Method, TensorStrategy
+from strategies import ClientNetwork, ComposedStrategy, Method, TensorStrategy, Topology
 from strategies.adapters import FLOWER_KINDS, FlowerAdapter, MessageAdapter
 from strategies.connection import PrivateParts
 
@@ -29,6 +30,8 @@ def build_strategy(
     method: Method,
     model: nn.Module,
     private_parts: PrivateParts | None = None,
+    client_networks: Sequence[ClientNetwork] = (),
+    topology: Topology | None = None,
     **facts: Any,
 ) -> TensorStrategy:
     """`facts` are the other keyword arguments of `TensorStrategy`."""
@@ -44,6 +47,10 @@ def build_strategy(
     offered = {"model": model, **facts, **_as_flower_names_them(model, **facts)}
     if private_parts is not None:
         offered["private_parts"] = private_parts
+    if client_networks:
+        offered["client_networks"] = client_networks
+    if topology is not None:
+        offered["topology"] = topology
     made = isinstance(method.strategy, FLOWER_KINDS)
     strategy = _construct(method.strategy, "strategy", given, offered)
     if isinstance(strategy, TensorStrategy):

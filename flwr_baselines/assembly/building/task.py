@@ -2,13 +2,15 @@
 
 import numpy as np
 
-from clients import Regression, Task
+from clients import InstructionTuning, Regression, Task
 from clients.tasks.targets import KINDS, Groups, Targets
 from flwr_baselines import registry
 from flwr_baselines.assembly.building.method import name_and_keys
 from flwr_baselines.config import plugins
 from flwr_baselines.config.fields import Named
-from flwr_baselines.datasets.common.dataset import Dataset
+from flwr_baselines.config.schema import DataConfig
+from flwr_baselines.datasets.common.dataset import SKEW, Dataset
+from flwr_baselines.datasets.text.tokens import CHARACTERS, Texts
 from flwr_baselines.errors import KeyProblem
 
 
@@ -17,7 +19,8 @@ def wanted_targets(config: Named) -> Targets | None:
     return None if name_and_keys(config)[0] == "auto" else _built(config).targets
 
 
-def build_task(config: Named, dataset: Dataset) -> Task:
+def build_task(config: Named, dataset: Dataset, tokenizer: Texts | None = None) -> Task:
+    """A task that generates text needs the `tokenizer` to score that."""
     name, keys = name_and_keys(config)
     suited = _usual_task(dataset.targets)
     task = _built({"name": suited, **keys} if name == "auto" else config)
@@ -27,12 +30,28 @@ def build_task(config: Named, dataset: Dataset) -> Task:
         )
     if isinstance(task, Regression) and dataset.encoding:
         task.deviations = [deviation for _, deviation in dataset.encoding.target_scales]
+    if isinstance(task, InstructionTuning) and dataset.encoding and tokenizer:
+        task.end_token, task.decode = dataset.encoding.end_token, tokenizer.decode
     return task
 
 
 def name_of(task: Task) -> str:
     ours = (n for n, path in registry.TASKS.items() if path.endswith(f":{type(task).__name__}"))
     return next(ours, type(task).__name__)
+
+
+def tokenizer_of(data: DataConfig, model: str) -> Texts:
+    """The one that the data is read with. It is loaded only when it is used."""
+    usual = model.removeprefix(registry.HUB) if model.startswith(registry.HUB) else CHARACTERS
+    return Texts(np.empty(0, object), data.tokenizer or usual)
+
+
+def skew_groups(dataset: Dataset) -> Groups | None:
+    """By the column of `data.skew_by`, if there is one."""
+    if SKEW not in dataset.columns:
+        return None
+    names, ids = np.unique(dataset.columns[SKEW].cells(), return_inverse=True)
+    return ids.astype(np.int64), [name or "(none)" for name in names]
 
 
 def groups_of(task: Task, dataset: Dataset) -> Groups | None:

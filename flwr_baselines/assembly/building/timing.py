@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from clients.protocol import generator, model_bytes
+from clients.protocol import generator
 from clients.settings import LocalTraining
 from clients.transforms.codec import nbytes
 from clients.transforms.uplink import Uplink
@@ -18,7 +18,7 @@ from flwr_baselines.host import extras
 from strategies import AsyncStrategy, TensorStrategy
 from strategies.timing.devices import Devices
 from strategies.timing.flights import Flights
-from strategies.timing.schedule import Schedule, Synchronous
+from strategies.timing.schedule import Schedule, Synchronous, upload_bytes
 
 _MEDIANS = {"speed": 100.0, "up": 1e6, "down": 1e6}
 
@@ -48,13 +48,14 @@ def _devices(
     }.items():
         with plugins.blamed_on("system.speed" if kind == "speed" else "system.bandwidth"):
             rates[kind] = _rates(given, kind, clients, config.seed)
-    update = model_bytes(strategy.weights, strategy.layout)
+    update = upload_bytes(strategy)
     if uplink is not None and (codec := uplink.codec) is not None:
         update += codec.nbytes - codec.flattener.nbytes
     return Devices(
         seed=config.seed,
         settings=settings,
         bytes_up=update + nbytes(strategy.expected_extras()),
+        cost=np.resize([each.cost for each in strategy.client_networks] or [1.0], clients),
         dropout=system.dropout,
         availability=system.availability,
         deadline=system.deadline or math.inf,

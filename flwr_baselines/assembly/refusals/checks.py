@@ -32,7 +32,7 @@ _log = logging.getLogger(__name__)
 
 def needs_server_set(strategy: TensorStrategy) -> bool:
     part = strategy.filter if isinstance(strategy, ComposedStrategy) else None
-    return part is not None and part.needs_server_set
+    return strategy.needs_server_set or (part is not None and part.needs_server_set)
 
 
 def require_sufficient(
@@ -47,7 +47,7 @@ def require_sufficient(
     if filtered and not len(partition.server):
         raise KeyProblem(
             "partition.server_per_class" if config.file is None else "partition.file",
-            "the filter scores models on the server's examples, and this partition gives it "
+            "the strategy runs models on the server's examples, and this partition gives it "
             "none; set partition.server_per_class to at least 1",
         )
     for key in ("personalise", "after_training", "patience"):

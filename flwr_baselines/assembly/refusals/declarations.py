@@ -11,7 +11,17 @@ from typing import Any
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from clients import Attack, Classification, Client, Examples, Role, Task, Term
+from clients import (
+    Attack,
+    Classification,
+    Client,
+    Examples,
+    InstructionTuning,
+    Role,
+    Task,
+    Term,
+    TextMetric,
+)
 from clients.batch import for_each
 from clients.compatibility.traits import Declaration, Trait
 from clients.examples import has_target_maps, is_uniform
@@ -45,7 +55,7 @@ from strategies import (
 
 Declarations = Iterator[Declaration]
 
-_SEE_SINGLE_UPDATES = ("aggregate", "combine", "observe", "find_fault")
+_SEE_SINGLE_UPDATES = ("aggregate", "combine", "observe", "find_fault", "client_view")
 _SEE_UPDATES = (*_SEE_SINGLE_UPDATES, "end_of_round", "plan")
 _SEE_EXAMPLES = (
     *("run_round", "fit", "train", "before_training", "after_training"),
@@ -70,7 +80,13 @@ def of_config(config: Config) -> Declarations:
     ):
         yield from _held(key, name, {Trait.NEEDS_CLASSES: is_on})
     for name, _ in map(name_and_keys, evaluation.metrics):
-        traits = {Trait.NEEDS_CLASSES: name in registry.METRICS, Trait.NEEDS_OUTPUTS: True}
+        metric = plugins.resolve(registry.METRICS.get(name, name), "evaluation.metrics")
+        of_text = issubclass(metric if isinstance(metric, type) else type(metric), TextMetric)
+        traits = {
+            Trait.NEEDS_CLASSES: name in registry.METRICS and not of_text,
+            Trait.NEEDS_OUTPUTS: not of_text,
+            Trait.NEEDS_GENERATED_TEXT: of_text,
+        }
         yield from _held("evaluation.metrics", name, traits)
     yield from _held("client.wsm", "WSM, by its class counts,", {Trait.MIXES_EXAMPLES: client.wsm})
     traits = {
@@ -99,6 +115,8 @@ def of_config(config: Config) -> Declarations:
         ("privacy.noise_cohort", Trait.SIMULATION_ONLY, privacy.noise_cohort),
         ("privacy.population", Trait.SIMULATION_ONLY, privacy.population),
         ("partition.unseen", Trait.UNSEEN_CLIENTS, stated_unseen(config.partition)),
+        ("topology", Trait.TOPOLOGY, config.topology),
+        ("model.freeze", Trait.FROZEN_TENSORS, config.model.freeze or config.model.head == "etf"),
         ("system", Trait.CLOCK, config.system.is_on),
         ("system.over_select", Trait.OVER_SELECTS, config.system.over_select > 1),
         ("deployment.arrival", Trait.REAL_ARRIVALS, config.deployment.arrival == "real"),
@@ -121,6 +139,7 @@ def of_task(task: Task, dataset: Dataset, has_groups: bool) -> Declarations:
     traits = {
         Trait.NO_CLASSES: not kind.has_classes,
         Trait.NO_GROUPS: not has_groups,
+        Trait.NO_GENERATION: not isinstance(task, InstructionTuning),
         Trait.MANY_OUTPUTS: kind.follows_text or has_arrays,
         Trait.ARRAY_TARGETS: has_arrays,
         Trait.CONDENSED_OUTPUTS: kind.follows_text or condenses,
@@ -156,7 +175,8 @@ def of_client(kind: type[Client], method_name: str) -> Declarations:
         Trait.OWN_RUN_ROUND: kind.run_round is not Client.run_round,
     }
     yield from _held("client.name", kind.__name__, traits)
-    yield from _held("strategy", method_name, {Trait.POOLS_DATA: kind.holds_all_data})
+    traits = {Trait.POOLS_DATA: kind.holds_all_data, Trait.NEEDS_PUBLIC_SET: kind.needs_public_set}
+    yield from _held("strategy", method_name, traits)
     for trait, hooks, promise in (
         (Trait.LOSES_TERMS, ("loss", "train"), "takes_terms"),
         (Trait.READS_EXAMPLES, _SEE_EXAMPLES, "reads_data_in_loss_only"),
@@ -183,6 +203,19 @@ def of_network(network: Network, dataset: Dataset, config: Config) -> Declaratio
         Trait.NO_CHANNELS_LAST: dataset.has_images and not network.spec.traits.channels_last,
     }
     yield from _held("model", config.strategy.name, traits)
+    if network.of_clients:
+        first = network.of_clients[0].spec.variant
+        key, name = "model.widths", "unlike widths"
+        if first.rank:
+            key, name = "model.lora", "unlike ranks"
+        elif first.is_listed:
+            key, name = "model.per_client", "unlike networks"
+        traits = {
+            Trait.UNLIKE_NETWORKS: True,
+            Trait.UNLIKE_SHAPES: not first.rank,
+            Trait.SENDS_UNLIKE_WEIGHTS: any(each.layout.shared for each in network.of_clients),
+        }
+        yield from _held(key, name, traits)
     if not config.privacy.is_on:  # Nothing else conflicts with the rest, which takes a pass.
         return
     trained = network.new_model()
@@ -221,6 +254,13 @@ def of_strategy(strategy: TensorStrategy, method: Method, config: Config) -> Dec
         Trait.OWN_COHORT: not is_composed,
         Trait.CHOOSES_MODELS: strategy.sends_several_models or not is_composed,
         Trait.POLLS: strategy.polls,
+        Trait.HAS_VIEWS: is_composed
+        and author_of(type(strategy), "client_view") is not ComposedStrategy,
+        Trait.ONE_NETWORK: not (strategy.takes_unlike_networks and strategy.client_networks),
+        Trait.MAPS_VIEWS: strategy.takes_unlike_networks,
+        Trait.STAR: not strategy.takes_topology,
+        Trait.NO_SERVER: strategy.has_no_server,
+        Trait.NEEDS_CLASSES: strategy.needs_classes,
         Trait.EXTRAS_UP: strategy.expected_extras(),
         Trait.CHANGES_STEPS: has_terms or own_client not in (Client, FlowerClientAdapter),
     }

@@ -57,6 +57,8 @@ class ModelProbe:
             return ModelFacts(channels_last)
         if self.spec.config.name.startswith(registry.HUB):
             self._require_window()
+        if self.spec.base is not None:
+            self.spec.base.move_to(self.device)
         may_change = channels_last and self.dataset.has_images
         try:
             found = self._as_written()

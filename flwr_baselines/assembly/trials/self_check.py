@@ -12,19 +12,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from clients import Assignment, Client, Failure, Instruction, Update, protocol
+from clients import Assignment, Client, Failure, Update, protocol
 from clients.engine.plain import Start
-from clients.examples import batches_in_order
 from clients.steps.dp_sgd import DpSgd
 from clients.steps.options import SpeedOptions
 from clients.steps.swap import skipped, swapped
 from clients.vector import bytes_of, changing
 from clients.weights import read_tensors, write_tensors
+from flwr_baselines.assembly.building.client_data import server_set_of
 from flwr_baselines.assembly.building.clients import ClientMaker
 from flwr_baselines.assembly.building.engine import build_engine
 from flwr_baselines.assembly.building.virtual_proxy import VirtualProxy
 from partitions import Partition, Share
-from strategies import ServerSet, TensorStrategy
+from strategies import TensorStrategy
 from strategies.connection import Connection
 
 # How far, as a share of its length, an option's result may lie from the plain one.
@@ -49,7 +49,15 @@ class SelfCheck:
     def __init__(
         self, maker: ClientMaker, dp_sgd: DpSgd | None, new_strategy: Callable[[], TensorStrategy]
     ) -> None:
-        self._maker, self._dp_sgd, self._new_strategy = maker, dp_sgd, new_strategy
+        self._whole, self._dp_sgd, self._new_strategy = maker, dp_sgd, new_strategy
+
+    @cached_property
+    def _maker(self) -> ClientMaker:
+        """Of unlike networks, the one that the first instruction is for stands for all."""
+        whole = self._whole
+        if not whole.network.of_clients:
+            return whole
+        return whole.restricted_to(whole.network.named_by(self._first.client_id, None))
 
     def fault(self, options: SpeedOptions) -> str | None:
         """Why the plain path itself fails under those options, if it does."""
@@ -83,23 +91,21 @@ class SelfCheck:
         return None
 
     @cached_property
-    def _first_instruction(self) -> Instruction:
+    def _first(self) -> Assignment:
         """From a second strategy, since planning a round changes one."""
-        strategy, maker = self._new_strategy(), self._maker
-        make_client = partial(maker.client, model=maker.network.model, store=None)
-        labels = maker.data.splits()["server"].own_labels
-        batches = partial(batches_in_order, maker.data.splits()["server"])
+        strategy, maker = self._new_strategy(), self._whole
+        make_client = partial(maker.on_network, network=None, store=None)
         connection = Connection(
             proxies=[VirtualProxy(k, make_client) for k in range(strategy.clients)],
             # Other sites' sizes are not known here.
             sizes=[max(len(share.train), 1) for share in maker.data.partition.clients],
             poll=lambda asked: {each.client_id: 0.0 for each in asked},
             ask=partial(_ask_in_turn, make_client),
-            server_set=ServerSet(labels, lambda models: labels[:0], batches=batches),
+            server_set=server_set_of(maker.data.splits()["server"], maker.data.pool.task),
         )
         strategy.start_with(connection)
         # A sampler may draw nobody.
-        return next(a.instruction for number in range(1, 100) for a in strategy.plan(number))
+        return next(each for number in range(1, 100) for each in strategy.plan(number))
 
     def _train_small(self, options: SpeedOptions, briefly: bool) -> _Found:
         """One step for each of two clients; or enough to replay each of a lane's graphs."""
@@ -109,7 +115,7 @@ class SelfCheck:
         maker = self._small_clients(sizes, briefly)
         if maker is None:
             return _Found(torch.zeros(1), torch.zeros(1), [])
-        instruction = self._first_instruction
+        instruction = self._first.instruction
         before = read_tensors(model, maker.network.layout.roles)
         starts: list[Start] = [(client_id, {}) for client_id in range(len(sizes))]
         everything, moves = [], []
@@ -139,7 +145,7 @@ class SelfCheck:
         rows = np.arange(len(data.test)) if own is None else own
         if not len(rows):
             return None
-        partition = Partition([Share(rng.choice(rows, size), rows[:0]) for size in sizes], rows[:0])
+        partition = Partition([Share(rng.choice(rows, size), rows[:0]) for size in sizes], rows[:2])
         pool = data.test if own is None else data.pool
         # Under WSM a client of one class would not move at all.
         wsm = self._maker.settings.wsm and not briefly

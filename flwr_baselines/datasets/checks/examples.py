@@ -81,7 +81,8 @@ def _own_classes(dataset: Dataset, trained: NDArray[np.int64]) -> tuple[str, boo
         return f"{text} For numbers, set task to regression.", False
     advice = (
         "To learn a free text, name it in data.text and give no target, which is the task "
-        "next_token. For lists of labels, set task to multilabel."
+        "next_token. For answers to prompts, name it in data.response. For "
+        "lists of labels, set task to multilabel."
     )
     return f"{text} {advice}", True
 

@@ -20,7 +20,7 @@ class FileEntry:
 class ColumnEntry:
     name: str
     role: str
-    """input, target, owner or `LEFT_OUT`."""
+    """input, target, owner, skew or `LEFT_OUT`."""
     kind: str | None = None
     reason: str | None = None
 

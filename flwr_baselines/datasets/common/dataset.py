@@ -24,6 +24,8 @@ Moments = list[list[int]]
 
 TRAIN, VAL, TEST = range(3)
 USES = {"train": TRAIN, "val": VAL, "test": TEST}
+SKEW = "data.skew_by"
+"""Among a dataset's `columns`, the one that a partition skews by."""
 UNREADABLE = OSError, EOFError, ValueError, zlib.error
 
 _BLOCK_BYTES = 2**24

@@ -45,6 +45,8 @@ class Profile:
     target_shape: tuple[int, ...] = ()
     """Of a target that is a whole array."""
     target_dtype: str = "float32"
+    end_token: int = 0
+    """It ends a response."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ class Encoding:
     target_shape: tuple[int, ...] = ()
     """Of a target that is a whole array. It may end in `IMAGE_SIDES`."""
     target_dtype: str = "float32"
+    end_token: int = 0
 
     @classmethod
     def of(cls, profiles: Sequence[Profile]) -> "Encoding":
@@ -96,6 +99,7 @@ class Encoding:
             first.dtype,
             first.target_shape,
             first.target_dtype,
+            first.end_token,
         )
 
     @property
@@ -119,7 +123,7 @@ class Encoding:
         if shape := self.target_shape:
             shape = (*shape[:-2], *inputs.shape[1:3]) if self.has_target_maps else shape
             return np.zeros((len(inputs), *shape), self.target_dtype)
-        if self.targets == "token":
+        if self.targets in ("token", "response"):
             return np.zeros(inputs.shape[:2], np.int64)
         if self.targets == "class":
             return np.zeros(len(inputs), np.int64)

@@ -159,6 +159,8 @@ class Dialect:
 
     named: Collection[str] = ()
     """The columns that the config names. They mark the header."""
+    chats: Collection[str] = ()
+    """The columns whose records are kept, as JSON."""
     header: int | None = None
     delimiter: str | None = None
     charset: str | None = None

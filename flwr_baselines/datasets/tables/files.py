@@ -3,7 +3,7 @@
 import json
 import re
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -51,9 +51,9 @@ def read_in_pieces(path: Path, dialect: Dialect, rows_at_once: int | None) -> It
         if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
             yield read_workbook(path, dialect)
         elif start.startswith(b"PAR1"):
-            yield from _parquet_in_pieces(path, rows_at_once)
+            yield from _parquet_in_pieces(path, rows_at_once, dialect.chats)
         elif path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
-            yield from json_in_pieces(path, dialect.charset, rows_at_once)
+            yield from json_in_pieces(path, dialect.charset, rows_at_once, dialect.chats)
         elif rows_at_once is None:
             yield read_delimited(path, dialect)
         else:
@@ -64,13 +64,15 @@ def read_in_pieces(path: Path, dialect: Dialect, rows_at_once: int | None) -> It
         raise InputError(f"{path} cannot be read as a table: {error}") from None
 
 
-def _parquet_in_pieces(path: Path, rows_at_once: int | None) -> Iterator[Sheet]:
+def _parquet_in_pieces(
+    path: Path, rows_at_once: int | None, chats: Collection[str]
+) -> Iterator[Sheet]:
     if rows_at_once is None:
-        yield from_arrow(str(path), *_with_class_names(pq.read_table(path)))
+        yield from_arrow(str(path), *_with_class_names(pq.read_table(path)), chats)
         return
     with pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
         for number, batch in enumerate(file.iter_batches(rows_at_once)):
-            sheet = from_arrow(str(path), *_with_class_names(pa.Table.from_batches([batch])))
+            sheet = from_arrow(str(path), *_with_class_names(pa.Table.from_batches([batch])), chats)
             sheet.rows += number * rows_at_once
             yield sheet
 

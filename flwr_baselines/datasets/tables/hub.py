@@ -45,11 +45,15 @@ def hub(
     usual = _usual_roles(library, splits[next(iter(known))].features, form)
     for key in keys.keys() - {field.name for field in fields(Roles)}:
         raise KeyProblem(f"data.{key}", "is for files, and a hub dataset does not take it")
+    if chats := Roles(**keys).chats(form):
+        usual = {}
     roles = Roles(**usual | keys, tokenizer=tokenizer)
-    if not roles.named:
+    if not (roles.named or chats):
         raise KeyProblem("data.target", f"name the column of {source} to predict")
     parts = [
-        Part(from_arrow(f"{source} ({name})", *_named(library, splits[name])), USES[str(use)])
+        Part(
+            from_arrow(f"{source} ({name})", *_named(library, splits[name]), chats), USES[str(use)]
+        )
         for name, use in sorted(known.items(), key=lambda pair: USES[str(pair[1])])
     ]
     records = to_records(parts, roles, form, one_site)

@@ -38,7 +38,7 @@ def table(
 
     written = {f.name: keys.pop(f.name) for f in fields(Dialect) if f.name in keys}
     roles, form = Roles(**keys, tokenizer=tokenizer), form or Format()
-    if not roles.named:
+    if not (roles.named or roles.chats(form)):
         raise KeyProblem("data.target", "name the column to predict; or data.text, to learn a text")
     stated = None if encoding is None else read_encoding(encoding)
     if stated is not None:
@@ -47,7 +47,7 @@ def table(
         if form.targets not in (None, stated.targets):
             raise KeyProblem("data.encoding", f"the targets in {encoding} are not this task's")
         form = replace(form, encoding=stated, targets=stated.targets)
-    dialect = Dialect(named=roles.named, **written)
+    dialect = Dialect(named=roles.named, chats=roles.chats(form), **written)
     files = _files(Path(root), Path(test) if isinstance(test, str) else None, splits or {})
     if one_site and len({file.site for file in files} - {None}) > 1:
         raise InputError(f"{root} has the files of several sites; a site takes its own")

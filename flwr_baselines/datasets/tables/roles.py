@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from flwr_baselines.datasets.common import rules
 from flwr_baselines.datasets.common.account import LEFT_OUT, Account, ColumnEntry, FileEntry, Guess
 from flwr_baselines.datasets.common.columns import Column
-from flwr_baselines.datasets.common.dataset import TRAIN, USES, Format
-from flwr_baselines.datasets.common.encoding import ITEM
+from flwr_baselines.datasets.common.dataset import SKEW, TRAIN, USES, Format
+from flwr_baselines.datasets.common.encoding import ITEM, MOST_CATEGORIES
 from flwr_baselines.datasets.common.target_arrays import TargetArrays
 from flwr_baselines.datasets.common.unlabelled import Unlabelled, unlabelled_rows
 from flwr_baselines.datasets.images.manifest import decode_listed
@@ -21,9 +21,12 @@ from flwr_baselines.datasets.records import Ready, Records
 from flwr_baselines.datasets.tables import parsing
 from flwr_baselines.datasets.tables.cells import Part, Sheet, Stated, column_key
 from flwr_baselines.datasets.tables.column_kinds import LISTS, ColumnReader, read_written_lists
+from flwr_baselines.datasets.tables.conversations import USUAL_COLUMNS, ChatColumns
 from flwr_baselines.datasets.tables.image_columns import files_in_column, holds_images, image_column
+from flwr_baselines.datasets.tables.instructions import read_instructions
 from flwr_baselines.datasets.tables.owners import client_names, doubts_about, numbered, owner_names
 from flwr_baselines.datasets.tables.spare_rows import drop_spare_rows
+from flwr_baselines.datasets.text.chats import ChatTokenizer, TokenisedChats
 from flwr_baselines.datasets.text.tokens import CHARACTERS, Texts
 from flwr_baselines.errors import InputError, KeyProblem, suggest
 
@@ -38,6 +41,10 @@ class Roles:
     target: str | Sequence[str] = ()
     owner: str | None = None
     text: str | None = None
+    prompt: str | Sequence[str] = ()
+    response: str | None = None
+    messages: str | None = None
+    skew_by: str | None = None
     ignore: Sequence[str] = ()
     categorical: Sequence[str] = ()
     numeric: Sequence[str] = ()
@@ -52,7 +59,23 @@ class Roles:
 
     @property
     def named(self) -> list[str]:
-        return [*self.keys("target"), *self.keys("text")]
+        return [*self.keys("target"), *self.keys("text"), *self.chat_columns.names]
+
+    @property
+    def chat_columns(self) -> ChatColumns:
+        return ChatColumns(self.keys("prompt"), self.keys("response"), self.keys("messages"))
+
+    def chats(self, form: Format) -> list[str]:
+        """The columns that may hold chats. Empty unless the task is `instruction`."""
+        if named := self.chat_columns.names:
+            if form.targets not in (None, "response"):
+                raise KeyProblem("task", "data with prompts or chats is for the task instruction")
+        elif form.targets != "response":
+            return []
+        for key in (key for key in ("target", "text") if self.keys(key)):
+            problem = "the task instruction takes data.prompt and data.response, or data.messages"
+            raise KeyProblem(f"data.{key}", problem)
+        return [*named, *USUAL_COLUMNS]
 
     def reader(self, sheets: Sequence[Sheet]) -> ColumnReader:
         mark = self.decimal and {"point": ".", "comma": ","}[self.decimal]
@@ -60,33 +83,72 @@ class Roles:
 
 
 def to_records(parts: Sequence[Part], roles: Roles, form: Format, one_site: bool) -> Records:
-    sheets, account = [part.sheet for part in parts], Account()
-    others = _other_columns(parts, roles)
+    sheets, account, has_chats = [part.sheet for part in parts], Account(), roles.chats(form)
+    others = _other_columns(parts, roles, are_inputs=not has_chats)
     notes = [note for sheet in sheets for note in (*sheet.notes, *drop_spare_rows(sheet))]
+    chats = _chats(sheets, others, roles, account, notes) if has_chats else None
     _drop_rows_without_target(parts, roles, form, account, notes)
     if not any(len(sheet.rows) for sheet in sheets):
         needed = "target" if roles.keys("target") else "text"
         raise InputError(f"{sheets[0].source} has no rows with a {needed}")
+
     uses = _uses(parts)
     owned = None if one_site else owner_names(parts, next(iter(roles.keys("owner")), None))
     owners = None if owned is None else numbered(owned, uses, sheets[0].source)
     notes += [] if owned is None else doubts_about(owned)
 
-    inputs, image_files = _inputs(parts, others, roles, form, account, notes)
-    targets: dict[str, Column] | TargetArrays
-    if image_files and _has_masks(sheets, roles.keys("target"), form):
-        targets = _masks(_files(parts, *roles.keys("target")), image_files, inputs, form)
-        account.columns.append(ColumnEntry(roles.keys("target")[0], "target", "masks"))
-    else:
-        targets = _targets(sheets, roles, form, account)
+    inputs: Any = chats
+    targets: dict[str, Column] | TargetArrays = {}
+    if chats is None:
+        inputs, image_files = _inputs(parts, others, roles, form, account, notes)
+        if image_files and _has_masks(sheets, roles.keys("target"), form):
+            targets = _masks(_files(parts, *roles.keys("target")), image_files, inputs, form)
+            account.columns.append(ColumnEntry(roles.keys("target")[0], "target", "masks"))
+        else:
+            targets = _targets(sheets, roles, form, account)
+    skew = None if one_site else _skew(parts, roles, account)
     _account_for_the_rest(parts, roles, account, notes)
 
     columns = {
         n: c for each in (inputs, targets) if isinstance(each, dict) for n, c in each.items()
     }
     columns |= {name: owned for name in roles.keys("owner") if owned is not None}
+    columns |= {} if skew is None else {SKEW: skew}
     names = [] if owned is None else client_names(owned, uses)
     return Records(inputs, targets, uses, owners, notes, columns, account, names)
+
+
+def _chats(
+    sheets: Sequence[Sheet], others: Sequence[str], roles: Roles, account: Account, notes: list[str]
+) -> TokenisedChats:
+    tokenizer = ChatTokenizer(Texts(np.empty(0, object), roles.tokenizer, roles.window))
+    chats = read_instructions(sheets, roles.chat_columns, tokenizer, account, notes)
+    used = {*(entry.name for entry in account.columns), *roles.keys("skew_by")}
+    if unused := [name for name in others if name not in used]:
+        notes.append(f"Beside the prompts, these columns are not used: {', '.join(unused)}.")
+    account.columns += [
+        ColumnEntry(n, LEFT_OUT, reason="it is no part of a prompt") for n in unused
+    ]
+    return chats
+
+
+def _skew(parts: Sequence[Part], roles: Roles, account: Account) -> Column | None:
+    """A file of test rows need not have the column."""
+    if not roles.keys("skew_by"):
+        return None
+    (name,), cells = roles.keys("skew_by"), []
+    for part in parts:
+        if name in part.sheet.columns:
+            cells += parsing.as_owners([part.sheet], name).cells().tolist()
+        else:
+            cells += [""] * len(part.sheet.rows)
+    column = Column.of(cells)
+    if (count := len(column.present())) > MOST_CATEGORIES:
+        problem = f"{name} has {count:,} different values, and the limit is {MOST_CATEGORIES:,}"
+        raise KeyProblem("data.skew_by", problem)
+    if all(entry.name != name or entry.role == LEFT_OUT for entry in account.columns):
+        account.columns.append(ColumnEntry(name, "skew", f"{count:,} groups"))
+    return column
 
 
 def _uses(parts: Sequence[Part]) -> NDArray[np.int8]:
@@ -94,9 +156,9 @@ def _uses(parts: Sequence[Part]) -> NDArray[np.int8]:
     return np.repeat(np.array([part.use for part in parts], np.int8), sizes)
 
 
-def _other_columns(parts: Sequence[Part], roles: Roles) -> list[str]:
+def _other_columns(parts: Sequence[Part], roles: Roles, are_inputs: bool) -> list[str]:
     first = parts[0].sheet
-    for role in ("target", "text", "ignore", "categorical", "numeric"):
+    for role in ("target", "text", "ignore", "categorical", "numeric", "skew_by"):
         for name in roles.keys(role):
             if role in ("target", "text") and any(name in part.sheet.nested for part in parts):
                 raise KeyProblem(f"data.{role}", _holds_records(first.source, name))
@@ -109,6 +171,8 @@ def _other_columns(parts: Sequence[Part], roles: Roles) -> list[str]:
         {*part.sheet.columns, *part.sheet.packed} - aside | {*roles.named} & {*part.sheet.columns}
         for part in parts
     ]
+    if not are_inputs:
+        return sorted(set[str]().union(*each) - {*roles.named})
     for part, own in zip(parts, each, strict=True):
         if odd := own ^ each[0]:
             problem = f"only one of them has the column {min(odd)}"
@@ -119,7 +183,7 @@ def _other_columns(parts: Sequence[Part], roles: Roles) -> list[str]:
 def _holds_records(source: str, name: str) -> str:
     return (
         f"each cell of the column {name} in {source} holds a list or records, such as the turns of "
-        "a chat; give each row one text, and one value or a list of labels as its target"
+        "a chat; name chats in data.messages, or give each row one text and one target"
     )
 
 
@@ -187,6 +251,7 @@ def _inputs(
             else:
                 account.columns.append(ColumnEntry(name, "input", _kind_of(own)))
         _note_guessed_kinds(reader, inputs.keys() & others - unused.keys(), inputs, account)
+    unused = {name: why for name, why in unused.items() if name not in roles.keys("skew_by")}
     if unused:
         notes.append(f"Beside {beside}, these columns are not used: {', '.join(unused)}.")
     account.columns += [ColumnEntry(name, LEFT_OUT, reason=why) for name, why in unused.items()]

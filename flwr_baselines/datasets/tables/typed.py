@@ -22,13 +22,17 @@ Objects = Iterator[tuple[int, dict[str, Any]]]
 _NESTED = "nested"
 
 
-def from_arrow(source: str, table: Any, classes: Collection[str] = ()) -> Sheet:
-    """The columns `classes` hold the names of classes, whatever those look like."""
+def from_arrow(
+    source: str, table: Any, classes: Collection[str] = (), chats: Collection[str] = ()
+) -> Sheet:
+    """The columns `classes` hold names, whatever those look like. Records stay in `chats` only."""
     header, columns, packed, nested = [], [], {}, []
     for name, column in zip(table.column_names, table.columns, strict=True):
         if pa.types.is_struct(column.type) and "bytes" in column.type.names:
             packed[column_key(name)] = column
             continue
+        if column_key(name) in chats and pa.types.is_nested(column.type):
+            column = pa.chunked_array([list(map(_with_records, column.to_pylist()))], pa.string())
         stated = Stated.CLASS if name in classes else _stated_by_arrow(column.type)
         try:
             chunks = [_as_text(chunk).dictionary_encode() for chunk in column.chunks]
@@ -74,7 +78,9 @@ def _as_text(chunk: Any) -> Any:
     return pa.array(map(as_cell, chunk.to_pylist()), pa.string())
 
 
-def json_in_pieces(path: Path, encoding: str | None, rows_at_once: int | None) -> Iterator[Sheet]:
+def json_in_pieces(
+    path: Path, encoding: str | None, rows_at_once: int | None, chats: Collection[str] = ()
+) -> Iterator[Sheet]:
     """One object on each line, or one array of objects. The whole file decides on the columns."""
     with path.open("rb") as file:
         encoding = encoding or json.detect_encoding(file.read(4))
@@ -90,9 +96,11 @@ def json_in_pieces(path: Path, encoding: str | None, rows_at_once: int | None) -
     if not kinds:
         raise InputError(f"{path} is empty")
     is_old = rules.are_before_third()
-    header = [key for key, own in kinds.items() if is_old or _NESTED not in own]
-    rows = ((number, [as_cell(row.get(key)) for key in header]) for number, row in objects())
-    stated = [None if is_old else _stated_by_json(kinds[key]) for key in header]
+    kept = {key for key in kinds if column_key(key) in chats}
+    header = [key for key, own in kinds.items() if is_old or _NESTED not in own or key in kept]
+    cells = {key: _with_records if key in kept else as_cell for key in header}
+    rows = ((number, [cells[key](row.get(key)) for key in header]) for number, row in objects())
+    stated = [None if is_old or key in kept else _stated_by_json(kinds[key]) for key in header]
     while len((sheet := Sheet.of(str(path), header, islice(rows, rows_at_once), stated)).rows):
         sheet.nested = [column_key(key) for key in kinds.keys() - set(header)]
         yield sheet
@@ -143,6 +151,10 @@ def _stated_by_json(kinds: set[Any]) -> Stated | None:
     if found & {Stated.LIST, Stated.LIST_OF_NUMBERS}:
         return Stated.LIST if found & {Stated.LIST, Stated.STRING} else Stated.LIST_OF_NUMBERS
     return found.pop() if len(found) == 1 and bool not in found else None
+
+
+def _with_records(value: Any) -> str:
+    return json.dumps(value, default=str) if _kind_of(value) == _NESTED else as_cell(value)
 
 
 def as_cell(value: Any) -> str:

@@ -36,7 +36,7 @@ class Texts:
         if self.tokenizer == CHARACTERS:
             alphabet = "".join(sorted({_END}.union(*self.texts[training])))
             return Profile("characters", alphabet=alphabet, dtype="int32", **others)
-        own = self._library
+        own = self.library
         pad = own.pad_token_id if own.pad_token_id is not None else own.eos_token_id or 0
         return Profile("tokens", vocabulary=len(own), pad_token=pad, dtype="int32", **others)
 
@@ -44,22 +44,22 @@ class Texts:
         """Other texts, for a tokenizer that is loaded only once."""
         other = replace(self, texts=texts)
         if self.tokenizer != CHARACTERS:
-            vars(other)["_library"] = self._library
+            vars(other)["library"] = self.library
         return other
 
     def longest(self, encoding: Encoding) -> int:
         """The most tokens in an example."""
         is_short = self.tokenizer == CHARACTERS or encoding.targets == "token"
-        return self.window or (_WINDOW if is_short else self._limit)
+        return self.window or (_WINDOW if is_short else self.limit)
 
     def endings(self, encoding: Encoding) -> Tokens:
         """The last window of each text, for a model to go on from."""
-        first = [] if (start := self._start_token()) is None else [start]
+        first = [] if (start := self.start_token()) is None else [start]
         room = max(self.longest(encoding) - len(first), 1)
         rows = self._tokens(self.texts, encoding, special=False)
         # An empty text goes on as any text does after the end of the one before it.
         rows = [row if len(row) else self._end(encoding) for row in rows]
-        return _padded([np.array([*first, *row[-room:]], np.int32) for row in rows])
+        return padded([np.array([*first, *row[-room:]], np.int32) for row in rows])
 
     def each_alone(self, encoding: Encoding) -> tuple[Tokens, int]:
         """One padded row for each text, and how many of them were cut."""
@@ -68,7 +68,7 @@ class Texts:
         long = [index for index, row in enumerate(rows) if len(row) > window]
         for index, row in zip(long, self._tokens(self.texts[long], encoding, window), strict=True):
             rows[index] = row
-        return _padded(rows), len(long)
+        return padded(rows), len(long)
 
     def in_windows(
         self, groups: Sequence[NDArray[Any]], encoding: Encoding
@@ -80,25 +80,25 @@ class Texts:
         """
         window = self.window or _WINDOW
         rows, end = self._tokens(self.texts, encoding, special=False), self._end(encoding)
-        start_token = self._start_token()
+        first_token = self.start_token()
         inputs, labels, counts = list[Tokens](), list[Tokens](), []
         for group in groups:
             joined = np.concatenate([part for index in group for part in (rows[index], end)])
-            if start_token is None:
+            if first_token is None:
                 starts = range(0, len(joined) - 1, window)
                 inputs += [joined[:-1][start : start + window] for start in starts]
                 labels += [joined[1:][start : start + window] for start in starts]
             else:
                 starts = range(0, len(joined), window)
                 labels += (own := [joined[start : start + window] for start in starts])
-                inputs += [np.insert(following[:-1], 0, start_token) for following in own]
+                inputs += [np.insert(following[:-1], 0, first_token) for following in own]
             counts.append(len(starts))
-        return _padded(inputs), _padded(labels).astype(np.int64), counts
+        return padded(inputs), padded(labels).astype(np.int64), counts
 
     def doubts(self, splits: Sequence[Tokens]) -> list[str]:
         """A warning if many tokens of a split are unknown."""
-        unknown = 1 if self.tokenizer == CHARACTERS else self._library.unk_token_id
-        if self.tokenizer != CHARACTERS and unknown == self._library.eos_token_id:
+        unknown = 1 if self.tokenizer == CHARACTERS else self.library.unk_token_id
+        if self.tokenizer != CHARACTERS and unknown == self.library.eos_token_id:
             return []  # Such a tokenizer has a token for every byte.
         share = max(np.count_nonzero(own == unknown) / max((own >= 0).sum(), 1) for own in splits)
         if share < _MANY_UNKNOWN:
@@ -117,18 +117,23 @@ class Texts:
         if self.tokenizer == CHARACTERS:
             text = "".join(f"\ufffd\ufffd{encoding.alphabet}"[token] for token in real)
         else:
-            text = self._library.decode(real)
+            text = self.library.decode(real)
         return {"text": text, "tokens": real}
 
-    def save_tokenizer(self, folder: Path) -> None:
-        self._library.save_pretrained(folder)
+    def decode(self, tokens: Sequence[int]) -> str:
+        """A tokenizer's tokens as text. A model may have more outputs than there are tokens."""
+        known = [token for token in tokens if token < len(self.library)]
+        return str(self.library.decode(known)).strip()
 
-    def _start_token(self) -> int | None:
+    def save_tokenizer(self, folder: Path) -> None:
+        self.library.save_pretrained(folder)
+
+    def start_token(self) -> int | None:
         """What the tokenizer puts before a text, if anything."""
         if self.tokenizer == CHARACTERS or rules.are_before_third():
             return None
         plain, marked = (
-            self._library("a", add_special_tokens=s)["input_ids"] for s in (False, True)
+            self.library("a", add_special_tokens=s)["input_ids"] for s in (False, True)
         )
         return int(marked[0]) if marked[:1] != plain[:1] else None
 
@@ -144,23 +149,23 @@ class Texts:
         found = []
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
             some = list(texts[start : start + _TEXTS_AT_ONCE])
-            found += self._library(some, verbose=False, **options)["input_ids"]
+            found += self.library(some, verbose=False, **options)["input_ids"]
         # A text of nothing but control characters must not become an empty sequence.
         return [np.array(ids or [encoding.pad_token], np.int32) for ids in found]
 
     def _end(self, encoding: Encoding) -> Tokens:
         if self.tokenizer != CHARACTERS:
-            for token in (self._library.eos_token_id, self._library.sep_token_id):
+            for token in (self.library.eos_token_id, self.library.sep_token_id):
                 if token is not None:
                     return np.array([token], np.int32)
         return self._tokens([_END], encoding, special=False)[0]
 
     @property
-    def _limit(self) -> int:
-        return int(min(self._library.model_max_length, _LONGEST))
+    def limit(self) -> int:
+        return int(min(self.library.model_max_length, _LONGEST))
 
     @cached_property
-    def _library(self) -> Any:
+    def library(self) -> Any:
         transformers = extras.require("transformers", "data.tokenizer")
         name = self.tokenizer.removeprefix(registry.HUB)
         try:
@@ -189,8 +194,8 @@ def _code_points(text: str) -> NDArray[np.uint32]:
     return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
 
 
-def _padded(rows: Sequence[Tokens]) -> Tokens:
-    padded = np.full((len(rows), max([1, *map(len, rows)])), PADDING, np.int32)
-    for place, row in zip(padded, rows, strict=True):
+def padded(rows: Sequence[Tokens]) -> Tokens:
+    filled = np.full((len(rows), max([1, *map(len, rows)])), PADDING, np.int32)
+    for place, row in zip(filled, rows, strict=True):
         place[: len(row)] = row
-    return padded
+    return filled

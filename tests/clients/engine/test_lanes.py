@@ -42,7 +42,7 @@ def assert_plain(device, overrides, caplog, lanes=3):
 
 @pytest.mark.parametrize("name", registry.METHODS)
 def test_every_method_gives_the_plain_result_in_ten_lanes(gpu, name, caplog):
-    overrides = {"strategy": name, "partition.clients": 12, "clients_per_round": 10}
+    overrides = {**tiny.choosing(name), "partition.clients": 12, "clients_per_round": 10}
     overrides |= {"evaluation.personalise": False}
     tuning = assert_plain(gpu, overrides | {"client.batch_size": 8, "rounds": 3}, caplog, lanes=10)
     assert (tuning["lanes"], tuning["cuda_graphs"]) == (10, True)

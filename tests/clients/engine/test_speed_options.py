@@ -16,6 +16,7 @@ MOSTLY_SLOW = [pytest.param(m, marks=() if m in UNLIKE else pytest.mark.slow) fo
 UNSTACKABLE = {
     *("ditto", "moon", "centralised", "fedntd", "feddecorr", "fedrep", "apfl", "pfedme"),
     *("per_fedavg", "fedrod", "fedproto", "test_speed_options:OWN"),
+    *("heterofl", "fedrolex", "fedgh", "fedtgp", "fedmd"),
 }
 SMALL = {
     "model": "test_speed_options:Net",
@@ -65,13 +66,18 @@ def quick_compiler(monkeypatch):
 
 
 def assert_each_is_used(options, method, device, caplog):
-    overrides = SMALL | {"strategy": method, "runtime.device": device}
+    overrides = SMALL | tiny.choosing(method, SMALL["model"]) | {"runtime.device": device}
     tiny.run("plain", overrides)
     for option, value in options.items():
         caplog.clear()
         tuning = tiny.run(option, overrides | {f"runtime.{option}": value})["tuning"]
         if option == "batch_clients" and method in UNSTACKABLE:
             assert tuning[option] == 1 and "does not declare itself stackable" in caplog.text
+        elif option == "batch_clients" and method in (
+            "fedex_lora",
+            "flora",
+        ):  # Their layers have hooks.
+            assert tuning[option] == 1 and "a stack" in caplog.text
         else:
             assert "stays off" not in caplog.text, option
             assert tuning["lanes"] if option == "fast" else tuning[option] == value

@@ -206,9 +206,11 @@ def test_every_shipped_sweep_passes_a_dry_run_without_its_data(name):
 
 
 @pytest.mark.parametrize("name", ["papers/leaderboard", "papers/leaderboard-small"])
-def test_the_leaderboard_tunes_every_method(name):
+def test_the_leaderboard_tunes_every_method_for_one_network_and_one_server(name):
     plan = read_plan(name, {})
-    assert [row.candidates[0].config.strategy.name for row in plan.rows] == list(registry.METHODS)
+    apart = [registry.METHODS_BY_KIND[kind] for kind in ("LoRA", "Unlike networks", "Topologies")]
+    expected = [name for name in registry.METHODS if name not in " ".join(apart).split()]
+    assert [row.candidates[0].config.strategy.name for row in plan.rows] == expected
     assert {len(row.candidates) for row in plan.rows} == {3}
     for row in plan.rows:
         assert row.candidates[0].config.partition == plan.rows[0].candidates[0].config.partition

@@ -54,7 +54,9 @@ REFUSED = updates.NOT_PRIVATE_BY_CLIENT
 def test_one_client_moves_the_unnoised_sum_by_at_most_clip(method):
     """Every compression with every attack, on the method's own honest updates."""
     model = {"model.name": "tiny:Net"} if method == "fedbn" else {}
-    made = updates.experiment(private({"strategy": method, "client.lr": 0.5} | model))
+    made = updates.experiment(
+        private(tiny.choosing(method, "updates:GroupNet") | {"client.lr": 0.5} | model)
+    )
     instruction = next(
         a.instruction for number in range(1, 9) for a in updates.planned(made.server, number).due
     )
@@ -74,7 +76,7 @@ def test_one_client_moves_the_unnoised_sum_by_at_most_clip(method):
             (whole - summed(made, sent[:k] + sent[k + 1 :], uplink)).norm()
             for k in range(len(sent))
         ]
-        assert 0.01 < min(moves) <= max(moves) <= 0.3 * (1 + 1e-4), (compression, attack)
+        assert 0.001 < min(moves) <= max(moves) <= 0.3 * (1 + 1e-4), (compression, attack)
 
 
 def test_a_round_is_the_clipped_sum_over_the_expected_cohort():

@@ -26,6 +26,8 @@ REFUSED = {
         "ccvr",
         "ifca",
     ),
+    *("fedex_lora", "flora", "flexlora", "heterofl", "fedrolex", "fedgh", "fedtgp", "feddf"),
+    *("fedmd", "dfedavg", "hierfavg"),
 }
 BRIEF = {"client.max_steps": 2, "evaluation": {"every": 0, "personalise": False}, "rounds": 1}
 
@@ -38,7 +40,7 @@ def floats(out):
 
 @pytest.mark.parametrize("method", registry.METHODS)
 def test_every_method_is_the_plain_one_but_for_rounding_and_resumes_or_is_refused(method):
-    overrides = BRIEF | {"strategy": method, "clients_per_round": 6}
+    overrides = BRIEF | tiny.choosing(method) | {"clients_per_round": 6}
     if method == "fedadam":  # Its own eps would blow up the rounding of a change that is nearly 0.
         overrides["strategy.eps"] = 1e-3
     if method in REFUSED:

@@ -1,0 +1,47 @@
+"""A file of edges: on each row, the ids of two clients that are linked."""
+
+import re
+from pathlib import Path
+
+from flwr_baselines.config.yaml_reader import decode_text
+from flwr_baselines.datasets.tables.cells import Dialect, Sheet
+from flwr_baselines.datasets.tables.files import read_sheet, require_within_limit
+from flwr_baselines.errors import InputError
+
+_ID = re.compile(r"([0-9]{1,9})(?:[.,]0+)?")
+
+
+def read_edges(path: Path, clients: int) -> list[tuple[int, int]]:
+    """It may have a header, and comments after #."""
+    require_within_limit([path])
+    edges: list[tuple[int, int]] = []
+    rows = [(number, cells) for number, cells in _rows(path) if cells]
+    for place_in_file, (number, cells) in enumerate(rows):
+        ids = [int(found[1]) for cell in cells if (found := _ID.fullmatch(cell))]
+        if place_in_file == 0 and not ids and len(rows) > 1:
+            continue
+        place = f"{path}, row {number}"
+        if len(cells) != 2 or len(ids) != 2:
+            shown = " ".join(cells)[:60]
+            raise InputError(f"{place}: expected the ids of two clients, but found {shown!r}")
+        if max(ids) >= clients:
+            raise InputError(
+                f"{place}: there is no client {max(ids)}; the ids are 0 to {clients - 1}"
+            )
+        edges.append((ids[0], ids[1]))
+    return edges
+
+
+def _rows(path: Path) -> list[tuple[int, list[str]]]:
+    """Without empty cells, and without the {} that NetworkX writes after an edge."""
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".json", ".jsonl"):
+        rows = _cells_of(read_sheet(path, Dialect(header=0)))
+    else:
+        lines = enumerate(decode_text(path.read_bytes()).splitlines(), 1)
+        rows = [(n, re.split(r"""[\s,;|"']+""", line.partition("#")[0])) for n, line in lines]
+    return [(n, [cell for cell in cells if cell not in ("", "{}")]) for n, cells in rows]
+
+
+def _cells_of(sheet: Sheet) -> list[tuple[int, list[str]]]:
+    each = enumerate(sheet.rows.tolist())
+    return [(n, [cells.text_in(row) for cells in sheet.columns.values()]) for row, n in each]

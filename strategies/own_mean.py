@@ -1,0 +1,56 @@
+"""The base of methods that take their own means, because their clients get different models."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from clients.compatibility.table import conflict_of
+from clients.compatibility.traits import Trait
+from clients.protocol import Tensors, Update
+from clients.vector import Vector, as_vector, copy_into, pairs
+from strategies.composed import ComposedStrategy
+from strategies.parts.weightings import Equal, Samples
+
+
+class OwnMeanStrategy(ComposedStrategy):
+    """Its weighting only says what an update counts for: 1, or the client's examples."""
+
+    only_reads_updates = True
+
+    def __init__(self, model: nn.Module, **options: Any) -> None:
+        super().__init__(model, **options)
+        if type(self.weighting) not in (Equal, Samples):
+            conflict = conflict_of(Trait.NO_PLAIN_MEAN, Trait.OWN_MEAN)
+            raise ValueError(conflict.explain("this weighting", type(self).__name__))
+
+    def weight_of(self, update: Update) -> int:
+        """A client that was drawn twice counts twice."""
+        weight = update.examples if self.weighting.weighs_by_size else 1
+        return weight * max(self.cohort.count(update.client_id), 1)
+
+
+class RunningMean:
+    """A weighted mean of models, summed in float64. Integer buffers take their maximum."""
+
+    def __init__(self, like: Tensors) -> None:
+        self._like = as_vector(like) or Vector.copy_of(like)
+        inexact = self._like.inexact_names()
+        self._sums = self._like.only(inexact).zeros(torch.float64)
+        self._largest = self._like.only(set(self._like) - inexact).map(torch.clone)
+        self.total = 0.0
+
+    def add(self, model: Tensors, weight: float) -> None:
+        for summed, values in pairs(self._sums, model):
+            summed.add_(values, alpha=weight)
+        for most, values in pairs(self._largest, model):
+            most.copy_(torch.maximum(most, values) if self.total else values)
+        self.total += weight
+
+    def result(self) -> Vector:
+        """In the form of `like`, and equal to that if nothing was added."""
+        mean = self._like.map(torch.clone)
+        if self.total:
+            copy_into(mean, self._sums.map(lambda summed: summed / self.total))
+            copy_into(mean, self._largest)
+        return mean
