@@ -84,7 +84,6 @@ def test_without_a_chat_template_the_plain_one_is_used(language_models):
     [
         "{% for m in messages %}{{ m.role }} {{ m.content }}\n{% endfor %}",  # No end token.
         "{% for m in messages %}{{ m.role }} {{ m.content | trim }} </s>{% endfor %}",
-        "{% for m in messages %}{{ m.role }} {{ m.content }}</s>{{ strftime_now('') }}{% endfor %}",
     ],
 )
 def test_other_templates_end_a_response_with_the_end_token_too(language_models, template):
@@ -94,6 +93,24 @@ def test_other_templates_end_a_response_with_the_end_token_too(language_models, 
     )
     labels = made.dataset.labels[0]
     assert labels[labels >= 0].tolist() == ids("blue blue </s> black </s>")
+
+
+def test_a_template_that_writes_the_date_gets_a_fixed_one(language_models):
+    turns = "{% for m in messages %}{{ m.role }} {{ m.content }} </s>{% endfor %}"
+    dated = "{{ 'blue' if strftime_now('%d %b %Y') == '26 Jul 2024' else 'black' }} "
+    chats.save_tokenizer("own", dated + turns)
+    file = lines("c.jsonl", [{"messages": CHAT[1:]}])
+    batch = next(read(language_models, file, {"data.tokenizer": "./own"}).data.pool.in_order(1))
+    assert batch.inputs["input_ids"][0, :1].tolist() == ids("blue")
+
+
+@pytest.mark.parametrize("delimiter", [";", "\t"])
+def test_commas_in_a_response_are_not_taken_for_the_delimiter(language_models, delimiter):
+    rows = [("instruction", "output"), ("colour of sky", "blue , blue , black , blue")]
+    Path("t.csv").write_text("".join(delimiter.join(row) + "\n" for row in rows))
+    clean = lines("t.jsonl", [dict(zip(*rows, strict=True))])
+    found, expected = (read(language_models, name).dataset.labels for name in ("t.csv", clean))
+    assert found.tolist() == expected.tolist()
 
 
 def test_the_usual_forms_of_file_read_alike(language_models):

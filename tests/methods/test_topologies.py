@@ -116,8 +116,12 @@ def test_a_file_of_edges_reads_as_people_write_it():
         "# links\nsource;target\n0;1\n1;0\n1;2\n\n3;1\n2;3 # last\n", "utf-16"
     )
     pd.DataFrame(EDGES, columns=["from", "to"]).to_excel("sheet.xlsx", index=False)
-    for name in ("networkx.txt", "both.csv", "sheet.xlsx"):
+    np.savetxt("numpy.txt", EDGES, header="Links of 2024\nfrom to", comments="")
+    for name in ("networkx.txt", "both.csv", "sheet.xlsx", "numpy.txt"):
         assert build_topology(name, 4, 0) == Graph.of_edges(4, EDGES)
+    Path("error.csv").write_text("0,1\n#N/A,2\n")
+    with pytest.raises(InputError, match="row 2: expected the ids of two clients"):
+        build_topology("error.csv", 4, 0)
 
 
 def test_a_changed_graph_is_noticed_on_a_resume():

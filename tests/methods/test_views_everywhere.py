@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from processes import ends
+from processes import ROOT, ends
 
 import flwr_baselines
 from flwr_baselines.assembly.experiment import assemble
@@ -76,6 +76,22 @@ def test_each_clients_own_model_predicts_its_test_score(method):
         chances = flwr_baselines.load("out", client=row["client"]).predict_proba(images)
         loss = -np.log(chances[np.arange(len(labels)), labels]).mean()
         assert loss == pytest.approx(row["test_loss"], rel=1e-4)
+
+
+def test_the_manuals_method_sends_each_client_its_own_model():
+    manual = (ROOT / "docs/extending.md").read_text("utf-8")
+    (example,) = (code for code in manual.split("```") if "class HalfOwn" in code)
+    Path("half_own.py").write_text(example.removeprefix("python"))
+    short = {"rounds": 3, "client.max_steps": 2, "evaluation.every": 0}
+    overrides = short | {"strategy": "half_own:HalfOwn"}
+    summary = tiny.run("whole", overrides)
+    tiny.run("resumed", overrides | {"rounds": 2})
+    tiny.resume("resumed", rounds=3)
+    assert tiny.outcome("resumed") == tiny.outcome("whole")
+    assert summary["weights_sha256"] != tiny.weights_hash("fedavg", short | {"strategy": "fedavg"})
+    last, other = tiny.lines("whole")[-1]["clients"][:2]
+    models = [flwr_baselines.load("whole", client=each).model for each in (last, other, None)]
+    assert len({next(model.parameters()).sum().item() for model in models}) == 3
 
 
 @pytest.mark.slow

@@ -150,11 +150,15 @@ def _delimiter_of(file: _File, dialect: Dialect) -> str:
     if by_position and not rules.are_before_third():
         return max(by_position, key=lambda each: round(widths[each][1], 1))
 
-    def rank(delimiter: str) -> tuple[bool, int, int, bool]:
+    def rank(delimiter: str) -> tuple[bool, bool, int, int, bool]:
         is_tsv = delimiter == "\t" and file.path.suffix == ".tsv"
-        each = enumerate(map(grid.keys_in, rows[delimiter]))
-        ranks = (({*dialect.named} <= {*keys}, len(keys), -number, is_tsv) for number, keys in each)
-        return max(ranks, default=(False, 0, 0, is_tsv))
+        best = (False, False, 0, 0, is_tsv)
+        for number, keys in enumerate(map(grid.keys_in, rows[delimiter])):
+            has_named = {*dialect.named} <= {*keys}
+            # Prose is full of commas, so a row of it may have more cells than the header.
+            has_chat_column = not {*dialect.chats}.isdisjoint(keys)
+            best = max(best, (has_named, has_chat_column, len(keys), -number, is_tsv))
+        return best
 
     return max(",;\t|", key=rank)
 

@@ -8,18 +8,19 @@ from flwr_baselines.datasets.tables.cells import Dialect, Sheet
 from flwr_baselines.datasets.tables.files import read_sheet, require_within_limit
 from flwr_baselines.errors import InputError
 
-_ID = re.compile(r"([0-9]{1,9})(?:[.,]0+)?")
+_NUMBER = re.compile(r"[0-9]{1,9}(\.[0-9]*)?([eE][-+]?[0-9]{1,2})?")
+# A spreadsheet's error, such as #N/A or #REF!, starts no comment.
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")
 
 
 def read_edges(path: Path, clients: int) -> list[tuple[int, int]]:
-    """It may have a header, and comments after #."""
+    """It may have a title and a header, and comments after #."""
     require_within_limit([path])
     edges: list[tuple[int, int]] = []
     rows = [(number, cells) for number, cells in _rows(path) if cells]
-    for place_in_file, (number, cells) in enumerate(rows):
-        ids = [int(found[1]) for cell in cells if (found := _ID.fullmatch(cell))]
-        if place_in_file == 0 and not ids and len(rows) > 1:
-            continue
+    first = next((place for place, (_, cells) in enumerate(rows) if _ids_in(cells[:2])), 0)
+    for number, cells in rows[first:]:
+        ids = _ids_in(cells)
         place = f"{path}, row {number}"
         if len(cells) != 2 or len(ids) != 2:
             shown = " ".join(cells)[:60]
@@ -32,13 +33,19 @@ def read_edges(path: Path, clients: int) -> list[tuple[int, int]]:
     return edges
 
 
+def _ids_in(cells: list[str]) -> list[int]:
+    """Also those that are written as floats, as NumPy's `savetxt` does."""
+    numbers = (float(cell) for cell in cells if _NUMBER.fullmatch(cell))
+    return [int(number) for number in numbers if number.is_integer()]
+
+
 def _rows(path: Path) -> list[tuple[int, list[str]]]:
     """Without empty cells, and without the {} that NetworkX writes after an edge."""
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".json", ".jsonl"):
         rows = _cells_of(read_sheet(path, Dialect(header=0)))
     else:
         lines = enumerate(decode_text(path.read_bytes()).splitlines(), 1)
-        rows = [(n, re.split(r"""[\s,;|"']+""", line.partition("#")[0])) for n, line in lines]
+        rows = [(n, re.split(r"""[\s,;|"']+""", _COMMENT.sub("", line))) for n, line in lines]
     return [(n, [cell for cell in cells if cell not in ("", "{}")]) for n, cells in rows]
 
 

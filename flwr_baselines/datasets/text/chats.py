@@ -26,6 +26,8 @@ USER, ASSISTANT, SYSTEM = "user", "assistant", "system"
 _MARKER = "\ue001"
 _PLAIN_HEADINGS = {SYSTEM: "", ASSISTANT: "### Response:\n"}
 _CHATS_AT_ONCE = 1000
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(?P<form>.*?)\1\s*\)""")
+_FIXED_DATE = date(2024, 7, 26)
 
 
 class UnfitChat(ValueError):
@@ -132,7 +134,7 @@ class ChatTokenizer:
         ]
         if self.has_template:
             text = self._library.apply_chat_template(
-                marked, tokenize=False, strftime_now=_fixed_date
+                marked, tokenize=False, chat_template=self._template
             )
         else:
             text = self._start + "\n\n".join(
@@ -141,6 +143,15 @@ class ChatTokenizer:
             )
         pieces: list[str] = text.split(_MARKER)
         return pieces
+
+    @cached_property
+    def _template(self) -> str:
+        """The tokenizer's template with a fixed date in place of today's, so that runs repeat."""
+
+        def fixed(call: re.Match[str]) -> str:
+            return repr(_FIXED_DATE.strftime(call["form"]))
+
+        return _TODAY.sub(fixed, self._library.get_chat_template())
 
     @cached_property
     def _start(self) -> str:
@@ -160,11 +171,6 @@ class ChatTokenizer:
             problem = f"{self.texts.tokenizer} has no end token, so an answer could never stop"
             raise KeyProblem("data.tokenizer", problem)
         return str(token), False
-
-
-def _fixed_date(form: str) -> str:
-    """Some templates write today's date, and then no run would repeat."""
-    return date(2024, 7, 26).strftime(form)
 
 
 def _with_mask(
