@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=schema.json
-# Heart disease at four hospitals. docs/results.md says what the file holds.
+# Heart disease at four hospitals. docs/reference/results.md says what the file holds.
 rounds: 30
 clients_per_round: 4
 data: {name: table, root: data/heart.csv, target: disease, owner: hospital, test: 0.2}

@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=schema.json
-# Nuclei in microscope images, with a mask for each. docs/results.md says what the files hold.
+# Nuclei in microscope images, with a mask for each. docs/reference/results.md says what the files hold.
 rounds: 20
 clients_per_round: 3
 data: {name: table, root: data/nuclei/nuclei.csv, target: mask, test: 0.2, augment: crop_flip}

@@ -1,4 +1,4 @@
-# Fine-tuning a pretrained network on three sites: see docs/sites.md.
+# Fine-tuning a pretrained network on three sites: see docs/how-to/sites.md.
 rounds: 4
 clients_per_round: 3
 data: {name: folder, root: sites, size: 64}

@@ -48,13 +48,13 @@ def test_the_schema_accepts_the_recipes_and_a_saved_config_and_catches_slips():
 
 
 def test_links_between_the_docs_lead_somewhere():
-    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")):
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 
 def test_the_architecture_page_maps_every_folder():
-    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    page = (ROOT / "docs/explanations/architecture.md").read_text("utf-8")
     for package in ("benchmarks", "clients", "flwr_baselines", "partitions", "strategies"):
         for folder in {path.parent.relative_to(ROOT) for path in (ROOT / package).rglob("*.py")}:
             assert f"`{folder.as_posix().removeprefix('flwr_baselines/')}/`" in page

@@ -55,10 +55,13 @@ def test_no_class_uses_a_private_name_that_it_inherits_from_another_file():
     assert not found
 
 
-def test_the_architecture_page_shows_the_round_and_links_each_stage_to_one_file():
-    page, source = (ROOT / "docs/architecture.md").read_text("utf-8"), inspect.getsource(run_round)
+def test_the_manual_shows_the_round_and_links_each_stage_to_one_file():
+    page, source = (
+        (ROOT / "docs/explanations/round.md").read_text("utf-8"),
+        inspect.getsource(run_round),
+    )
     assert f"```python\n{source}```" in page
     stages = re.findall(r"(\d+)\. \w", " ".join(re.findall("# .*", source)))
     rows = re.findall(r"^\| (\d+)\. .*?\[.*?\]\((\S+\.py)\)", page, re.MULTILINE)
     assert stages and [number for number, _ in rows] == stages
-    assert all((ROOT / "docs" / link).is_file() for _, link in rows)
+    assert all((ROOT / "docs/explanations" / link).is_file() for _, link in rows)

@@ -71,7 +71,7 @@ def test_an_odd_model_takes_them_and_its_twins_stay_one(level):
 
 
 def test_ray_gives_the_same_hash_with_the_manuals_own_compressor():
-    manual = (ROOT / "docs/extending.md").read_text("utf-8")
+    manual = (ROOT / "docs/how-to/extending.md").read_text("utf-8")
     (example,) = (code for code in manual.split("```") if "class LargeSigns" in code)
     Path("mine.py").write_text(example.removeprefix("python"))
     own = {"compression.up": "mine:LargeSigns", "transforms": [updates.Smoothed]}

@@ -19,7 +19,7 @@ seeds: [0, 1]
 grid:
   partition.kind: [dirichlet_per_class, dirichlet]
 # The filtered methods average by samples. The paper's pdp is the same on dirichlet, and can
-# collapse on dirichlet_per_class: see docs/differences.md.
+# collapse on dirichlet_per_class: see docs/reference/differences.md.
 variants:
   FedAvg: {strategy: {name: fedavg, weighting: stale}}
   FedProx: {strategy: fedprox}

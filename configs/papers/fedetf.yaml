@@ -1,4 +1,4 @@
-# Li et al. 2023, on CIFAR-10; docs/results.md has their figures.
+# Li et al. 2023, on CIFAR-10; docs/reference/results.md has their figures.
 # For CIFAR-100: --set data=cifar100 --set client.lr=0.01
 base:
   rounds: 200

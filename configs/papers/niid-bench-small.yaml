@@ -11,7 +11,7 @@ seeds: [0, 1, 2]
 variants:
   FedAvg: {}
   FedProx: {strategy: {name: fedprox, mu: 0.001, sampler: uniform, weighting: samples}}
-  # The clip is our choice: see docs/results.md.
+  # The clip is our choice: see docs/reference/results.md.
   SCAFFOLD: {strategy: {name: scaffold, weighting: samples}, client.clip_norm: 10}
   SCAFFOLD unclipped: {strategy: {name: scaffold, weighting: samples}}
   FedNova: {strategy: fednova}

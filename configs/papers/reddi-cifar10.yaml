@@ -1,5 +1,5 @@
 # Reddi et al. 2021: FedAdagrad 72.1, FedAdam 77.4, FedYogi 78.0, FedAvgM 77.4, FedAvg 72.8.
-# docs/results.md says where this differs from their runs.
+# docs/reference/results.md says where this differs from their runs.
 base:
   rounds: 4000
   clients_per_round: 10

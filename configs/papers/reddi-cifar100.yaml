@@ -1,5 +1,5 @@
 # Reddi et al. 2021: FedAdagrad 47.9, FedAdam 52.5, FedYogi 52.4, FedAvgM 52.4, FedAvg 44.7.
-# docs/results.md says where this differs from their runs.
+# docs/reference/results.md says where this differs from their runs.
 base:
   rounds: 4000
   clients_per_round: 10

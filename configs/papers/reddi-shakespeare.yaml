@@ -1,5 +1,5 @@
 # Reddi et al. 2021: FedAdagrad 57.5, FedAdam 57.0, FedYogi 57.2, FedAvgM 57.3, FedAvg 56.9.
-# The root is what LEAF's preprocess.sh leaves. docs/results.md says where this differs.
+# The root is what LEAF's preprocess.sh leaves. docs/reference/results.md says where this differs.
 base:
   rounds: 1200
   clients_per_round: 10

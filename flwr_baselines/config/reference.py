@@ -16,13 +16,14 @@ from flwr_baselines.config.values import describe
 _OWN_CODE = {"type": "string", "pattern": ":"}
 # PyYAML, and editors that follow it, read 1e-3 as text.
 _EXPONENT = {"type": "string", "pattern": r"^[0-9.]+[eE][-+]?[0-9]+$"}
-_METHODS_PAGE = "docs/methods.md"
+_METHODS_PAGE = "docs/reference/methods.md"
 _BEGIN, _END = "<!-- `make reference` writes these tables. -->\n", "<!-- End of the tables. -->"
 _INTRODUCTION = """\
 # Config reference
 
 Generated from `flwr_baselines/config/schema.py` and the methods' declarations by `make reference`.
-[Configs](configs.md) explains files, `extends`, `--set` and the [rules](configs.md#rules).
+[Write a config](../how-to/configs.md) explains files, `extends`, `--set` and the
+[rules](../how-to/configs.md#rules).
 """
 
 
@@ -80,7 +81,7 @@ def methods_tables() -> str:
                 if schema.get("default") not in (None, 0, usual.get(key, {}).get("default"))
             }
             defaults = (f"`{k}` {describe(v)}" for k, v in (own | method["defaults"]).items())
-            link = f"[`{name}`](../strategies/methods/{name}.py)"
+            link = f"[`{name}`](methods/{name}.md)"
             rows.append(
                 f"| {link} | {method['summary']} | {', '.join(defaults)} | {method['paper']} |"
             )
@@ -93,7 +94,7 @@ def generated_files(root: Path) -> dict[str, str]:
     return {
         _METHODS_PAGE: f"{before}{_BEGIN}\n{methods_tables()}\n{_END}{rest.partition(_END)[2]}",
         "configs/schema.json": json.dumps(json_schema(), indent=1, ensure_ascii=False) + "\n",
-        "docs/config-reference.md": reference_page(),
+        "docs/reference/config.md": reference_page(),
     }
 
 

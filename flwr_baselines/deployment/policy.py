@@ -19,7 +19,7 @@ class Refusal(InputError):
 
 
 class Policy(SmallFile):
-    """docs/security.md explains the keys."""
+    """docs/how-to/security.md explains the keys."""
 
     max_rounds: Annotated[int, Field(ge=0, strict=True)] | None = None
     max_epsilon: Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)] | None = None

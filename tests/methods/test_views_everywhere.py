@@ -79,7 +79,7 @@ def test_each_clients_own_model_predicts_its_test_score(method):
 
 
 def test_the_manuals_method_sends_each_client_its_own_model():
-    manual = (ROOT / "docs/extending.md").read_text("utf-8")
+    manual = (ROOT / "docs/how-to/extending.md").read_text("utf-8")
     (example,) = (code for code in manual.split("```") if "class HalfOwn" in code)
     Path("half_own.py").write_text(example.removeprefix("python"))
     short = {"rounds": 3, "client.max_steps": 2, "evaluation.every": 0}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from clients.compatibility.table import REFUSED_BY_TOPIC, STAYS_OFF, Conflict
 
-PAGE = "docs/compatibility.md"
+PAGE = "docs/reference/compatibility.md"
 _INTRODUCTION = """\
 # What combines
 
@@ -14,14 +14,14 @@ Methods, their parts, tasks, privacy, compression, attacks and the clock all com
 the pairs on this page. Such a pair is refused before any training, with the reason that is given
 here. A method may also need a certain model, as FedBN needs norm layers, and its message says so.
 
-Your own class joins these rules by [the traits that it declares](extending.md#declare-traits).
+Your own class joins these rules by [the traits that it declares](../how-to/extending.md#declare-traits).
 `make reference` writes this page from `clients/compatibility/table.py`.
 """
 _SPEED = """\
 ## Options for speed that stay off
 
 The run goes on without the option, and a warning gives the reason.
-[Speed](speed.md#when-an-option-cannot-be-used) has the reasons that lie in the machine.
+[Speed](../how-to/speed.md#when-an-option-cannot-be-used) has the reasons that lie in the machine.
 """
 
 
