@@ -1,4 +1,8 @@
-"""Which examples each client gets. Each rule returns disjoint lists, and none redraws."""
+"""The rules that decide which examples each client gets.
+
+No rule gives an example to two clients, and no rule repeats its draw until the result is
+acceptable.
+"""
 
 import heapq
 import math
@@ -17,7 +21,23 @@ def iid(
     quantity_beta: float | None = None,
     min_samples: int = 10,
 ) -> list[Indices]:
-    """Shuffle and deal."""
+    """Shuffle the examples and deal them out, so that all clients have the same distribution.
+
+    Args:
+        labels: The label of each example. Only their number matters here.
+        clients: The number of clients.
+        rng: The source of all random draws.
+        quantity_beta: The concentration β of quantity skew. If it is given, each client gets
+            `min_samples` examples, and the rest are shared in proportions drawn from Dir(β). If it
+            is None, all clients get the same number, and any remainder is not used.
+        min_samples: The fewest examples that a client gets under quantity skew.
+
+    Returns:
+        For each client, the indices of its examples in `labels`.
+
+    Raises:
+        ValueError: If there are no clients, or too few examples for them.
+    """
     sizes = client_sizes(len(labels), clients, rng, quantity_beta, min_samples)
     return _deal(rng.permutation(len(labels)), sizes)
 
@@ -31,10 +51,28 @@ def dirichlet(
     quantity_beta: float | None = None,
     min_samples: int = 10,
 ) -> list[Indices]:
-    """Each client draws class shares q ~ Dir(α·1), then its examples without replacement.
+    """Give each client its own mix of classes, drawn from a Dirichlet distribution.
 
-    Hsu et al. 2019, arXiv 1909.06335. They write Dir(α·p), so with C classes their α is C
-    times this one.
+    Each client draws class shares q ~ Dir(α·1), and then draws its examples by those shares,
+    without replacement. If a class runs out, the client takes more from the classes that are left.
+
+    This follows Hsu et al. 2019, arXiv 1909.06335. They write Dir(α·p), so with C classes their α
+    is C times this one.
+
+    Args:
+        labels: The class of each example.
+        clients: The number of clients.
+        rng: The source of all random draws.
+        alpha: The concentration α. The smaller it is, the fewer classes dominate a client's data.
+        quantity_beta: The concentration of quantity skew, as for `iid`. If it is None, all clients
+            get the same number of examples.
+        min_samples: The fewest examples that a client gets under quantity skew.
+
+    Returns:
+        For each client, the indices of its examples in `labels`.
+
+    Raises:
+        ValueError: If there are no clients, or too few examples for them.
     """
     sizes = client_sizes(len(labels), clients, rng, quantity_beta, min_samples)
     pools = _shuffled_classes(labels, rng)
@@ -55,10 +93,26 @@ def dirichlet_per_class(
     min_samples: int = 10,
     cap_sizes: bool = False,
 ) -> list[Indices]:
-    """Each class is split over the clients by p ~ Dir(α·1), so sizes differ.
+    """Split each class over the clients, in proportions drawn from a Dirichlet distribution.
 
-    Yurochkin et al. 2019. Clients under `min_samples` are topped up from the largest. With
-    `cap_sizes`, a client that has reached the mean size gets no further class, as in NIID-Bench.
+    Each class has its own proportions p ~ Dir(α·1), so the clients differ in size as well as in
+    their classes. This follows Yurochkin et al. 2019.
+
+    Args:
+        labels: The class of each example.
+        clients: The number of clients.
+        rng: The source of all random draws.
+        alpha: The concentration α. The smaller it is, the fewer clients hold most of a class.
+        min_samples: The fewest examples that a client gets. A client with fewer is topped up from
+            the largest clients.
+        cap_sizes: Whether a client that has reached the mean size gets no further class, as in
+            NIID-Bench.
+
+    Returns:
+        For each client, the indices of its examples in `labels`.
+
+    Raises:
+        ValueError: If there are no clients, or too few examples to give each `min_samples`.
     """
     require_floor(len(labels), clients, min_samples)
     pools = _shuffled_classes(labels, rng)
@@ -83,9 +137,27 @@ def shards(
     quantity_beta: float | None = None,
     min_samples: int = 10,
 ) -> list[Indices]:
-    """Sort by label, cut into equal shards and deal them (McMahan et al. 2017, arXiv 1602.05629).
+    """Sort the examples by label, cut them into equal shards, and deal the shards at random.
 
-    Quantity skew varies the number of shards; they then differ by one example, so all are used.
+    With few shards per client, each client sees only a few classes. This follows McMahan et al.
+    2017, arXiv 1602.05629.
+
+    Args:
+        labels: The class of each example.
+        clients: The number of clients.
+        rng: The source of all random draws.
+        shards_per_client: How many shards each client gets. Under quantity skew it is the mean.
+        quantity_beta: The concentration β of quantity skew. If it is given, the clients' numbers of
+            shards vary by Dir(β), and shards may differ in size by one example, so that all
+            examples are used. If it is None, examples that do not fill a shard are not used.
+        min_samples: The fewest examples that a client gets under quantity skew.
+
+    Returns:
+        For each client, the indices of its examples in `labels`.
+
+    Raises:
+        ValueError: If there are no shards or more shards than examples, or if quantity skew cannot
+            give every client `min_samples`.
     """
     count = clients * shards_per_client
     if not 0 < count <= len(labels):
@@ -138,7 +210,10 @@ def _hand_out(pools: list[Indices], counts: Indices) -> list[Indices]:
 
 
 def _top_up(held: list[Indices], labels: Indices, floor: int) -> list[Indices]:
-    """A donor gives from its commonest class, so that the receiver is as skewed as the rest."""
+    """Bring every client up to `floor` examples, taking them from the largest clients.
+
+    A donor gives from its commonest class, so that the receiver is as skewed as other clients.
+    """
     donors = [(-len(own), client) for client, own in enumerate(held) if len(own) > floor]
     heapq.heapify(donors)
     arranged = set()

@@ -1,4 +1,4 @@
-"""Clients with wrong labels, to show what a filter or a robust average buys."""
+"""Label noise on some clients, for testing what a filter or a robust average gains."""
 
 import numpy as np
 
@@ -15,10 +15,24 @@ def corrupt_labels(
     share: float,
     rate: float = 1.0,
 ) -> tuple[Indices, list[int]]:
-    """A copy of `labels` with noise in ⌊share·N⌋ clients, and the ids of those clients.
+    """Give some clients wrong training labels.
 
-    In each, `rate` of the training labels become another class, drawn uniformly. Hold-outs
-    stay clean, so that validation still measures the true task.
+    Each corrupted label becomes another class, drawn uniformly. Hold-outs stay clean, so that
+    validation still measures the true task.
+
+    Args:
+        labels: The class of each example in the training set. This array is not changed.
+        partition: Which examples each client has.
+        rng: The source of all random draws.
+        classes: The number of classes.
+        share: The fraction of clients that get noise. Of N clients, ⌊share·N⌋ are drawn.
+        rate: The fraction of each such client's training labels that are changed.
+
+    Returns:
+        A copy of `labels` with the noise, and the sorted ids of the noisy clients.
+
+    Raises:
+        ValueError: If `share` is above 0, but amounts to less than one client.
     """
     clients = len(partition.clients)
     count = int(clients * exact(share))

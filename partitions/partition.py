@@ -16,7 +16,13 @@ Rule = Callable[[Indices, int, np.random.Generator], Sequence[Indices]]
 
 @dataclass(frozen=True)
 class Share:
-    """One client's examples, as indices into the training set."""
+    """One client's examples, as indices into the training set.
+
+    Attributes:
+        train: The examples that the client trains on.
+        holdout: The examples that the client holds out for validation.
+        test: The client's own test examples. By default there are none.
+    """
 
     train: Indices
     holdout: Indices
@@ -25,11 +31,20 @@ class Share:
 
 @dataclass(frozen=True)
 class Partition:
+    """A split of a training set between the clients and the server.
+
+    All examples are given as indices into the training set.
+
+    Attributes:
+        clients: The `Share` of each client that trains, by client id.
+        server: The examples that are set aside for the server.
+        unseen: All examples of each client that never trains. The key is the number that the client
+            had when the data was split. The remaining clients are renumbered from 0 in `clients`.
+    """
+
     clients: list[Share]
     server: Indices
     unseen: dict[int, Indices] = field(default_factory=dict)
-    """All examples of each client that never trains, by the number that it was drawn with.
-    The `clients` are the others, numbered anew."""
 
     @property
     def drawn_numbers(self) -> list[int]:
@@ -37,7 +52,10 @@ class Partition:
         return [k for k in range(len(self.clients) + len(self.unseen)) if k not in self.unseen]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """As one array: three for each of 100,000 clients take seconds to reach a worker."""
+        """Pickle all indices as one array.
+
+        With three arrays for each of 100,000 clients, it takes seconds to reach a worker.
+        """
         lists = self._lists()
         return _unpickle, (np.concatenate(lists), [len(own) for own in lists], self.unseen)
 
@@ -45,6 +63,7 @@ class Partition:
         return [*(own for s in self.clients for own in (s.train, s.holdout, s.test)), self.server]
 
     def to_json(self) -> str:
+        """Return the partition as JSON text, which `from_json` can read."""
         clients = [
             {name: own.tolist() for name, own in vars(share).items() if name != "test" or len(own)}
             for share in self.clients
@@ -56,7 +75,20 @@ class Partition:
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Partition":
-        """As `to_json` writes it; or from each client to its indices, as other tools do."""
+        """Read a partition from JSON.
+
+        This does not test whether the indices fit a dataset. Call `check` for that.
+
+        Args:
+            text: What `to_json` writes. It may also be a mapping from each client to its training
+                indices, as other tools write it, such as `{"0": [3, 5], "1": [0, 4]}`.
+
+        Returns:
+            The partition.
+
+        Raises:
+            ValueError: If the text is not JSON in one of these forms.
+        """
         saved = json.loads(text)
         try:
             whole = saved if isinstance(saved, dict) and "clients" in saved else {"clients": saved}
@@ -74,7 +106,15 @@ class Partition:
             ) from None
 
     def check(self, examples: int) -> None:
-        """Raise unless this is a disjoint split of a training set of that many examples."""
+        """Check that this is a valid split of a training set.
+
+        Args:
+            examples: The number of examples in the training set.
+
+        Raises:
+            ValueError: If there are no clients, a client has no training examples, an index is out
+                of range or used twice, or the number of an unseen client is out of range.
+        """
         if not self.clients:
             raise ValueError("it has no clients")
         for client, share in enumerate(self.clients):
@@ -108,10 +148,29 @@ def split(
     server_per_class: int = 0,
     keep: float = 1.0,
 ) -> Partition:
-    """Set the server's examples aside, share the rest by `rule`, and cut each hold-out.
+    """Split a training set between the server and the clients, by a partition rule.
 
-    `holdout` and `test` are shares of what a client keeps, and `keep` is the share of
-    its examples that it keeps at all.
+    The server's examples are set aside first, and `rule` shares out the rest. Then each client's
+    examples are shuffled, and cut into training, hold-out and test examples. Every client keeps at
+    least one example to train on.
+
+    Args:
+        labels: The class of each example in the training set.
+        rule: A function `rule(labels, clients, rng)`, such as `iid` or `dirichlet`, that returns
+            each client's indices into the labels that it is given.
+        clients: The number of clients.
+        rng: The source of all random draws.
+        holdout: The fraction of a client's kept examples that it holds out for validation.
+        test: The fraction of a client's kept examples that become its own test set.
+        server_per_class: How many examples of each class the server gets.
+        keep: The fraction of its examples that a client keeps. The others are not used.
+
+    Returns:
+        The partition, with indices into `labels`.
+
+    Raises:
+        ValueError: If the server would take all of a class, or if the rule's result is not a valid
+            split for this number of clients.
     """
     server = server_set(labels, server_per_class, rng)
     rest = np.setdiff1d(np.arange(len(labels)), server)
@@ -143,7 +202,7 @@ def _cuts(size: int, holdout: float, test: float, keep: float) -> tuple[int, int
 def deal_by_class(
     labels: Indices, examples: Indices, held: list[Indices], rng: np.random.Generator
 ) -> list[Indices]:
-    """Share `examples` out so that each client gets of a class in proportion to what it holds."""
+    """Share out `examples`, each class in proportion to how much of it the clients hold."""
     classes = int(labels.max()) + 1
     counts = np.array([np.bincount(labels[own], minlength=classes) for own in held], float)
     owners = np.empty(len(examples), np.int64)

@@ -11,7 +11,10 @@ Indices = NDArray[np.int64]
 
 @cache
 def exact(share: float) -> Fraction:
-    """The decimal as it was typed: ⌊90·(1 − 0.3)⌋ is 63, where binary floats give 62."""
+    """Return a share as the exact decimal that was typed.
+
+    Then ⌊90·(1 − 0.3)⌋ is 63, where binary floats give 62.
+    """
     return Fraction(str(share))
 
 
@@ -37,7 +40,11 @@ def apportion(total: int, shares: NDArray[np.float64]) -> Indices:
 def client_sizes(
     total: int, clients: int, rng: np.random.Generator, beta: float | None, floor: int
 ) -> Indices:
-    """⌊total/clients⌋ each; or, with `beta`, `floor` each and the rest shared by Dir(β)."""
+    """Return how many of `total` items each client gets.
+
+    Without `beta`, each gets ⌊total/clients⌋. With `beta`, each gets `floor`, and the rest are
+    shared in proportions drawn from Dir(β).
+    """
     if beta is None:
         require_floor(total, clients, 1)
         return np.full(clients, total // clients)

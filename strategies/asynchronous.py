@@ -1,4 +1,4 @@
-"""A strategy that steps as soon as its buffer is full, while other clients are still at work."""
+"""The base class of strategies that take a step while other clients are still training."""
 
 from abc import abstractmethod
 from typing import Annotated, Any
@@ -21,7 +21,24 @@ Exponent = Annotated[
 
 
 class AsyncStrategy(ComposedStrategy):
-    """Under Flower's own loop it is synchronous, and no update is stale."""
+    """The base class of asynchronous methods, whose server does not wait for slow clients.
+
+    Several clients train at the same time. As soon as `buffer` updates have arrived, the server
+    takes a step, which counts as one round. An update is stale if the server has taken steps since
+    its client started. A subclass implements `discounted` to say how a stale update counts.
+
+    Under Flower's own loop the strategy is synchronous, and no update is stale.
+
+    Args:
+        model: The network whose tensors are the first global weights.
+        concurrency: How many clients train at the same time. By default, `clients_per_round`.
+        exponent: How strongly stale updates are discounted. An update that is τ steps old counts
+            `(1 + τ)^−exponent`.
+        **options: Passed on to `ComposedStrategy`.
+
+    Raises:
+        ValueError: If `concurrency` is more than the number of clients.
+    """
 
     def __init__(
         self,
@@ -43,17 +60,23 @@ class AsyncStrategy(ComposedStrategy):
 
     @property
     def buffer(self) -> int:
-        """How many updates make a step."""
+        """The number of updates that make one server step. By default, `clients_per_round`."""
         return self.clients_per_round
 
     @abstractmethod
     def discounted(self, trained: Tensors, start: Tensors, staleness: int) -> Tensors:
-        """What stands in for a model that was trained from `start`, that many steps ago."""
+        """Return the model to average in place of a client's possibly stale model.
+
+        Args:
+            trained: The model that the client returned.
+            start: The global model that the client started from.
+            staleness: How many steps the server has taken since then.
+        """
 
     def draw_among_free(
         self, server_round: int, count: int, rng: np.random.Generator, free: NDArray[np.bool_]
     ) -> list[int]:
-        """Up to `count` clients to start now, from those who are not at work."""
+        """Draw up to `count` clients to start now, from the clients that are not busy."""
         self.sampler.restrict_to(free)
         drawn = self.draw_from_sampler(server_round, count, rng)
         starting = [client_id for client_id in dict.fromkeys(drawn) if free[client_id]]
@@ -61,7 +84,7 @@ class AsyncStrategy(ComposedStrategy):
         return starting
 
     def take_arrivals(self, server_round: int, rounds: dict[int, int]) -> None:
-        """Make those clients the cohort. Each comes with the round in which it has started."""
+        """Make the arrived clients the cohort. `rounds` maps each to the round it started in."""
         self.cohort, self._started_in = list(rounds), rounds
         self.step_under_way = server_round
 

@@ -44,14 +44,51 @@ Mu = Annotated[NonNegative, Field(description="The weight of the clients' proxim
 
 
 class ComposedStrategy(TensorStrategy):
-    """Each part is a name or an object."""
+    """A strategy that is made of four parts. Most new methods are a subclass of it.
+
+    In each round, the parts run in this order:
+
+    1. The `Sampler` draws the clients that train, which are called the cohort.
+    2. The `Filter`, if there is one, chooses which of their updates to keep.
+    3. The `Weighting` averages the kept updates.
+    4. The `ServerOptimizer` moves the trainable tensors, given that average. Float buffers take the
+       average itself, and integer buffers take the clients' maximum.
+
+    With the default parts, this is FedAvg. To write a method, replace a part or override hooks:
+
+    - `extras` and `client_settings` send further tensors and hyperparameters to the clients.
+    - `choose_views` and `client_view` send different models to different clients.
+    - `expected_extras` and `observe` receive further tensors from the clients.
+    - `end_of_round` updates the server's own state, and `remembered` saves it in checkpoints.
+
+    Each part is given as an object, or as a name, which gives that part with its default settings.
+
+    Args:
+        model: The network whose tensors are the first global weights.
+        sampler: How each round's clients are drawn.
+        filter: Which updates are kept. None or "none" keeps all of them.
+        weighting: How the kept updates are averaged.
+        optimizer: How the server moves the global model, given the average.
+        mu: The weight μ of the proximal term (μ/2)‖w_k − w‖² in the clients' loss, where w_k is a
+            client's model and w is the model that it received. 0 turns the term off.
+        terms: Further terms for the clients' objective. See `add_term`.
+        server_set: The server's own examples, for a filter that evaluates models on them.
+        **options: Passed on to `TensorStrategy`. `clients` is required.
+
+    Raises:
+        ValueError: If a part's name is unknown, if two parts cannot work together, or if
+            `clients_per_round` does not suit the sampler or the weighting.
+    """
 
     briefs_for_scores: ClassVar[bool] = False
-    """Whether `extras` and `client_settings` also go to a client whose own model is scored."""
+    """Whether a client also gets `extras` and `client_settings` when its model is evaluated.
+
+    Set it if a client needs them to make its own (personal) model.
+    """
     _to_draw: int | None = None
-    """Under over-selection."""
+    """How many clients to draw under a clock. Over-selection makes it exceed the usual number."""
     loss_terms: tuple[Term, ...] = ()
-    """What `add_term` has added."""
+    """The terms that `add_term` has added."""
     only_reads_updates = True
 
     def __init_subclass__(cls, **keywords: Any) -> None:
@@ -80,7 +117,9 @@ class ComposedStrategy(TensorStrategy):
         self.mu = mu
         self.server_set = server_set
         self.draws = np.zeros(self.clients, np.int64)
+        """How often each client has been drawn so far, by id."""
         self.rewards = np.zeros(self.clients, np.int64)
+        """How often the filter has kept each client's update so far, by id."""
         if self.sampler.needs_rewards and self.filter is None:
             conflict = conflict_of(Trait.NEEDS_REWARDS, Trait.NO_FILTER)
             raise ValueError(conflict.explain("a bandit sampler", "this strategy"))
@@ -95,7 +134,15 @@ class ComposedStrategy(TensorStrategy):
             self.add_term(term)
 
     def add_term(self, term: Term) -> None:
-        """To the clients' objective."""
+        """Add a term to the objective that the clients minimise.
+
+        Args:
+            term: The term. Its settings are sent to the clients in every round.
+
+        Raises:
+            ValueError: If the strategy already has a term of that type. A `mu` other than 0 counts
+                as a proximal term.
+        """
         if type(term) in map(type, self.loss_terms) or (isinstance(term, Proximal) and self.mu):
             raise ValueError(f"it has the term {term.name or type(term).__name__} already")
         self.loss_terms = (*self.loss_terms, term)
@@ -103,30 +150,73 @@ class ComposedStrategy(TensorStrategy):
     # Hooks
 
     def extras(self) -> Tensors:
-        """Further tensors for the cohort."""
+        """Return further tensors to send to the cohort with the model. By default there are none.
+
+        Clients read them as `ctx.extras`. SCAFFOLD sends its control variate in this way.
+        """
         return {}
 
     def client_config(self, server_round: int) -> dict[str, Scalar]:
-        """Plain values for the cohort. They reach its clients as `ctx.config`."""
+        """Return plain values to send to the cohort. Clients read them as `ctx.config`.
+
+        By default they are `mu` and the fields of `client_settings`. To keep those, an override
+        should add to the result of `super().client_config(server_round)`.
+
+        Args:
+            server_round: The number of the round, counted from 1.
+        """
         return {"mu": self.mu} | self._settings_as_config(server_round)
 
     def client_settings(self, server_round: int) -> Any:
-        """The same, typed: a dataclass, which a client reads by `ctx.config_as`."""
+        """Return the method's hyperparameters for the clients, as a dataclass.
+
+        This is the typed alternative to `client_config`. A client gets the dataclass back by
+        calling `ctx.config_as` with its type.
+
+        Args:
+            server_round: The number of the round, counted from 1.
+
+        Returns:
+            A dataclass instance whose fields are plain values, or None, which is the default.
+        """
 
     def client_view(self, server_round: int, client_id: int) -> Tensors:
-        """The model that this client is sent. By default it is the whole global model.
+        """Return the model to send to one client. By default it is the whole global model.
 
-        Override `combine` or `observe` to map the client's update back. The view is also the
-        client's own model when it is scored, so this method must not change the strategy.
-        Clients that are given the same object share one message.
+        Override it to send different models to different clients, and override `combine` or
+        `observe` to map their updates back. The view is also the client's own model when it is
+        evaluated, so this method must not change the strategy. Make any such change in
+        `choose_views`.
+
+        Args:
+            server_round: The number of the round, counted from 1.
+            client_id: The client that is sent the model.
+
+        Returns:
+            The model's tensors. Clients that are given the same object share one message.
         """
         return self.weights
 
     def choose_views(self, server_round: int, client_ids: list[int]) -> None:
-        """Called once a round's cohort is drawn, before `client_view`. It may poll the clients."""
+        """Prepare the models that `client_view` will return. By default it does nothing.
+
+        It is called once a round, after the cohort is drawn and before `client_view`. It may change
+        the strategy, and may poll the clients with `poll_losses`.
+
+        Args:
+            server_round: The number of the round, counted from 1.
+            client_ids: The distinct clients of the cohort, in id order.
+        """
 
     def observe(self, update: Update) -> None:
-        """Sees each sound update once, whether or not the filter keeps it."""
+        """Look at one client's update before it is averaged. By default it does nothing.
+
+        `combine` calls it once for each valid update, in id order, whether or not the filter keeps
+        that update. Use it to collect what the clients send in `update.extras`.
+
+        Args:
+            update: An update that has passed `find_fault`.
+        """
 
     # A round
 
@@ -188,14 +278,14 @@ class ComposedStrategy(TensorStrategy):
         return drawn
 
     def cohort_instruction(self, server_round: int) -> Instruction:
-        """What every client that starts in this round gets."""
+        """Return the instruction for every client that starts training in this round."""
         config, terms = dict(self.client_config(server_round)), self.loss_terms
         # A subclass's `client_config` may have changed a setting, under its plain name.
         for key in [key for key in config if key.startswith(SETTINGS)]:
             del config[key]
             if (name := key.removeprefix(SETTINGS)) in config:
                 config[key] = config[name]
-        if self.mu and f"{SETTINGS}mu" in config:  # The plain name is taken by a setting.
+        if self.mu and f"{SETTINGS}mu" in config:  # A setting named mu has taken that key.
             terms = (*terms, Proximal(self.mu))
         config |= as_config(terms)
         if self.sampler.needs_losses:
@@ -203,7 +293,7 @@ class ComposedStrategy(TensorStrategy):
         return Instruction(server_round, self.weights, self.extras(), config)
 
     def _settings_as_config(self, server_round: int) -> dict[str, Scalar]:
-        """Each field under its plain name, and in a namespace where no other key can meet it."""
+        """Give each setting under its name, and again under a prefix that no other key has."""
         settings = self.client_settings(server_round)
         plain = {} if settings is None else asdict(settings)
         return plain | {SETTINGS + name: value for name, value in plain.items()}
@@ -228,8 +318,11 @@ class ComposedStrategy(TensorStrategy):
     def weights_from_mean(
         self, mean_of: Callable[[Tensors, Tensors], Tensors], report: RoundReport
     ) -> Tensors:
-        """The next weights. `mean_of(floats, largest)` averages the cohort's float tensors, and
-        writes the maxima of its integer buffers into `largest`."""
+        """Compute the next weights by applying the server optimiser to the cohort's average.
+
+        `mean_of(floats, largest)` must return the average of the cohort's float tensors, and write
+        the maxima of the cohort's integer buffers into `largest`.
+        """
         old = as_vector(self.weights) or pack(self.weights, self.layout)
         changing = self.layout.names(Role.TRAINABLE, Role.BUFFER)
         floats = old.only(old.inexact_names().intersection(changing))
@@ -272,14 +365,14 @@ class ComposedStrategy(TensorStrategy):
         return kept
 
     def _counted(self, updates: Iterable[Update], largest: Tensors) -> Iterator[Update]:
-        """Each update as often as it was drawn, noting the maxima of the integer buffers."""
+        """Yield each update once per draw, and put the integer buffers' maxima in `largest`."""
         draws = Counter(self.cohort)
         for position, update in enumerate(updates):
             for most, value in pairs(largest, update.tensors):
                 most.copy_(torch.maximum(most, value) if position else value)
             yield from [update] * max(draws[update.client_id], 1)
 
-    # What lasts
+    # Records and checkpoints
 
     def client_records(self) -> dict[str, NDArray[Any]]:
         records: dict[str, NDArray[Any]] = {"draws": self.draws}

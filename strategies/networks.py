@@ -11,13 +11,16 @@ from clients.weights import Layout, pack_apart
 
 @dataclass(frozen=True, eq=False)
 class ClientNetwork:
-    """One width, one LoRA rank or one architecture.
+    """A network that some clients train, in a run where the clients' networks differ.
+
+    It stands for one width, one LoRA rank or one architecture.
 
     Attributes:
-        name: What its scores are called, such as "width_0.5" or "lenet".
+        name: The name under which its scores are reported, such as "width_0.5" or "lenet".
         model: The network. Simulated clients take turns with this object, so copy it to train it.
         layout: The roles of its tensors.
-        cost: What an example costs it on the simulated clock. The dearest network has 1.
+        cost: The time that an example takes on the simulated clock, relative to the most expensive
+            network, which has 1.
     """
 
     name: str
@@ -27,5 +30,5 @@ class ClientNetwork:
 
     @cached_property
     def start(self) -> Vector:
-        """Its shared tensors, as they were when a strategy first took the network."""
+        """The network's shared tensors, as they were when a strategy first took the network."""
         return pack_apart(self.model.state_dict(), self.layout)

@@ -1,4 +1,4 @@
-"""The base of methods that take their own means, because their clients get different models."""
+"""Averaging for methods that send different models to different clients."""
 
 from typing import Any
 
@@ -14,7 +14,10 @@ from strategies.parts.weightings import Equal, Samples
 
 
 class OwnMeanStrategy(ComposedStrategy):
-    """Its weighting only says what an update counts for: 1, or the client's examples."""
+    """The base class of methods that compute their own means in `combine`.
+
+    The weighting only decides what an update counts for: 1, or the client's number of examples.
+    """
 
     only_reads_updates = True
 
@@ -25,13 +28,19 @@ class OwnMeanStrategy(ComposedStrategy):
             raise ValueError(conflict.explain("this weighting", type(self).__name__))
 
     def weight_of(self, update: Update) -> int:
-        """A client that was drawn twice counts twice."""
+        """Return an update's weight in the mean. A client that was drawn twice counts twice."""
         weight = update.examples if self.weighting.weighs_by_size else 1
         return weight * max(self.cohort.count(update.client_id), 1)
 
 
 class RunningMean:
-    """A weighted mean of models, summed in float64. Integer buffers take their maximum."""
+    """A weighted mean of models, which are added one at a time.
+
+    Float tensors are summed in float64. Integer buffers take their maximum instead of a mean.
+
+    Args:
+        like: A model with the names, shapes and dtypes of the tensors to average.
+    """
 
     def __init__(self, like: Tensors) -> None:
         self._like = as_vector(like) or Vector.copy_of(like)
@@ -39,8 +48,15 @@ class RunningMean:
         self._sums = self._like.only(inexact).zeros(torch.float64)
         self._largest = self._like.only(set(self._like) - inexact).map(torch.clone)
         self.total = 0.0
+        """The sum of the weights that have been added so far."""
 
     def add(self, model: Tensors, weight: float) -> None:
+        """Add one model to the mean.
+
+        Args:
+            model: The model's tensors, under the names that `like` has.
+            weight: The model's weight. The weights need not sum to 1.
+        """
         for summed, values in pairs(self._sums, model):
             summed.add_(values, alpha=weight)
         for most, values in pairs(self._largest, model):
@@ -48,7 +64,7 @@ class RunningMean:
         self.total += weight
 
     def result(self) -> Vector:
-        """In the form of `like`, and equal to that if nothing was added."""
+        """Return the mean in the dtypes of `like`, or a copy of `like` if nothing was added."""
         mean = self._like.map(torch.clone)
         if self.total:
             copy_into(mean, self._sums.map(lambda summed: summed / self.total))

@@ -1,6 +1,7 @@
-"""Weighted averages of the kept clients K, summed as a stream in float64.
+"""Weighted averages of the clients' models, summed in float64 one update at a time.
 
-Client k has n_k examples, and p_k = n_k / Σn over all N clients.
+K is the set of kept clients, w is the global model, and w_k is the model that client k returns.
+Client k has n_k examples, and p_k = n_k / Σn is its share of the examples of all N clients.
 """
 
 import logging
@@ -20,15 +21,30 @@ _log = logging.getLogger(__name__)
 
 
 class WeightedMean(Weighting):
-    """Σ weight_k · w_k / Σ weight_k. Buffers always take this; `rescale` may alter the rest."""
+    """The base class of weightings that give each client's model one scalar weight.
+
+    A subclass implements `weight`. With w_k for the model of client k, the average is::
+
+        Σ weight_k · w_k / Σ weight_k
+
+    The sum is taken in float64, one update at a time. Float buffers always take this mean. `Stale`
+    and `Pdp` normalise the trainable tensors in another way.
+    """
 
     only_reads_updates = True
 
     @abstractmethod
-    def weight(self, update: Update) -> float: ...
+    def weight(self, update: Update) -> float:
+        """Return the weight of one client's update in the mean.
+
+        The weights need not sum to 1, because the mean divides by their sum.
+
+        Args:
+            update: The update, with the client's id, its number of examples and its extras.
+        """
 
     def _rescale(self, summed: Tensor, total: float, count: int, current: Tensor) -> None:
-        """Make the weighted sum of `count` clients' trainable values their average, in place."""
+        """Turn the weighted sum of `count` clients' trainable values into a mean, in place."""
         summed.div_(total)
 
     def average(self, updates: Iterable[Update], current: Tensors) -> Tensors:
@@ -44,7 +60,7 @@ class WeightedMean(Weighting):
     def _mean_of_stacks(
         self, weighted: Iterable[tuple[UpdateStack, list[int]]], current: Tensors
     ) -> Tensors:
-        """Each stack comes with the weights of its rows."""
+        """Average stacks of updates, each of which comes with the weights of its rows."""
         sums = Vector.of(current).zeros(torch.float64)
         total, count = 0.0, 0
         for stack, weights in weighted:
@@ -65,7 +81,12 @@ class WeightedMean(Weighting):
 
 
 class Equal(WeightedMean, name="equal"):
-    """Σ_K w_k / |K|"""
+    """The plain mean, in which every client counts equally.
+
+    Over the models w_k of the kept clients K, it is::
+
+        Σ_K w_k / |K|
+    """
 
     only_reads_updates = True
 
@@ -77,7 +98,12 @@ class Equal(WeightedMean, name="equal"):
 
 
 class Samples(WeightedMean, name="samples"):
-    """Σ_K n_k w_k / Σ_K n_k"""
+    """The mean in which each client is weighted by its number of examples, as in FedAvg.
+
+    Over the kept clients K, with models w_k and n_k examples, it is::
+
+        Σ_K n_k w_k / Σ_K n_k
+    """
 
     weighs_by_size = True
     only_reads_updates = True
@@ -96,14 +122,29 @@ class _ByPopulation(Samples):
 
 
 class Stale(_ByPopulation, name="stale"):
-    """Σ_K p_k w_k + (1 − Σ_K p_k) w: absent clients count as if they had returned w."""
+    """The mean over all clients, in which absent clients count with the old global model w.
+
+    With w_k for the model of a kept client k in K, and p_k for its share of the examples of all
+    clients, it is::
+
+        Σ_K p_k w_k + (1 − Σ_K p_k) w
+    """
 
     def _rescale(self, summed: Tensor, total: float, count: int, current: Tensor) -> None:
         summed.add_(current, alpha=self._examples - total).div_(self._examples)
 
 
 class Pdp(_ByPopulation, name="pdp"):
-    """(N/|K|) Σ_K p_k w_k. The weights sum to 1 only in expectation."""
+    """The average that weights each client by its share of the whole population's examples.
+
+    With w_k for the model of a kept client k in K, and p_k for its share of the examples of all N
+    clients, it is::
+
+        (N/|K|) Σ_K p_k w_k
+
+    The weights sum to 1 only in expectation. If the clients differ in size, a round can therefore
+    rescale the whole model. A warning is logged the first time that the sum is far from 1.
+    """
 
     _warned = False
 
