@@ -1,3 +1,3 @@
-"""Each section of a config, turned into the object that it describes."""
+"""Turns a config into an experiment that is built, checked and ready to run."""
 
 __all__: list[str] = []

@@ -1,4 +1,4 @@
-"""The data summary: what was read, what was left out and why, and what was guessed."""
+"""Builds the data summary: what was read, what was left out and why, and what was guessed."""
 
 from collections import Counter
 from dataclasses import asdict
@@ -24,7 +24,10 @@ _EXAMPLES = 3
 
 
 def summarise_data(config: Config, dataset: Dataset, task: Task) -> Summary:
-    """All that follows from the data alone. It holds no example, so a run folder may store it."""
+    """Returns the part of the summary that follows from the data alone.
+
+    It contains no example, so a run folder may store it.
+    """
     account, left_out = dataset.account, Counter[str]()
     for each in account.left_out:
         left_out[each.reason] += each.rows
@@ -49,7 +52,7 @@ def summarise_data(config: Config, dataset: Dataset, task: Task) -> Summary:
 
 
 def summarise(experiment: Experiment, warnings: list[str]) -> Summary:
-    """With how the examples are dealt, a pretrained model's tensors, and those further warnings."""
+    """Returns the data's summary plus split sizes, pretrained tensors and extra `warnings`."""
     dataset, partition = experiment.dataset, experiment.partition
     summary = summarise_data(experiment.settled, dataset, experiment.task)
     dealt = {
@@ -72,13 +75,13 @@ def summarise(experiment: Experiment, warnings: list[str]) -> Summary:
 
 
 def _distinct_examples(dataset: Dataset) -> int:
-    """The test set may consist of the sites' own test shares."""
+    """Counts the examples, without counting twice a test set made of the sites' test shares."""
     tested = len(dataset.arrays["y_test"])
     return len(dataset.labels) + (0 if (dataset.uses == TEST).sum() == tested else tested)
 
 
 def _classes(dataset: Dataset, task: Task) -> list[dict[str, Any]]:
-    """How often each occurs: in examples, or for masks in pixels."""
+    """Counts how often each class occurs: in examples, or in pixels for masks."""
     if not task.target_kind.names_classes:
         return []
 
@@ -96,7 +99,7 @@ def _classes(dataset: Dataset, task: Task) -> list[dict[str, Any]]:
 
 
 def first_examples(dataset: Dataset, task: Task) -> list[dict[str, Any]]:
-    """The first training examples, after all the preparation that a model's inputs get."""
+    """Describes the first training examples, prepared as they would be for a model."""
     rows = np.flatnonzero(dataset.uses == TRAIN)[:_EXAMPLES]
     inputs, labels = (np.array(dataset.arrays[name][rows]) for name in ("x_train", "y_train"))
     examples = examples_of(inputs, labels, dataset, task, torch.device("cpu"))

@@ -1,4 +1,4 @@
-"""A whole experiment, built and tried out before anything is written or trained."""
+"""Builds a whole experiment from a config, and tries it out before any writing or training."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -77,15 +77,19 @@ from strategies.transforms.ledger import Ledger
 
 @dataclass(frozen=True)
 class Experiment:
-    """Only the code that starts a run gets all of it, and hands each piece to whoever needs it."""
+    """Everything that a run needs, built from its config.
+
+    Only the code that starts a run sees the whole experiment. It hands each piece to the code that
+    needs that piece.
+    """
 
     config: Config
-    """As the user gave it, with `auto` still `auto`."""
+    """The config as the user gave it, with `auto` still `auto`."""
     settled: Config
-    """With the method's choices filled in."""
+    """The config with the method's choices filled in."""
     dataset: Dataset
     groups: Groups
-    """Each example's class, or what the task has in its place."""
+    """Each example's class, or the group that the task uses in place of a class."""
     noisy_clients: list[int]
     server: Server
     network: Network
@@ -95,14 +99,14 @@ class Experiment:
     """What another process needs to build its own network, data and engine."""
     user_code: dict[str, Path]
     pretrained: TensorAccount | None
-    """What became of the tensors that the model starts from, where they were loaded."""
+    """Which tensors were loaded, newly initialised or unused, if initial weights were loaded."""
     topology: Topology | None = None
     with_own_data: Sequence[int] = ()
     """Deployed clients that bring their own data, and leave their share of `dataset` unused."""
     sites_tested: bool = False
     """Whether a deployed client has a test share."""
     stated_names: Mapping[int, str] = field(default_factory=dict)
-    """What deployed clients call themselves."""
+    """By client id, the names that deployed clients give themselves."""
     data_rules: int = field(default_factory=rules.in_force)
 
     @property
@@ -119,7 +123,7 @@ class Experiment:
 
     @property
     def has_own_models(self) -> bool:
-        """Whether a client's own model is anything but the global one."""
+        """Whether a client's own model can differ from the global model."""
         is_split = bool(self.network.layout.names(Role.LOCAL))
         kind = self.engine.factory.kind
         return is_split or kind.has_own_model or self.strategy.clients_have_own_models
@@ -168,7 +172,7 @@ class Experiment:
         return hashlib.sha256(self.partition_json).hexdigest()
 
     def facts(self) -> dict[str, Any]:
-        """What its result rests on, besides the config, the code and the machine."""
+        """Returns what the result depends on, besides the config, the code and the machine."""
         task, encoding, devices = self.task, self.dataset.encoding, self.server.schedule.devices
         lower = task.main_score in ("loss", *task.lower_is_better)
         return {
@@ -189,13 +193,16 @@ class Experiment:
 
 @dataclass(frozen=True)
 class OwnData:
-    """Where sites bring their data: what of it this process holds, on the terms that all share."""
+    """The data that this process holds in a deployment where the sites bring their own.
+
+    It is in the format that all sites share.
+    """
 
     dataset: Dataset
     shares: Mapping[int, Share]
     is_stand_in: bool = False
     sizes: Sequence[int] = ()
-    """Of all clients, where this process needs them."""
+    """The number of training examples of every client, if this process needs those numbers."""
 
     @classmethod
     def stand_in(cls, config: Config) -> "OwnData":
@@ -215,7 +222,11 @@ def assemble(
     starts: bool = True,
     simulated: bool = False,
 ) -> Experiment:
-    """`stored` is the partition of a run that goes on. Only who `starts` needs `model.weights`."""
+    """Builds and checks the experiment that `config` describes.
+
+    `stored` is the partition of a run that is being resumed. `starts` says whether this process
+    starts the run, and so needs to load `model.weights`.
+    """
     with building(config), remembering_datasets():
         return _assemble(config, device, stored, own, starts and stored is None, simulated)
 
@@ -258,7 +269,7 @@ def _assemble(
         declarations.of_client(kind, settled.strategy.name),
         declarations.of_partition_rule(settled) if partition is None else (),
     )
-    if partition is not None and partition.unseen:  # A partition's file may have them too.
+    if partition is not None and partition.unseen:  # A partition file may list unseen clients too.
         traits.add([Declaration(Trait.UNSEEN_CLIENTS, "partition.file", "it")])
     if settled.attack.is_on:
         traits.add(declarations.of_attack(build_attack(settled.attack), settled.attack.name))
@@ -289,7 +300,8 @@ def _assemble(
         declarations.of_strategy(strategy, method, settled),
     )
     checks.require_room_for_cohort(strategy)
-    # A stored run must still open, and whoever pairs two classes by name may mean it.
+    # Strict only for a new run of a declared method: a stored run must still open, and a user who
+    # pairs a strategy and a client by name may mean it.
     checks.require_methods_client(
         kind, method, strategy, new and is_declared(settled.strategy.name)
     )
@@ -300,7 +312,9 @@ def _assemble(
         by = (skew or groups)[0]
         per_class = partitioning.server_per_class(settled.partition, dataset, by, filtered)
         partition = partitioning.draw_partition(settled.partition, dataset, by, seed, per_class)
-        if partition.unseen:  # The encoding and the number of clients now follow from the others.
+        # Start again, because the encoding and the number of clients must follow from the remaining
+        # clients.
+        if partition.unseen:
             return _assemble(config, device, partition, own, new, simulated)
     if own is None:
         checks.require_sufficient(
@@ -326,7 +340,7 @@ def _assemble(
         rounds=settled.rounds,
         evaluation=settled.evaluation,
         initial_local=to_device(local, torch.device("cpu")),
-        options=SpeedOptions(deterministic=False),  # The model may not allow it.
+        options=SpeedOptions(deterministic=False),  # The model may not support determinism.
         updates=Updates(settled.transforms, settled.attack, settled.compression),
         dp_sgd=dp_sgd_of(settled, strategy),
         terms=strategy.loss_terms if isinstance(strategy, ComposedStrategy) else (),
@@ -387,7 +401,7 @@ def _assemble(
 def _given_partition(
     config: Config, stored: Partition | None, own: OwnData | None
 ) -> Partition | None:
-    """None if one is to be drawn."""
+    """Returns the partition from the sites, a stored run or a file. None if it must be drawn."""
     if own is not None:
         return own.partition(config.partition.clients)
     if stored is None and config.partition.file is not None:
@@ -405,6 +419,6 @@ def _with_clients(clients: int, config: Config) -> Config:
 
 
 def _with_only(clients: int, config: Config) -> Config:
-    """A cohort that would need the unseen clients too is all of the others."""
+    """Reduces the config to the `clients` that train, and caps the cohort at that number."""
     cohort = min(config.clients_per_round, clients)
     return load_config(config, {"partition.clients": clients, "clients_per_round": cohort})

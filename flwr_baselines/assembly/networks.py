@@ -1,5 +1,7 @@
-"""The networks of a run: the global one, and the clients' where those have other ranks, widths or
-architectures."""
+"""Builds a run's global network, and the clients' networks where those differ from it.
+
+A client's network may have another LoRA rank, width or architecture.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -35,7 +37,10 @@ _COMMON_FEATURES = 512
 _HOST = torch.device("cpu")
 
 Probe = Callable[..., ModelSpec]
-"""Gives a spec with what a trial of its model has shown. `channels_last=False` rules that out."""
+"""Tries a spec's model, and returns the spec with the findings.
+
+Passing `channels_last=False` rules out the channels-last layout.
+"""
 
 
 def build_network(
@@ -46,7 +51,10 @@ def build_network(
     device: torch.device,
     new: bool,
 ) -> tuple[Network, TensorAccount | None]:
-    """With what became of the tensors that it starts from, where they were loaded."""
+    """Builds the network and loads its initial weights.
+
+    Returns the network and, if weights were loaded, an account of which tensors they filled.
+    """
     may_change = config.runtime.channels_last and kind is not FlowerClientAdapter
 
     def probed(spec: ModelSpec, channels_last: bool = True) -> ModelSpec:
@@ -66,7 +74,7 @@ def build_network(
     else:
         spec = probed(spec)
     network = Network.build(spec, device)
-    # Local tensors never come from the server, so everyone needs their start.
+    # Local tensors never come from the server, so every process must load their initial values.
     if not (new or network.layout.names(Role.LOCAL)):
         return network, None
     account = load_start(network.model, model, optional=spec.traits.self_changing)
@@ -82,7 +90,7 @@ def saves_base(config: ModelConfig, task: Task) -> bool:
 
 def for_strategy(network: Network, dataset: Dataset, has_clock: bool) -> list[ClientNetwork]:
     distinct = {each.spec.variant.name: each for each in network.of_clients}
-    # Adapters cost next to nothing beside their base.
+    # LoRA adapters cost almost nothing beside their base, so all ranks count as equal work.
     counted = has_clock and network.spec.base is None and bool(distinct)
     work = {
         each.spec.variant.name: _operations(each.spec, dataset) if counted else 1
@@ -97,7 +105,7 @@ def for_strategy(network: Network, dataset: Dataset, has_clock: bool) -> list[Cl
 
 @torch.no_grad()
 def _operations(spec: ModelSpec, dataset: Dataset) -> int:
-    """Of a forward pass, in its matrix products and convolutions."""
+    """Counts the FLOPs in the matrix products and convolutions of one forward pass."""
     model = spec.finish(spec.begin(), _HOST, for_training=False).eval()
     with FlopCounterMode(display=False) as counter:
         logits_of(model, sample_batch(dataset, spec.traits).inputs)
@@ -147,7 +155,7 @@ def _with_ranks(spec: ModelSpec, probed: Probe, config: Config) -> ModelSpec:
 
 
 def _full_rank(spec: ModelSpec) -> int:
-    """No sum of adapters has a higher rank than this in any layer."""
+    """Returns the highest rank that a sum of adapters can have in any layer."""
     with plugins.blamed_on("model.lora"):
         layers = lora_layers(model := spec.begin())
     tensors = model.state_dict()
@@ -212,7 +220,7 @@ def _config_of(entry: Named, section: ModelConfig) -> ModelConfig:
 
 
 def _name_for(entry: Named, names: dict[str, str]) -> str:
-    """The model's own name, with a number from the second use of it with other keys."""
+    """Names a network after its model, adding a number if the model recurs with other keys."""
     if (key := repr(entry)) not in names:
         stem = objects.without_digests(name_and_keys(entry)[0]).strip("'").rpartition(":")[2]
         numbered = (f"{stem}_{count}" if count > 1 else stem for count in range(1, len(names) + 2))
@@ -229,7 +237,10 @@ def _feature_length(spec: ModelSpec) -> int | None:
 
 
 def _probed_alike(specs: list[ModelSpec], probed: Probe) -> list[ModelSpec]:
-    """All networks get the same batches, so they must take them in one layout and dtype."""
+    """Probes the networks, and makes sure that they accept the same memory layout and dtype.
+
+    They must, because all networks get the same batches.
+    """
     distinct = {spec.variant.name: spec for spec in specs}
     found = {name: probed(spec) for name, spec in distinct.items()}
     if len({spec.traits.channels_last for spec in found.values()}) > 1:

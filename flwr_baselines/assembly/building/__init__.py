@@ -1,3 +1,3 @@
-"""From each section of a config to the object that it describes."""
+"""Builds the object that each section of a config describes."""
 
 __all__: list[str] = []

@@ -1,4 +1,4 @@
-"""The examples of every client, and of the splits that a global model is scored on."""
+"""Holds every client's examples, and the splits that a global model is scored on."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,18 +19,18 @@ from strategies import ServerSet
 @dataclass(frozen=True)
 class ClientData:
     pool: Examples
-    """All that the clients hold. Each client's examples are rows of it."""
+    """The examples of all clients together. Each client's examples are rows of this pool."""
     test: Examples
     partition: Partition
     pooled: bool = False
     """Whether a client trains on the examples of all clients together."""
     poisoned: Mapping[int, Examples] = field(default_factory=dict)
-    """By id, what an attacker trains on in place of its own examples."""
+    """By client id, the poisoned examples that an attacker trains on in place of its own."""
     triggered: Examples | None = None
-    """What a backdoor's success is scored on."""
+    """Test examples with the backdoor's trigger, on which the attack's success is scored."""
 
     def of_client(self, client_id: int) -> tuple[Examples, Examples, Examples]:
-        """Its training examples, its hold-out and its test share."""
+        """Returns the client's training examples, its hold-out and its test share."""
         share = self.partition.clients[client_id]
         rows = self._all_training_rows if self.pooled else share.train
         train = self.poisoned.get(client_id) or replace(self.pool, indices=rows)
@@ -38,13 +38,19 @@ class ClientData:
         return train, holdout, test
 
     def shares(self, client_ids: Sequence[int]) -> Shares | None:
-        """Those clients' training examples, unless one of them has a dataset of its own."""
+        """Returns the clients' training examples as rows of the one pool.
+
+        Returns None if the data is pooled, or if any of these clients trains on poisoned examples.
+        """
         if self.pooled or not self.poisoned.keys().isdisjoint(client_ids):
             return None
         return Shares(self.pool, [self.partition.clients[k].train for k in client_ids])
 
     def splits(self) -> dict[str, Examples]:
-        """What a global model is run on. The hold-outs are joined in client order."""
+        """Returns the splits that a global model is run on, by name.
+
+        The clients' hold-outs are joined in client order.
+        """
         holdouts = np.concatenate([share.holdout for share in self.partition.clients])
         for_filter = ForFilter(self.pool.task)
         splits = {
@@ -64,7 +70,11 @@ class ClientData:
 def server_set_of(
     examples: Examples, task: Task, logits: Callable[[Sequence[Tensors]], Tensor] | None = None
 ) -> ServerSet:
-    """`logits` needs a runtime, so it is missing until a run has one."""
+    """Wraps the server's own examples as the `ServerSet` that strategies and filters use.
+
+    `logits` runs models on the examples. That needs a runtime, so the argument is left out until
+    the run has a runtime.
+    """
     kind, labels = task.target_kind, as_in_a_batch(examples.own_labels)
     return ServerSet(
         labels=kind.labels_for_filter(labels),

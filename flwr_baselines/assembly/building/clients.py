@@ -1,4 +1,4 @@
-"""The clients of a config, made on demand around one model and one copy of the data."""
+"""Creates a config's clients on demand. They share one model and one copy of the data."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
@@ -38,7 +38,7 @@ from partitions import Partition
 
 @dataclass(frozen=True)
 class ClientSpec:
-    """All that a process needs to play any client. It is what a Ray worker is sent."""
+    """Everything that a process needs to build any client. Each Ray worker is sent a copy."""
 
     method: str
     task: Named
@@ -47,7 +47,7 @@ class ClientSpec:
     model: ModelSpec
     dataset: Dataset
     labels: Labels
-    """The training labels, with any noise."""
+    """The training labels, with any label noise applied."""
     partition: Partition
     seed: int
     rounds: int
@@ -57,16 +57,16 @@ class ClientSpec:
     updates: Updates
     dp_sgd: DpSgd | None
     terms: tuple[Term, ...]
-    """The strategy's. A worker gets their classes this way, and their values in each round."""
+    """The strategy's loss terms. A worker gets their classes here, and their values each round."""
 
 
 @dataclass(frozen=True)
 class ClientMaker:
-    """The class of a run's clients, and the arguments that make one of them."""
+    """Creates a run's clients: it holds their class and their constructor's arguments."""
 
     kind: type[Client]
     further: Mapping[str, Any]
-    """The config's own keys for that class."""
+    """The extra arguments for the client class, from the config's `client` section."""
     network: Network
     data: ClientData
     settings: LocalTraining
@@ -94,12 +94,15 @@ class ClientMaker:
         return client
 
     def on_network(self, client_id: int, network: int | None, store: StateStore | None) -> Client:
-        """Where networks are unlike: around its own, or the one that an instruction names."""
+        """Creates a client in a run whose clients train different networks.
+
+        The client gets its own network, unless `network` names another, as an instruction may.
+        """
         maker = self.restricted_to(self.network.named_by(client_id, network))
         return maker.client(client_id, maker.network.model, store)
 
     def restricted_to(self, network: Network) -> "ClientMaker":
-        """A maker whose clients all train that one of the networks."""
+        """Returns a maker whose clients all train `network`."""
         local = self.initial_local if network is self.network else network.initial_local
         return replace(self, network=replace(network, of_clients=()), initial_local=local)
 
@@ -151,13 +154,13 @@ def _build_data(
 
 
 def client_class(target: Any) -> type[Client]:
-    """The class that plays what `find_client` has found."""
+    """Returns the `Client` class for a result of `find_client`: an adapter if it is Flower's."""
     kind: type[Client] = FlowerClientAdapter if is_flower_client(target) else target
     return kind
 
 
 def find_client(method: str, config: ClientConfig) -> Any:
-    """A subclass of our `Client`, or what makes one of Flower's."""
+    """Returns the config's client: a `Client` subclass, or a callable making a Flower client."""
     name = find_method(method).client if config.name == "auto" else config.name
     found = plugins.resolve(name, "client.name")
     if not (is_flower_client(found) or (isinstance(found, type) and issubclass(found, Client))):

@@ -1,4 +1,4 @@
-"""The dataset and the augmentation of a config."""
+"""Loads the dataset that a config names, and builds its augmentation."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -44,14 +44,14 @@ _memories: list[dict[str, Dataset]] = []
 class DataSource:
     data: DataConfig
     model: str
-    """A library's model asks for colour images, and for its own normalisation or tokenizer."""
+    """The model's name. A library model needs colour images, and its normalisation or tokenizer."""
     by_site: bool = False
     one_site: bool = False
     task: Named = "auto"
     protects_rows: bool = False
     """Whether the run has example-level privacy."""
     weights: str | None = None
-    """The file that the run starts from. It may bring a preprocessing."""
+    """The weights file that the run starts from. It may carry an earlier run's preprocessing."""
 
     @classmethod
     def of(cls, config: Config) -> "DataSource":
@@ -73,7 +73,7 @@ class DataSource:
 
 @contextmanager
 def remembering_datasets() -> Iterator[None]:
-    """Meanwhile each dataset is read once, and its files are not checked again."""
+    """Within this context, each dataset is read only once and its files are not checked again."""
     _memories.append(_memories[-1] if _memories else {})
     try:
         yield
@@ -82,7 +82,7 @@ def remembering_datasets() -> Iterator[None]:
 
 
 def load_dataset(config: DataSource, uncounted: Uncounted | None = None) -> Dataset:
-    """A dataset that a model can be trained on."""
+    """Reads the dataset, applies any inherited preprocessing, and checks that it can be used."""
     form = replace(_asked_format(config), uncounted=uncounted)
     dataset = read_dataset(config, form, warns=uncounted is None)
     if dataset is None or not len(dataset.labels):
@@ -104,7 +104,7 @@ def _asked_format(config: DataSource) -> Format:
 def _with_inherited(
     saved: Preprocessing, dataset: Dataset, config: DataSource, form: Format
 ) -> Dataset:
-    """What the config states itself goes first."""
+    """Applies an earlier run's preprocessing. Settings that the config states take precedence."""
     own, changed = dataset.encoding, dataset
     encoding = own if config.data.encoding else inherited_encoding(saved, own)
     if own is not None and encoding is not None and encoding != own:
@@ -119,7 +119,7 @@ def _with_inherited(
 
 
 def stand_in(config: DataSource) -> Dataset:
-    """To try a config out before its data is at hand."""
+    """Returns an empty placeholder dataset, to try a config before its data is available."""
     data, targets = config.data, wanted_targets(config.task) or "class"
     if config.task == "auto" and (data.prompt or data.response or data.messages):
         targets = "response"
@@ -143,7 +143,10 @@ def stand_in(config: DataSource) -> Dataset:
 def read_dataset(
     config: DataSource, form: Format | None = None, warns: bool = True
 ) -> Dataset | None:
-    """Whatever is there, in the format that the config asks for unless `form` is given."""
+    """Reads and normalises the dataset, which may be empty. Returns None if there is no reader.
+
+    The dataset gets the format that the config asks for, unless `form` is given.
+    """
     data = config.data
     if (reader := registry.DATASETS.get(data.name, data.name)) is None:
         return None
@@ -168,7 +171,11 @@ def read_dataset(
 
 
 def _with_lots(dataset: Dataset) -> Dataset:
-    """Those of images, and of whatever else a reader has given none."""
+    """Adds lots to a dataset whose reader gave none, such as a dataset of images.
+
+    A lot is a number, derived from an example's content, that decides which split the example
+    joins.
+    """
     if "lot" in (arrays := dataset.arrays):
         return dataset
     owners = arrays.get("owner", np.zeros(len(dataset.labels), np.int64))
@@ -195,7 +202,7 @@ def _read(target: Any, config: DataConfig, offered: dict[str, Any]) -> Dataset:
 
 
 def normalised(dataset: Dataset, config: DataSource) -> Dataset:
-    """The config's normalisation, or else the library model's, or else the data's own."""
+    """Sets the mean and standard deviation from the config, else a library model, else the data."""
     if config.model.startswith(registry.LIBRARY_MODELS) and not dataset.as_given:
         mean, std = libraries.normalisation(config.model)
         dataset = replace(dataset, mean=mean, std=std)

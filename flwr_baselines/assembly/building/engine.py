@@ -1,4 +1,4 @@
-"""The engine that trains a process's clients, by the options for speed that the run has chosen."""
+"""Builds the engine that trains a process's clients, using the run's speed options."""
 
 from clients.engine.lanes import LaneEngine
 from clients.engine.plain import ClientFactory, Engine
@@ -13,7 +13,7 @@ from flwr_baselines.assembly.building.clients import ClientMaker
 def build_engine(
     maker: ClientMaker, options: SpeedOptions, dp_sgd: DpSgd | None, on_trial: bool = False
 ) -> Engine:
-    """It also sets the process's numerics to those of the options."""
+    """Builds the engine, and sets the process's TF32 and determinism switches from `options`."""
     network = maker.network
     numerics.apply(network.device, options.tf32, options.deterministic)
     factory = ClientFactory(

@@ -1,4 +1,4 @@
-"""A dataset's arrays as the tensors that clients cut their batches from."""
+"""Turns a dataset's arrays into the tensors that clients take their batches from."""
 
 import warnings
 from collections.abc import Callable
@@ -18,15 +18,20 @@ from clients.tasks.targets import KINDS
 from flwr_baselines.assembly.building.model import ModelFacts
 from flwr_baselines.datasets.common.dataset import Dataset, tokens_in
 
-# A dataset goes onto a GPU if it takes at most this share of the memory; several workers may.
+# A dataset goes onto a GPU only if it takes at most this share of the GPU's memory, because several
+# workers may each put a copy there.
 _DEVICE_SHARE = 0.05
-# Mapped files and Ray's objects are read-only, and nothing writes to tensors over them.
+# Silences torch's warning about read-only arrays. Memory-mapped files and Ray's objects are
+# read-only, and nothing writes to the tensors that wrap them.
 read_only_allowed = partial(warnings.catch_warnings, action="ignore", category=UserWarning)
 
 
 @dataclass(frozen=True)
 class _Padded:
-    """Characters are one tensor, and a tokenizer's tokens come with their mask."""
+    """Replaces the negative padding in stored text with the padding token.
+
+    Characters are returned as one tensor. A tokenizer's tokens come with their attention mask.
+    """
 
     token: int
     masked: bool
@@ -53,7 +58,12 @@ def examples_of(
 
 
 def sample_batch(dataset: Dataset, traits: ModelFacts, side: int | None = None) -> Batch:
-    """Noise, so that a site finds what the server does; but a user's token must be a real one."""
+    """Returns a batch of two examples to try a model on.
+
+    The inputs are synthetic, so that a deployed site gets the same findings as the server. Inputs
+    that the user prepared are taken from the data instead, because they may be tokens, which must
+    be valid.
+    """
     encoding, rng = dataset.encoding, np.random.default_rng(0)
     raw: NDArray[Any]
     if dataset.as_given and len(dataset.labels) and not (encoding and encoding.inputs != "given"):
@@ -63,7 +73,8 @@ def sample_batch(dataset: Dataset, traits: ModelFacts, side: int | None = None) 
     else:
         size = dataset.size if side is None else (side, side)
         raw = rng.integers(256, size=(2, *size, dataset.channels), dtype=np.uint8)
-        if dataset.depth and not dataset.depth.whole:  # Bytes may be far off their scale.
+        # Random bytes may be far from the scale of these images.
+        if dataset.depth and not dataset.depth.whole:
             raw = (raw - 128.0) * 2 * dataset.std + 255 * np.array(dataset.mean)
     labels = np.zeros(2, np.int64)
     if encoding and not KINDS[dataset.targets].has_classes:
@@ -75,7 +86,7 @@ def sample_batch(dataset: Dataset, traits: ModelFacts, side: int | None = None) 
 def prepared(
     raw: NDArray[Any], prepare: Callable[[Inputs], Inputs], device: torch.device
 ) -> Inputs:
-    """One batch of a dataset's array, as a model on that device takes it."""
+    """Converts one batch of a dataset's array into the inputs for a model on `device`."""
     return prepare(for_each(_on(torch.device("cpu"), raw), Tensor.to, device))
 
 

@@ -1,4 +1,4 @@
-"""A client written for Flower, as one of ours: its `fit` is the whole of local training."""
+"""Adapts a client written for Flower to our `Client`. Its `fit` does all local training."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
@@ -31,7 +31,8 @@ from flwr_baselines.errors import KeyProblem
 _log = logging.getLogger(__name__)
 
 _STATE = "flower_context"
-# What is offered, and the names that Flower's examples have for it, in lower case and without "_".
+# Each value that we can pass to a Flower client, and the argument names that Flower's examples use
+# for it, in lower case and without "_".
 _OFFERS = {
     "model": "model net",
     "train loader": "trainloader traindataloader loader dataloader",
@@ -50,7 +51,7 @@ _OFFERS = {
 
 
 class _Example(NamedTuple):
-    """A pair that also answers to the keys of Flower Datasets."""
+    """An (inputs, labels) pair that can also be indexed by Flower Datasets' keys, like "img"."""
 
     inputs: Tensor
     labels: Tensor
@@ -79,7 +80,7 @@ class _Rows(Dataset[_Example]):
 
 
 class Maker:
-    """Calls a `NumPyClient` class, or a `client_fn`, with the arguments that it names."""
+    """Calls a `NumPyClient` class or a `client_fn`, passing the arguments in its signature."""
 
     def __init__(self, target: Callable[..., Any], given: Mapping[str, Any], clients: int) -> None:
         self.name, self._clients = getattr(target, "__name__", "it"), clients
@@ -87,7 +88,7 @@ class Maker:
         meanings = {name: offer for offer, names in _OFFERS.items() for name in names.split()}
         found = {name: meanings.get(name.lower().replace("_", "")) for name in taken}
         self._wanted = {name: offer for name, offer in found.items() if offer and name not in given}
-        # A function that takes a context reads its further keys from that.
+        # A function that takes a context reads the extra config keys from its `run_config`.
         self._run_config = dict(given) if "context" in self._wanted.values() else {}
         own = {k: v for k, v in given.items() if k in taken or k not in self._run_config}
         self._make = partial(target, **plugins.arguments(target, "client", own))
@@ -121,7 +122,11 @@ class Maker:
 
 
 class FlowerClientAdapter(Client):
-    """Flower's client gets and returns the whole model. Which tensors travel is decided here."""
+    """Runs a Flower client as a `Client`.
+
+    The Flower client receives and returns the whole model. The adapter decides which tensors are
+    exchanged with the server.
+    """
 
     def __init__(self, *args: Any, maker: Maker, **options: Any) -> None:
         super().__init__(*args, **options)
@@ -150,7 +155,7 @@ class FlowerClientAdapter(Client):
             ctx.state[_STATE] = torch.frombuffer(bytearray(raw), dtype=torch.uint8)
 
     def try_out(self) -> None:
-        """That it can be made, and has the config's model."""
+        """Checks that the Flower client can be created, and that it has the config's model."""
         with _taking_host_batches(self.model):
             made = self.maker(self, LocalRound(self, Instruction(1, {}), {}).ctx, RecordDict())
         if not hasattr(made, "to_client"):
@@ -172,7 +177,7 @@ class FlowerClientAdapter(Client):
 
 @contextmanager
 def _taking_host_batches(model: nn.Module) -> Iterator[None]:
-    """A client that never mentions a device may train the model that it is given, on a GPU too.
+    """Lets the model accept CPU batches, so a client that ignores devices also works on a GPU.
 
     Afterwards the model is back on its device, wherever the client has moved it.
     """
@@ -185,7 +190,7 @@ def _taking_host_batches(model: nn.Module) -> Iterator[None]:
 
 
 def _forward_from_anywhere(model: nn.Module, *arguments: Any, **keywords: Any) -> Any:
-    """It computes where the weights are, and answers where the inputs were."""
+    """Runs the model on its own device, and returns the outputs on the inputs' device."""
     given = [each for each in tree_leaves((arguments, keywords)) if isinstance(each, Tensor)]
     device = next(model.parameters()).device
     arguments, keywords = tree_map_only(Tensor, lambda t: t.to(device), (arguments, keywords))

@@ -1,4 +1,4 @@
-"""A partitioner of flwr-datasets, as one of our rules."""
+"""Adapts a partitioner from flwr-datasets to our partition rules."""
 
 import warnings
 from collections.abc import Mapping
@@ -25,7 +25,11 @@ def is_partitioner(target: Any) -> bool:
 def as_rule(
     target: Any, given: Mapping[str, Any], alpha: float, columns: Mapping[str, Column]
 ) -> Rule:
-    """It sees the examples shuffled, with their class as `label`, and with `columns`."""
+    """Wraps a flwr-datasets partitioner as a partition rule.
+
+    The partitioner sees the examples shuffled, with their class in the column `label`. It may also
+    partition by any of `columns`.
+    """
 
     def deal(labels: Labels, clients: int, rng: np.random.Generator) -> list[Indices]:
         offered = {"num_partitions": clients, "partition_by": "label", "alpha": alpha}
@@ -41,7 +45,7 @@ def as_rule(
             cells = cells.astype(np.int64)
         table = {_ROW: order, "label": labels[order], wanted: cells[order].tolist()}
         made.dataset = extras.require("datasets", "partition.kind").Dataset.from_dict(table)
-        with warnings.catch_warnings(action="ignore"):  # It tells of each draw that it repeats.
+        with warnings.catch_warnings(action="ignore"):  # It warns about every draw that it retries.
             if made.num_partitions != clients:
                 problem = f"is {clients}, but this partitioner makes {made.num_partitions}"
                 raise KeyProblem("partition.clients", problem)

@@ -1,4 +1,7 @@
-"""Weights from an earlier run bring its preprocessing, since they mean nothing under another."""
+"""Reuses an earlier run's preprocessing when a run starts from that run's weights.
+
+Weights are only meaningful with the preprocessing that they were trained with.
+"""
 
 import json
 from collections.abc import Iterator
@@ -11,14 +14,14 @@ from flwr_baselines.datasets.common.encoding import Encoding
 from flwr_baselines.datasets.common.preprocessing import METADATA_KEY, Preprocessing
 from flwr_baselines.errors import KeyProblem
 
-_LONGEST_HEADER = 10**8  # As safetensors has it.
+_LONGEST_HEADER = 10**8  # The limit that safetensors sets.
 
 _settled: ContextVar[list[Preprocessing | None]] = ContextVar("inherited")
 
 
 @contextmanager
 def inheriting(preprocessing: Preprocessing | None) -> Iterator[None]:
-    """For a run that goes on: it keeps what it began with, whatever became of that file."""
+    """Makes a resumed run keep its preprocessing, even if the weights file has changed since."""
     token = _settled.set([preprocessing])
     try:
         yield
@@ -27,7 +30,10 @@ def inheriting(preprocessing: Preprocessing | None) -> Iterator[None]:
 
 
 def preprocessing_with(weights: str | None) -> Preprocessing | None:
-    """None for a file that is not a run's. Whoever loads the weights says if it is damaged."""
+    """Returns the preprocessing saved with a weights file, or None if no run wrote the file.
+
+    A damaged file also gives None. The code that loads the weights reports the damage.
+    """
     if settled := _settled.get(None):
         return settled[0]
     if weights is None:
@@ -43,7 +49,10 @@ def preprocessing_with(weights: str | None) -> Preprocessing | None:
 
 
 def _of_an_older_run(weights: Path) -> Preprocessing | None:
-    """Such a run has a table's encoding in its folder, and nothing of its images."""
+    """Reads the preprocessing of a run whose weights file has no such metadata.
+
+    Such a run keeps a table's encoding in `provenance.json`, and records nothing about images.
+    """
     if weights.name not in ("model.safetensors", "best.safetensors"):
         return None
     encoding = json.loads(weights.with_name("provenance.json").read_bytes())["encoding"]
@@ -51,7 +60,10 @@ def _of_an_older_run(weights: Path) -> Preprocessing | None:
 
 
 def inherited_encoding(saved: Preprocessing, own: Encoding | None) -> Encoding | None:
-    """The earlier run's inputs; and its outputs too, if they include those of this data."""
+    """Returns this data's encoding, changed to encode the inputs as the earlier run did.
+
+    The earlier run's outputs are taken too, if they match this data's or include all its classes.
+    """
     earlier = saved.encoding
     if own is None or earlier is None or earlier.inputs != own.inputs:
         return own
@@ -76,14 +88,14 @@ def inherited_encoding(saved: Preprocessing, own: Encoding | None) -> Encoding |
 
 
 def inherited_normalisation(saved: Preprocessing, channels: int) -> dict[str, list[float]]:
-    """The `mean` and `std` for images of that many channels, if the earlier run had such."""
+    """Returns the earlier run's `mean` and `std`, if its images had that many channels."""
     if saved.input_kind != "pixels" or saved.channels != channels:
         return {}
     return {"mean": saved.mean, "std": saved.std}
 
 
 def what_is_lost(own: Encoding, inherited: Encoding) -> list[str]:
-    """Notes on what this data has, and the earlier run's encoding has no place for."""
+    """Returns warnings about columns and categories that the inherited encoding lacks."""
     notes, taken = [], {*inherited.numbers, *inherited.categories}
     if unused := sorted({*own.numbers, *own.categories} - taken):
         notes.append(f"The model in model.weights does not take the columns {', '.join(unused)}.")

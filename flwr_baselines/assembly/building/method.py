@@ -1,4 +1,4 @@
-"""The method that a config names, and the values that it gives to `auto`."""
+"""Finds the method that a config names, and fills in its defaults and the `auto` values."""
 
 from typing import Any
 
@@ -18,7 +18,10 @@ _WITHOUT_A_METHOD = {
 
 
 def find_method(name: str) -> Method:
-    """A bare strategy is a method with the client of the nearest of ours that it extends."""
+    """Returns the `Method` with this name or import path.
+
+    A bare strategy is paired with the client of the nearest built-in strategy that it extends.
+    """
     found = plugins.resolve(registry.METHODS.get(name, name), "strategy.name")
     if isinstance(found, Method):
         return found
@@ -32,14 +35,14 @@ def is_declared(name: str) -> bool:
 
 
 def complete(config: Config, method: Method) -> Config:
-    """The config with the method's defaults for the keys that it leaves out. `auto` stays."""
+    """Fills in the method's defaults for the keys that the config omits. `auto` stays `auto`."""
     flat, stated = flatten(config), flatten(config, exclude_unset=True)
     unstated = [key for key in method.defaults if key not in stated and flat.get(key) != "auto"]
     return load_config(config, {key: method.defaults[key] for key in unstated})
 
 
 def settle(config: Config, method: Method) -> Config:
-    """The complete config, with the method's choices in place of `auto` too."""
+    """Completes the config, and also replaces `auto` with the method's choices."""
     flat, choices = flatten(config), {**_WITHOUT_A_METHOD, **method.defaults}
     chosen = {key: value for key, value in choices.items() if flat.get(key) == "auto"}
     settled = load_config(complete(config, method), chosen)
@@ -52,7 +55,10 @@ def settle(config: Config, method: Method) -> Config:
 
 
 def import_paths(config: Config, with_data: bool = True) -> list[str]:
-    """Every "module:Thing" that the run depends on. Only who reads the data needs its code."""
+    """Returns every "module:Thing" import path that the run depends on.
+
+    Only a process that reads the data needs the data's code, so others pass `with_data=False`.
+    """
     strategy, method = config.strategy, find_method(config.strategy.name)
     named: list[Any] = [
         *[config.data.name] * with_data,

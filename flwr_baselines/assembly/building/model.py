@@ -1,4 +1,4 @@
-"""The model of a config. Every process builds the same one from the seed."""
+"""Builds the model that a config describes. Every process builds the same model from the seed."""
 
 import copy
 import math
@@ -39,19 +39,19 @@ _NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm
 
 @dataclass(frozen=True)
 class ModelFacts:
-    """What the probe has shown of a model. The defaults are those of our own."""
+    """What `ModelProbe` found out about a model. The defaults describe our built-in models."""
 
     channels_last: bool = True
     dtype: torch.dtype | None = None
-    """Of its inputs."""
+    """The dtype that the model's inputs must have, if not float32."""
     outputs: int = 0
-    """The number of logits, if there are more than classes."""
+    """The number of logits if the model has more logits than the data has classes, otherwise 0."""
     head: tuple[str, ...] = ()
-    """What `head` means, if no layer has that name."""
+    """The layers that `head` refers to, if no layer has that name."""
     self_changing: tuple[str, ...] = ()
-    """Tensors that it moves without a gradient, and that would not count as buffers."""
+    """Tensors that change in training without a gradient, and would not count as buffers."""
     output_shape: tuple[int, ...] = ()
-    """Of one example, for a task that leaves it open."""
+    """The shape of one example's output, for a task that does not prescribe a shape."""
     sample: Inputs | None = field(default=None, compare=False)
     """Inputs from which lazy layers learn their sizes."""
 
@@ -59,9 +59,9 @@ class ModelFacts:
 @dataclass(frozen=True)
 class OtherInputs:
     in_features: int
-    """0 unless they are rows of numbers."""
+    """The number of input features. 0 unless the inputs are rows of numbers."""
     vocabulary: int
-    """0 unless they are tokens."""
+    """The size of the vocabulary. 0 unless the inputs are tokens."""
     masked: bool
     per_token: bool
 
@@ -71,22 +71,22 @@ class Variant:
     """How one of a run's networks differs from the model that its config names."""
 
     name: str = ""
-    """What its scores are called."""
+    """The name under which this network's scores are reported."""
     rank: int | None = None
     width_share: float | None = None
     relative_width: float = 1.0
-    """Against the global network."""
+    """The width relative to the global network."""
     is_listed: bool = False
     """Whether it is an entry of `model.per_client`."""
     feature_length: int | None = None
-    """What its features are pooled to."""
+    """The length that the network's feature vector is pooled to."""
 
 
 @dataclass(frozen=True)
 class ModelSpec:
     config: ModelConfig
     classes: int
-    """Or whatever else it must give an output for."""
+    """The number of classes, or of whatever else the model must give an output for."""
     channels: int
     size: tuple[int, int]
     seed: int
@@ -94,14 +94,14 @@ class ModelSpec:
     other_inputs: OtherInputs | None = None
     """None for images."""
     output_axes: int = 2
-    """Of a batch's logits. They are found by that among whatever else the model returns."""
+    """The number of axes in a batch's logits, which identifies them among the model's outputs."""
     variant: Variant = Variant()
     base: SharedBase | None = field(default=None, compare=False)
-    """Where a LoRA run keeps its base apart. All its specs in a process have the same one."""
+    """The base weights, if a LoRA run keeps them apart. A run's specs in a process share them."""
     base_sha256: str | None = None
-    """What that base must be."""
+    """The hash that the base weights must have."""
     of_clients: tuple["ModelSpec", ...] = ()
-    """The networks that are dealt over the clients, unless they all train this one."""
+    """The networks that are assigned to the clients in turn. Empty if all train this network."""
 
     @classmethod
     def of(cls, config: ModelConfig, dataset: Dataset, task: Task, seed: int) -> "ModelSpec":
@@ -132,7 +132,10 @@ class ModelSpec:
         return self.finish(self.begin(), device)
 
     def begin(self) -> nn.Module:
-        """As its author made it. On the CPU, so that the start does not depend on the device."""
+        """Creates the model as its author wrote it, before `finish` adapts it.
+
+        It is created on the CPU, so that the initial weights do not depend on the device.
+        """
         seed_globals(generator(self.seed, "model"), torch.device("cpu"))
         config, other = self.config, self.other_inputs
         self._require_fit_for_inputs()
@@ -181,7 +184,10 @@ class ModelSpec:
     def finish(
         self, model: nn.Module, device: torch.device, for_training: bool = True
     ) -> nn.Module:
-        """Only a model `for_training` has layers that call code of ours."""
+        """Adapts a model from `begin` to the run (head, variant, freezing) and moves it.
+
+        Layers are routed to our own kernels only if `for_training` is true.
+        """
         self._make_holdable(model)
         expect_classes(model, self.classes, self.output_axes)
         if self.config.head == "etf":
@@ -228,7 +234,10 @@ class ModelSpec:
         return replace(layout, copies={})
 
     def matching(self, model: nn.Module, key: str) -> set[str]:
-        """The entries that `model.local` or `freeze` names, themselves or by a layer around."""
+        """Returns the names of the tensors that `model.local` or `model.freeze` selects.
+
+        A pattern may name a tensor itself, or a layer that contains it.
+        """
         patterns, matched = getattr(self.config, key), set[str]()
         if not patterns or not isinstance(patterns, list):
             return matched
@@ -254,7 +263,10 @@ class ModelSpec:
         return matched
 
     def _require_fit_for_inputs(self) -> None:
-        """Of the models that we know. A user's own is simply tried."""
+        """Refuses a built-in or library model that cannot take these inputs.
+
+        A user's own model is simply tried.
+        """
         name, other = self.config.name, self.other_inputs
         fitting = [
             "linear",
@@ -281,13 +293,13 @@ class ModelSpec:
             raise KeyProblem("model.name", problem)
 
     def _make_holdable(self, model: nn.Module) -> None:
-        """So that each tensor which training changes can be read out and written back."""
+        """Makes sure that every tensor that training changes can be read and written back."""
         for training in (False, True):
             if self.traits.sample is not None and has_lazy_tensors(model):
                 with torch.no_grad():
                     call(model.train(training), for_each(self.traits.sample, torch.clone))
         for buffer in model.buffers():
-            if buffer.layout is torch.strided and 0 in buffer.stride():  # From `expand`.
+            if buffer.layout is torch.strided and 0 in buffer.stride():  # Made by `expand`.
                 buffer.data = buffer.data.contiguous()
         for path, _, name in (each.rpartition(".") for each in self.traits.self_changing):
             model.get_submodule(path)._non_persistent_buffers_set.discard(name)
@@ -311,7 +323,10 @@ def _named(names: list[str], pattern: str) -> list[str]:
 
 
 def _copy_of(model: nn.Module) -> nn.Module:
-    """`weight_norm` and stored activations leave tensors on a module that refuse a deep copy."""
+    """Deep-copies a model, even if it holds tensors that `deepcopy` refuses.
+
+    `weight_norm` and stored activations leave such tensors on a module.
+    """
     attributes = (value for layer in model.modules() for value in vars(layer).values())
     derived = {id(t): t.detach().clone() for t in attributes if getattr(t, "grad_fn", None)}
     return copy.deepcopy(model, derived)

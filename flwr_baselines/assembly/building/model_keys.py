@@ -1,4 +1,4 @@
-"""Which keys of the `model` section are ours, and which are arguments of the user's own model."""
+"""Separates our keys in the `model` section from the arguments of the user's own model."""
 
 from typing import Any
 
@@ -28,7 +28,10 @@ def arguments_for_model(config: ModelConfig) -> dict[str, Any]:
 
 
 def our_key(config: ModelConfig, key: str) -> Any:
-    """The checked value of an optional key. None if it is not given, or is the user's model's."""
+    """Returns the validated value of one of our optional `model` keys.
+
+    Returns None if the key is not given, or if it is an argument of the user's model.
+    """
     value = getattr(config, key)
     if value is None or not config.names_own_code:
         return value

@@ -1,4 +1,4 @@
-"""A process's copy of the model, with the roles of its tensors."""
+"""Holds a process's copy of the model, together with the role of each of its tensors."""
 
 from dataclasses import dataclass, field, replace
 
@@ -16,12 +16,15 @@ class Network:
     spec: ModelSpec
     device: torch.device
     model: nn.Module
-    """All clients of the process take turns with it."""
+    """All clients in the process take turns using this model."""
     layout: Layout
     of_clients: tuple["Network", ...] = ()
-    """The networks that are dealt over the clients, unless they all train this one."""
+    """The networks that are assigned to the clients in turn. Empty if all train this network."""
     initial_local: Tensors = field(default_factory=dict)
-    """Of one of those. The global network's may come from a file."""
+    """The initial local tensors, set only for a network in `of_clients`.
+
+    The global network's initial tensors may come from a file instead.
+    """
 
     @classmethod
     def build(cls, spec: ModelSpec, device: torch.device) -> "Network":
@@ -39,11 +42,11 @@ class Network:
         )
 
     def new_model(self) -> nn.Module:
-        """A further copy, as it was built."""
+        """Builds another copy of the model, with its freshly initialised weights."""
         return self.spec.build(self.device)
 
     def named_by(self, client_id: int, network: int | None) -> "Network":
-        """The one that an instruction to that client is for."""
+        """Returns the network that an instruction names, or by default the client's own."""
         if network == GLOBAL_NETWORK or not self.of_clients:
             return self
         return self.of_clients[(client_id if network is None else network) % len(self.of_clients)]

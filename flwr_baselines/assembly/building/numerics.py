@@ -1,4 +1,7 @@
-"""The process-wide switches that decide a GPU's bits. A run sets them, whatever the caller had."""
+"""Sets the process-wide switches that decide a GPU's exact results: TF32 and determinism.
+
+A run sets them itself, whatever values the caller had.
+"""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -20,17 +23,18 @@ _SWITCHES = [(cudnn, "benchmark"), (cudnn, "allow_tf32"), (cuda.matmul, "allow_t
 
 
 def governs(device: torch.device) -> bool:
-    """A CPU's kernels repeat as they are."""
+    """Whether the switches matter on this device. A CPU's kernels are deterministic anyway."""
     return device.type == "cuda"
 
 
 def apply(device: torch.device, tf32: bool, deterministic: bool) -> None:
-    """Matrix products stay in full float32, as they do in PyTorch by default."""
+    """Sets the switches. Matrix products stay in full float32, as is PyTorch's default."""
     if governs(device):
         for (owner, name), value in zip(_SWITCHES, (False, tf32, False), strict=True):
             setattr(owner, name, value)
         torch.use_deterministic_algorithms(deterministic)
-        # That mode also fills every new tensor, which nothing here reads before writing.
+        # Deterministic mode also fills every new tensor. That is needless, because nothing here
+        # reads a tensor before writing it.
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
@@ -40,7 +44,7 @@ def restored(device: torch.device) -> Iterator[None]:
         if governs(device):
             filling = torch.utils.deterministic, "fill_uninitialized_memory"
             for owner, name in (*_SWITCHES, filling):
-                # Torch refuses to tell if the caller has used its newer `fp32_precision`.
+                # Torch refuses to report a value if the caller has used the newer `fp32_precision`.
                 with suppress(RuntimeError):
                     stack.callback(setattr, owner, name, getattr(owner, name))
             stack.callback(
@@ -53,18 +57,22 @@ def restored(device: torch.device) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Determinism:
-    """What follows when an operation without a deterministic form turns up during a run.
+    """Handles an operation without a deterministic implementation that turns up mid-run.
 
-    The check at the start only tries the clients' steps. torch's mode that merely warns is no way
-    out, since it also switches off the deterministic form of attention.
+    The check at the start only tries the clients' steps, so it can miss such an operation. Torch's
+    warn-only mode is no solution, since it also switches off deterministic attention.
     """
 
     required: bool
-    """That `runtime.deterministic` is true, and not auto."""
+    """Whether `runtime.deterministic` is true, rather than auto."""
     on_giving_way: Callable[[], None] = lambda: None
 
     def attempt(self, work: Callable[[], T], undo: Callable[[], None] = lambda: None) -> T:
-        """`work()`. After such an operation it is undone, and done again with any kernels."""
+        """Returns `work()`, retrying without determinism if an operation cannot provide it.
+
+        `undo()` is called before the retry. If determinism is `required`, raises `RunError`
+        instead.
+        """
         try:
             return work()
         except RuntimeError as error:

@@ -1,4 +1,4 @@
-"""The partition of a config: drawn from the seed, given by the data's sites, or read."""
+"""Builds a config's partition: drawn from the seed, taken from the data's sites, or from a file."""
 
 import logging
 from collections.abc import Sequence
@@ -46,7 +46,10 @@ def count_sites(dataset: Dataset) -> int:
 def draw_partition(
     config: PartitionConfig, dataset: Dataset, labels: Labels, seed: int, per_class: int
 ) -> Partition:
-    """`labels` are the classes, or the task's groups that stand in for them."""
+    """Splits the dataset among the clients.
+
+    `labels` are the examples' classes, or the groups that the task uses in place of classes.
+    """
     rng = generator(seed, "partition")
     train, supplied = (np.flatnonzero(dataset.uses == use) for use in (TRAIN, VAL))
     chosen = choose_unseen(config, dataset, config.clients, seed)
@@ -106,7 +109,11 @@ def site_share(
     rows: Indices,
     lots: NDArray[np.float64] | None = None,
 ) -> Share:
-    """A site's own val/ and test/ replace the random ones. No other site has a say in it."""
+    """Splits one site's rows into its training, hold-out and test shares.
+
+    A site's own val/ and test/ data replace the random shares. The split does not depend on any
+    other site.
+    """
     train, val, test = (rows[uses[rows] == use] for use in (TRAIN, VAL, TEST))
     shares = 0 if len(val) else config.holdout, 0 if len(test) else config.test, config.keep
     if lots is None:
@@ -137,7 +144,10 @@ def read_partition(path: Path) -> Partition:
 def tell_of_unused(
     config: PartitionConfig, dataset: Dataset, partition: Partition, source: str
 ) -> None:
-    """A benchmark is meant to leave a remainder; a user's own examples are not."""
+    """Logs how many examples the partition leaves unused.
+
+    For a benchmark a remainder is expected. For a user's own examples, it is a warning.
+    """
     unused = np.ones(len(dataset.labels), bool)
     unused[np.concatenate([partition.server, *partition.unseen.values()])] = False
     for share in partition.clients:
@@ -146,7 +156,7 @@ def tell_of_unused(
     for rows in partition.unseen.values():
         tested[rows] = False
     if tested.sum() == len(dataset.arrays["y_test"]):
-        unused &= ~tested  # They are the test set too.
+        unused &= ~tested  # These examples are used, as the test set.
     if unused.any() and (config.keep == 1 or config.file):
         benchmark = registry.DATASETS.get(source) and source not in registry.NEED_A_ROOT
         _log.log(
@@ -159,9 +169,9 @@ def tell_of_unused(
 def noisy_labels(
     config: PartitionConfig, dataset: Dataset, partition: Partition, seed: int, sizes: Sequence[int]
 ) -> tuple[Labels, list[int]]:
-    """The labels that the clients train on, and the ids of those whose labels are wrong.
+    """Returns the training labels with label noise, and the ids of the noisy clients.
 
-    With `sizes`, stand-ins take the draws of the clients that are at other sites.
+    With `sizes`, placeholder examples consume the random draws of the clients at other sites.
     """
     labels, count = dataset.labels, len(dataset.labels)
     if sizes:

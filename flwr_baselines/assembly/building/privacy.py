@@ -1,4 +1,8 @@
-"""The privacy of a config: DP-SGD's settings, or the server's two parts; and the ledger of ε."""
+"""Builds a config's differential privacy, and the ledger that tracks ε.
+
+Example-level privacy needs the settings of DP-SGD. Client-level privacy needs two parts on the
+server: a Poisson sampler and a private mean.
+"""
 
 import logging
 from dataclasses import dataclass
@@ -70,7 +74,7 @@ def dp_sgd_of(config: Config, strategy: TensorStrategy) -> DpSgd | None:
 
 
 def tell_what_epsilon_covers(config: Config, dataset: Dataset, task: Task) -> None:
-    """Under DP-SGD, wherever that is not one row of the user's file."""
+    """Warns if the unit that DP-SGD protects is not one row of the user's file."""
     if task.targets == "token":
         _log.warning(
             "ε covers one window of %d tokens, not one row of the file: a row may span several "
@@ -95,7 +99,11 @@ def _budget(config: PrivacyConfig) -> Budget:
 
 
 def _most_rounds(config: Config, strategy: TensorStrategy) -> int:
-    """Uniform cohorts follow from the seed. Under any other sampler a client may join them all."""
+    """Returns the largest number of rounds that any one client can take part in.
+
+    Uniformly sampled cohorts follow from the seed, so they can be counted. Under any other sampler
+    a client may join every round.
+    """
     ordinary = isinstance(strategy, ComposedStrategy) and type(strategy.sampler) is Uniform
     timed = config.system.is_on or isinstance(strategy, AsyncStrategy)
     if timed or not ordinary or type(strategy).plan is not ComposedStrategy.plan:

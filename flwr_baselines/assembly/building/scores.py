@@ -1,4 +1,4 @@
-"""The metrics of a config, and the score that `best` is chosen by."""
+"""Builds a config's metrics, and chooses the score that selects the `best` model."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -32,7 +32,7 @@ class Selection:
     lower_is_better: bool
 
     def improves(self, scores: Mapping[str, float], best: Mapping[str, float] | None) -> bool:
-        """A tie goes to the earlier round."""
+        """Whether `scores` beat the best scores so far. A tie goes to the earlier round."""
         if self.score not in scores or best is None:
             return self.score in scores
         gain = scores[self.score] - best[self.score]
@@ -41,7 +41,7 @@ class Selection:
 
 @dataclass(frozen=True)
 class ScorePlan:
-    """What the server scores, and what it knows of the examples."""
+    """What the server scores, and what it knows about the examples."""
 
     config: EvaluationConfig
     task: Task
@@ -50,22 +50,25 @@ class ScorePlan:
     has_personal_scores: bool
     selection: Selection
     blank_tally: Tally
-    """A tally of the form that all have. One from a site is checked against it."""
+    """A template with the form that all tallies have. A site's tally is checked against it."""
     splits: Mapping[str, Examples]
-    """What a global model is run on."""
+    """The splits that a global model is run on, by name."""
     class_counts: NDArray[np.int64]
-    """Each client's training examples of each class, or of what stands in for classes."""
+    """How many training examples each client has of each class, or of each group instead."""
     site_names: Mapping[int, str]
-    """What the data or its site calls a client. Clients that are drawn have no names."""
+    """By client id, the name that the data or the site gives. Randomly drawn clients have none."""
     unseen: Mapping[str, int]
     """The name and the size of each client in the split `unseen`, in its order."""
     noisy_clients: Sequence[int]
     clients_count_for_themselves: bool
-    """Flower's do, and may count batches or data of their own."""
+    """Whether clients report their own example counts.
+
+    Flower clients do, and they may count batches or data of their own.
+    """
 
     @property
     def all_site_names(self) -> list[str]:
-        """By id. Empty unless every client has one."""
+        """The clients' names in order of id. Empty unless every client has a name."""
         everyone = range(len(self.class_counts))
         return (
             [self.site_names[k] for k in everyone] if len(self.site_names) == len(everyone) else []
@@ -77,7 +80,7 @@ class ScorePlan:
 
     @cached_property
     def labels(self) -> dict[str, Tensor]:
-        """Of each split."""
+        """The labels of each split."""
         return {name: split.own_labels for name, split in self.splits.items()}
 
 
@@ -111,18 +114,18 @@ def examples_per_pass(
 def named_scores(
     split: str, tally: Tally, task: Task, metrics: Sequence[Metric]
 ) -> dict[str, float]:
-    """Those that the examples define, under names such as test_accuracy."""
+    """Returns the scores that are defined for these examples, with names like test_accuracy."""
     if not tally.count:
         return {}
     scores = task.scores_of_tally(tally)
     for metric in metrics:
-        if metric.name in tally.statistics:  # Sites may withhold them.
+        if metric.name in tally.statistics:  # Sites may withhold a metric's statistics.
             scores[metric.name] = float(metric.value(tally.statistics[metric.name]))
     return {f"{split}_{name}": v for name, v in scores.items() if math.isfinite(v)}
 
 
 def blank_tally(examples: Examples, model: ModelSpec, metrics: Sequence[Metric]) -> Tally:
-    """A tally of the form that all tallies of the experiment have."""
+    """Returns a template with the form that all of the experiment's tallies have."""
     task, stored = examples.task, examples.labels
     labels = as_in_a_batch(stored.new_zeros((1, *stored.shape[1:]), device="cpu"))
     if task.target_kind.follows_text:

@@ -1,4 +1,4 @@
-"""The server's side of a config's transforms and clock, around its strategy."""
+"""Builds the server around a strategy: its schedule, transforms, compression and secure sum."""
 
 import math
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Saved or pretrained weights, fitted into the model that a run starts from."""
+"""Loads saved or pretrained weights into the model that a run starts from."""
 
 import logging
 from collections.abc import Collection
@@ -22,7 +22,10 @@ _log = logging.getLogger(__name__)
 def load_start(
     model: nn.Module, config: ModelConfig, optional: Collection[str] = ()
 ) -> TensorAccount | None:
-    """The weights that the config starts from, if it names any. Returns what became of them."""
+    """Loads the initial weights that the config names, if any.
+
+    Returns an account of which tensors were loaded, newly initialised or left unused.
+    """
     if config.weights is not None:
         try:
             saved = load(Path(config.weights).read_bytes())
@@ -34,7 +37,7 @@ def load_start(
         return _load(model, libraries.pretrained_weights(config.name), config.name, optional)
     account: TensorAccount | None = getattr(
         model, "tensor_account", None
-    )  # The hub's load their own.
+    )  # Hugging Face models load their own weights.
     return account
 
 
@@ -65,7 +68,7 @@ def _load(
         _log.info("The head in %s does not fit this task, so a new one takes its place.", source)
         saved = {n: t for n, t in saved.items() if n not in head_of(saved)}
         saved |= {name: own[name] for name in head_of(own)}
-    # Files from before PyTorch counted batches lack the counters.
+    # Files saved by old PyTorch versions lack the `num_batches_tracked` counters.
     spare = [name for name in own if name in optional or name.endswith("num_batches_tracked")]
     new |= {name: "a buffer that the file need not have" for name in spare if name not in saved}
     saved = {name: own[name] for name in spare} | saved

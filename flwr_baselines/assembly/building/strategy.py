@@ -1,4 +1,4 @@
-"""The strategy of a config: ours, a user's, or one of Flower's."""
+"""Builds the strategy that a config names: a built-in one, a user's, or one of Flower's."""
 
 import inspect
 import math
@@ -21,7 +21,7 @@ from strategies import ClientNetwork, ComposedStrategy, Method, TensorStrategy, 
 from strategies.adapters import FLOWER_KINDS, FlowerAdapter, MessageAdapter
 from strategies.connection import PrivateParts
 
-# With Flower's defaults.
+# The arguments that set a Flower strategy's cohort size, with Flower's defaults.
 _COHORT_KEYS = {"fraction_fit": 1, "min_fit_clients": 2, "fraction_train": 1, "min_train_nodes": 2}
 
 
@@ -34,7 +34,10 @@ def build_strategy(
     topology: Topology | None = None,
     **facts: Any,
 ) -> TensorStrategy:
-    """`facts` are the other keyword arguments of `TensorStrategy`."""
+    """Builds the strategy, and wraps it in an adapter if it was written for Flower.
+
+    `facts` are the other keyword arguments of `TensorStrategy`.
+    """
     given = config.options
     for key in given.keys() & {*facts, "model", "private_parts"}:
         raise KeyProblem(f"strategy.{key}", "comes from the rest of the config; remove it here")
@@ -59,7 +62,9 @@ def build_strategy(
             strategy.use_private_parts(private_parts)
         return strategy
     if made and (start := getattr(strategy, "initial_parameters", None)):
-        with plugins.blamed_on("strategy"):  # Its moments are of these, as under Flower's loop.
+        # The strategy's moments refer to these initial parameters, so the run starts from them, as
+        # under Flower's own loop.
+        with plugins.blamed_on("strategy"):
             arrays = parameters_to_ndarrays(start)
             write_tensors(model, Instruction.from_flower(arrays, {}, facts["layout"]).tensors)
     if not isinstance(strategy, FLOWER_KINDS):
@@ -71,7 +76,7 @@ def build_strategy(
 
 
 def _fitted(strategy: TensorStrategy, model: nn.Module, facts: dict[str, Any]) -> TensorStrategy:
-    """One that is made already keeps its settings, and takes the run's model and seed."""
+    """Gives an already built strategy the run's model and seed. It keeps its other settings."""
     stated = {"clients": strategy.clients}
     if strategy.clients_per_round != strategy.clients:
         stated["clients_per_round"] = strategy.clients_per_round
@@ -85,7 +90,7 @@ def _fitted(strategy: TensorStrategy, model: nn.Module, facts: dict[str, Any]) -
 
 
 def _construct(name: Any, key: str, given: dict[str, Any], offered: dict[str, Any]) -> Any:
-    """Flower's wrappers take another strategy, which `strategy` then names."""
+    """Constructs a strategy. For a Flower wrapper, the key `strategy` names the inner strategy."""
     target = plugins.resolve(name, f"{key}.name")
     kind = type(target) if isinstance(target, FLOWER_KINDS) else target
     bases = set(getattr(kind, "__mro__", ()))
@@ -100,7 +105,7 @@ def _construct(name: Any, key: str, given: dict[str, Any], offered: dict[str, An
     cohort = {} if stated else {name: offered[name] for name in _COHORT_KEYS}
     rest = {name: value for name, value in offered.items() if name not in _COHORT_KEYS}
     strategy = plugins.construct(target, key, given, rest | cohort)
-    # A subclass's constructor need not pass them on.
+    # Set the cohort sizes directly, since a subclass's constructor may not pass them on.
     drawing = vars(strategy if kind is target else getattr(strategy, "strategy", strategy))
     drawing.update({name: cohort[name] for name in cohort.keys() & drawing.keys()})
     for least in ("min_train_nodes", "min_available_nodes"):  # Flower would wait for ever.
@@ -126,7 +131,10 @@ def _build_part(kind: str, given: str | dict[str, Any]) -> Any:
 
 
 def _takes_our_terms(strategy: Any) -> bool:
-    """A user's class may have a key of that name, with another meaning."""
+    """Whether the strategy's `terms` argument means our loss terms.
+
+    A user's class may have an argument of that name with another meaning.
+    """
     for kind in getattr(plugins.resolve(strategy, "strategy.name"), "__mro__", ()):
         if "__init__" in vars(kind) and "terms" in inspect.signature(kind.__init__).parameters:
             return kind is ComposedStrategy

@@ -1,4 +1,4 @@
-"""The task of a config."""
+"""Builds the task that a config names, or the usual task for its data."""
 
 import numpy as np
 
@@ -15,12 +15,12 @@ from flwr_baselines.errors import KeyProblem
 
 
 def wanted_targets(config: Named) -> Targets | None:
-    """None leaves it to the data."""
+    """Returns the kind of targets that the task needs, or None if the data decides (`auto`)."""
     return None if name_and_keys(config)[0] == "auto" else _built(config).targets
 
 
 def build_task(config: Named, dataset: Dataset, tokenizer: Texts | None = None) -> Task:
-    """A task that generates text needs the `tokenizer` to score that."""
+    """Builds the task. A task that generates text needs `tokenizer` to score that text."""
     name, keys = name_and_keys(config)
     suited = _usual_task(dataset.targets)
     task = _built({"name": suited, **keys} if name == "auto" else config)
@@ -41,13 +41,13 @@ def name_of(task: Task) -> str:
 
 
 def tokenizer_of(data: DataConfig, model: str) -> Texts:
-    """The one that the data is read with. It is loaded only when it is used."""
+    """Returns the tokenizer that the data is read with. It is loaded on first use."""
     usual = model.removeprefix(registry.HUB) if model.startswith(registry.HUB) else CHARACTERS
     return Texts(np.empty(0, object), data.tokenizer or usual)
 
 
 def skew_groups(dataset: Dataset) -> Groups | None:
-    """By the column of `data.skew_by`, if there is one."""
+    """Groups the examples by the column in `data.skew_by`. Returns None without that column."""
     if SKEW not in dataset.columns:
         return None
     names, ids = np.unique(dataset.columns[SKEW].cells(), return_inverse=True)
@@ -55,7 +55,7 @@ def skew_groups(dataset: Dataset) -> Groups | None:
 
 
 def groups_of(task: Task, dataset: Dataset) -> Groups | None:
-    """What a partition may skew by."""
+    """Returns the task's grouping of the examples, which a non-IID partition can skew by."""
     with plugins.blamed_on("task"):
         groups = task.partition_groups(np.asarray(dataset.labels), dataset.classes)
         if groups is None:
@@ -67,7 +67,7 @@ def groups_of(task: Task, dataset: Dataset) -> Groups | None:
 
 
 def _usual_task(targets: Targets) -> str | None:
-    """The first of our tasks that takes such targets."""
+    """Returns the name of the first built-in task that takes such targets."""
     kinds = {name: plugins.resolve(path, "task").targets for name, path in registry.TASKS.items()}
     return next((name for name, kind in kinds.items() if kind == targets), None)
 

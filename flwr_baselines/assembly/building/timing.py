@@ -1,4 +1,4 @@
-"""The devices and the schedule of a config."""
+"""Builds a config's simulated devices (speed and bandwidth) and the schedule of its rounds."""
 
 import math
 from pathlib import Path
@@ -70,7 +70,7 @@ def _rates(given: Rates | None, kind: str, clients: int, seed: int) -> NDArray[n
     if keys["name"] == "constant":
         return np.full(clients, keys.get("value", _MEDIANS[kind]))
     if keys["name"] == "lognormal":
-        # A client that is slow one way is slow the other.
+        # A client with a slow upload also has a slow download.
         normal = generator(seed, "speed" if kind == "speed" else "bandwidth").normal(size=clients)
         found: NDArray[np.float64] = np.exp(keys.get("sigma", 1.0) * normal)
         return float(keys.get("median", _MEDIANS[kind])) * found

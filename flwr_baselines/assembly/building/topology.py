@@ -1,4 +1,4 @@
-"""The topology of a config."""
+"""Builds the topology that a config names: a tree, or a graph of links between clients."""
 
 import logging
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The transforms, the attack and the compression of a config."""
+"""Builds a config's update transforms, its attack and its compression."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -60,7 +60,7 @@ def build_codec(config: CompressionConfig, way: str, flattener: Flattener) -> Co
 def poisoned(
     uplink: Uplink, pool: Examples, partition: Partition, classes: int
 ) -> dict[int, Examples]:
-    """The attackers' training examples, in one pool of their own."""
+    """Returns each attacker's poisoned training examples, stored in one separate pool."""
     if (attack := uplink.attack) is None or type(attack).poison is Attack.poison:
         return {}
     shares = {k: partition.clients[k].train for k in sorted(uplink.attackers)}
@@ -111,7 +111,7 @@ def _as_examples(batches: list[Batch], like: Examples) -> Examples:
 
 
 def _attackers(config: AttackConfig, clients: int, seed: int) -> Collection[int]:
-    """Those of a smaller share are among those of a larger."""
+    """Draws the attackers' ids. Raising `attack.share` adds attackers and keeps the others."""
     if not (count := round(config.share * clients)):
         raise KeyProblem("attack.share", f"{config.share:g} of {clients} clients is nobody")
     return frozenset(generator(seed, "attackers").permutation(clients)[:count].tolist())

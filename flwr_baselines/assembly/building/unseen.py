@@ -1,4 +1,4 @@
-"""`partition.unseen`: the clients that never train, and the data as it is without them."""
+"""Implements `partition.unseen`: picks the clients that never train, and sets their data aside."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _KEY = "partition.unseen"
 
 
 def stated_unseen(config: PartitionConfig) -> float | list[str] | None:
-    """A user's own rule that has an argument of this name gets the key instead."""
+    """Returns `partition.unseen`, or None if the user's own rule takes an argument `unseen`."""
     if config.unseen is None or not config.names_own_code:
         return config.unseen
     if "unseen" in plugins.parameters_of(plugins.resolve(config.kind, "partition.kind"))[0]:
@@ -38,13 +38,16 @@ def keys_for_rule(config: PartitionConfig) -> dict[str, Any]:
 
 
 def site_names(config: PartitionConfig, dataset: Dataset) -> list[str]:
-    """By the number that a client is drawn with. Empty unless each owner is one client."""
+    """Returns the sites' names, indexed by client number before unseen clients are set aside.
+
+    The list is empty unless each owner in the data is one client.
+    """
     is_by_site = config.kind == registry.BY_SITE and config.file is None
     return dataset.owner_names if is_by_site else []
 
 
 def choose_unseen(config: PartitionConfig, dataset: Dataset, clients: int, seed: int) -> list[int]:
-    """Their numbers among all `clients`, in order."""
+    """Returns the sorted numbers of the unseen clients among all `clients`."""
     if not (stated := stated_unseen(config)):
         return []
     if isinstance(stated, float):
@@ -68,7 +71,7 @@ def _number_of(name: str, names: list[str]) -> int:
 
 
 def set_aside(partition: Partition, chosen: Sequence[int]) -> Partition:
-    """A partition that has its unseen clients already stays as it is."""
+    """Makes the `chosen` clients unseen. A partition that has unseen clients stays as it is."""
     if partition.unseen or not chosen:
         return partition
     shares = dict(enumerate(partition.clients))
@@ -80,14 +83,15 @@ def set_aside(partition: Partition, chosen: Sequence[int]) -> Partition:
 def without_unseen(
     source: DataSource, config: PartitionConfig, dataset: Dataset, partition: Partition
 ) -> Dataset:
-    """Encoded and normalised by the other clients' examples, and tested on theirs."""
+    """Returns the dataset with its encoding, normalisation and test set free of unseen clients."""
     with plugins.blamed_on("partition" if config.file is None else "partition.file"):
         partition.check(len(dataset.labels))
     rows = np.concatenate(list(partition.unseen.values()))
     if dataset.encoding is not None:
         if site_names(config, dataset):
             dataset = load_dataset(source, Uncounted(owners=tuple(partition.unseen)))
-        elif dataset.targets != "token":  # There, a client holds windows of the text and no rows.
+        # With token targets, a client holds windows of the text rather than rows.
+        elif dataset.targets != "token":
             dataset = load_dataset(source, Uncounted(rows=tuple(rows.tolist())))
     if not dataset.is_inherited:
         dataset = normalised(dataset.normalised_without(rows), source)
@@ -95,7 +99,7 @@ def without_unseen(
 
 
 def _without_test_rows(dataset: Dataset, rows: Indices) -> Dataset:
-    """Where the test set is the sites' test shares together, it has a copy of those rows."""
+    """Removes the copies of `rows` from a test set that joins the sites' test shares."""
     if not len(rows):
         return dataset
     arrays = dataset.arrays

@@ -1,4 +1,4 @@
-"""Flower's handle on a simulated client."""
+"""A Flower `ClientProxy` for a simulated client."""
 
 from collections.abc import Callable
 from functools import partialmethod
@@ -10,7 +10,7 @@ from flwr.server.client_proxy import ClientProxy
 
 
 class VirtualProxy(ClientProxy):
-    """Answers single calls in the server's process; whole cohorts go to the workers instead."""
+    """Answers single calls in the server's process. Whole cohorts go to the workers instead."""
 
     def __init__(self, client_id: int, make_client: Callable[[int], NumPyClient]) -> None:
         super().__init__(str(client_id))

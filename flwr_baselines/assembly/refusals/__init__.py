@@ -1,3 +1,3 @@
-"""Refusing, before any training, a config whose parts do not work together."""
+"""Refuses a config whose parts do not work together, before any training."""
 
 __all__: list[str] = []

@@ -1,4 +1,4 @@
-"""What can be found wrong only once the pieces of an experiment are together."""
+"""Checks for problems that show only once the pieces of an experiment are put together."""
 
 import logging
 from dataclasses import replace
@@ -73,7 +73,10 @@ def require_room_for_cohort(strategy: TensorStrategy) -> None:
 
 
 def require_room_for_filter(examples: Examples, outputs: int, cohort: int) -> None:
-    """It holds each model's logits for every token of the server's examples."""
+    """Refuses a filter that would run out of memory on text.
+
+    The filter holds each model's logits for every token of the server's examples.
+    """
     needed = 4 * cohort * examples.own_labels.numel() * outputs
     if examples.task.target_kind.follows_text and needed > usable_memory() / 3:
         problem = f"the filter's logits would take {needed / 1e9:,.1f} GB; lower this key"
@@ -105,7 +108,10 @@ def warn_of_idle_attack(uplink: Uplink | None, config: Config) -> None:
 def require_methods_client(
     kind: type, method: Method, strategy: TensorStrategy, strict: bool
 ) -> None:
-    """A server that expects extras notices for itself when its method's client is missing."""
+    """Checks that the client class extends the method's client. Only warns unless `strict`.
+
+    A strategy that expects extras is exempt, because it notices the wrong client by itself.
+    """
     own = client_class(plugins.resolve(method.client, "strategy"))
     if not (issubclass(kind, own) or strategy.expected_extras()):
         problem = f"{kind.__name__} must extend {own.__name__}, or this method is not computed"
@@ -125,7 +131,7 @@ def try_features(network: Network, dataset: Dataset) -> None:
 
 
 def try_client(engine: Engine, partition: Partition) -> None:
-    """So that a client or an augmentation that cannot work is bad input, and not a crash."""
+    """Tries the client and the augmentation, so that a fault is bad input and not a later crash."""
     with_data = (k for k, share in enumerate(partition.clients) if len(share.train))
     with plugins.blamed_on("client"):
         client = engine.client(next(with_data, 0))

@@ -1,4 +1,4 @@
-"""Refusing a run by the compatibility table."""
+"""Refuses a run whose traits conflict according to the compatibility table."""
 
 from collections.abc import Iterable
 
@@ -21,7 +21,7 @@ class RunTraits:
             raise KeyProblem(clash.key, clash.reason)
 
     def obstacle_to(self, *options: Trait) -> str | None:
-        """Why an option for speed with those traits must stay off, if it must."""
+        """Returns why a speed option with these traits must stay off, or None if it may be on."""
         wanted = [Declaration(option, "runtime", "it") for option in options]
         clash = first_clash([*wanted, *self._declared], STAYS_OFF)
         return clash.reason if clash else None

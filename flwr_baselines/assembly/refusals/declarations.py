@@ -1,4 +1,4 @@
-"""The traits that each piece of a run has.
+"""Lists the traits of each piece of a run, for checking against the compatibility table.
 
 Most are declared, by class attributes such as `needs_classes`. The others are inferred here, and
 only here, from which hooks a class overrides. Our own classes are treated as a user's are.
@@ -64,12 +64,12 @@ _SEE_EXAMPLES = (
 
 
 def _held(key: str, name: str, traits: dict[Trait, Any]) -> Declarations:
-    """Those of the traits whose value is true."""
+    """Yields a declaration for each trait whose value is true."""
     return (Declaration(trait, key, name) for trait, is_held in traits.items() if is_held)
 
 
 def of_config(config: Config) -> Declarations:
-    """The config is settled, so a method's own choices count too."""
+    """Yields the traits of a settled config, which includes the method's own choices."""
     client, evaluation, privacy = config.client, config.evaluation, config.privacy
     is_on: object
     for key, name, is_on in (
@@ -127,7 +127,7 @@ def of_config(config: Config) -> Declarations:
 
 
 def of_partition_rule(config: Config) -> Declarations:
-    """Only where a partition is drawn."""
+    """Returns the partition rule's traits. They apply only if the partition is drawn."""
     kind = config.partition.kind
     skews = kind in registry.PARTITIONS.keys() - {"iid", registry.BY_SITE}
     return _held("partition.kind", kind, {Trait.SKEWS_BY_GROUP: skews})
@@ -216,7 +216,8 @@ def of_network(network: Network, dataset: Dataset, config: Config) -> Declaratio
             Trait.SENDS_UNLIKE_WEIGHTS: any(each.layout.shared for each in network.of_clients),
         }
         yield from _held(key, name, traits)
-    if not config.privacy.is_on:  # Nothing else conflicts with the rest, which takes a pass.
+    # The remaining traits conflict only with privacy, and finding them takes a forward pass.
+    if not config.privacy.is_on:
         return
     trained = network.new_model()
     WeightLoader(trained, layout).enter_training_mode()
@@ -237,7 +238,8 @@ def _changed_by_a_forward_pass(
 ) -> list[str]:
     before = read_tensors(model, network.layout.roles)
     sample = sample_batch(dataset, network.spec.traits)
-    with suppress(Exception):  # A user's client may call it otherwise. No buffer is sent anyway.
+    # A user's client may call the model differently. No buffer is sent anyway.
+    with suppress(Exception):
         logits_of(model, for_each(sample.inputs, torch.Tensor.to, network.device))
     after = model.state_dict()
     return [name for name in before if bytes_of(before[name]) != bytes_of(after[name])]
@@ -279,7 +281,11 @@ def of_strategy(strategy: TensorStrategy, method: Method, config: Config) -> Dec
 
 
 def _of_parts(strategy: ComposedStrategy, config: Config) -> Declarations:
-    """A method's default sampler and weighting may give way to privacy's. Stated ones may not."""
+    """Yields the traits of the strategy's sampler, weighting and filter.
+
+    Privacy may replace a method's default sampler and weighting, but not those that the config
+    states.
+    """
     sampler, weighting, stated = strategy.sampler, strategy.weighting, config.strategy.options
     fair = (Uniform,) if "sampler" in stated else (Uniform, Weighted)
     plain = (Equal,) if "weighting" in stated else (Equal, Samples)

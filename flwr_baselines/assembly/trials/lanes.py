@@ -1,4 +1,4 @@
-"""Whether a run's clients train in lanes, and in how many."""
+"""Decides whether a run's clients train side by side in lanes, and in how many lanes."""
 
 import logging
 from collections.abc import Callable
@@ -16,7 +16,8 @@ from flwr_baselines.config.schema import RuntimeConfig
 
 _log = logging.getLogger(__name__)
 
-# The rest is for the server, evaluation and the updates that wait to be averaged.
+# Lanes may take this share of a GPU's free memory. The rest is for the server, evaluation and the
+# updates that wait to be averaged.
 _SHARE_OF_FREE_MEMORY = 0.5
 
 
@@ -60,7 +61,10 @@ def _obstacle(trial: SpeedOptions, traits: RunTraits) -> str | None:
 
 
 def _gauge(device: torch.device) -> Callable[[], int]:
-    """Asked after the trial: how many lanes like those fit. The allocator still holds theirs."""
+    """Returns a function to call after the trial, which estimates how many lanes fit in memory.
+
+    At that point the allocator still holds the memory of the trial's lanes.
+    """
     if device.type != "cuda":
         return lambda: MOST_LANES
     torch.cuda.empty_cache()

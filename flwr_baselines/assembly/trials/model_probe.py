@@ -1,6 +1,7 @@
-"""What a model that we did not write takes, gives and does, found by a few steps on a copy of it.
+"""Probes a model that we did not write, by running a few steps on a copy of it.
 
-The first probe is as in plain PyTorch. Channels-last is chosen only if a second one agrees.
+The probe finds what the model takes, what it returns and which tensors it changes. The first probe
+runs as plain PyTorch would. Channels-last is chosen only if a second probe agrees.
 """
 
 import logging
@@ -48,10 +49,10 @@ class ModelProbe:
     task: Task
     device: torch.device
     own_steps: bool
-    """Whether the client may call the model in training otherwise than as `model(inputs)`."""
+    """Whether the client's training may call the model in other ways than `model(inputs)`."""
 
     def traits(self, channels_last: bool) -> ModelFacts:
-        """`channels_last` says whether it may be chosen."""
+        """Probes the model. `channels_last` says whether that memory layout may be chosen."""
         is_known = self.spec.config.name in registry.MODELS.keys() - registry.PIXEL_MODELS
         if is_known and self.dataset.has_images and self.spec.output_axes == 2:
             return ModelFacts(channels_last)
@@ -63,7 +64,7 @@ class ModelProbe:
         try:
             found = self._as_written()
         except KeyProblem:
-            # It may have been written for the layout that our own models get.
+            # The model may have been written for channels-last, which our own models get.
             if not may_change or (other := self._in_channels_last(None)) is None:
                 raise
             found = other
@@ -76,7 +77,10 @@ class ModelProbe:
         return found.traits
 
     def _require_window(self) -> None:
-        """Tokenizers and configs state limits that the model does not always keep."""
+        """Checks that the model accepts inputs as long as `data.window`, by trying it.
+
+        Tokenizers and configs state limits that the model does not always keep.
+        """
         stored = tokens_in(self.dataset.arrays["x_train"])
         length = 0 if stored is None or not len(stored) else stored.shape[1]
         if length and 0 < (most := longest_input(self.spec.begin(), length)) < length:
@@ -85,7 +89,7 @@ class ModelProbe:
             raise KeyProblem("data.window", problem)
 
     def _as_written(self) -> _Findings:
-        """With float32 inputs; or else with inputs of a dtype that its parameters have."""
+        """Probes with float32 inputs and, if that fails, with the dtypes of the parameters."""
         model, errors = self.spec.begin(), list[tuple[torch.dtype, Exception]]()
         own = [p.dtype for p in model.parameters() if p.is_floating_point()]
         for dtype in dict.fromkeys([torch.float32, *own]):
@@ -112,7 +116,7 @@ class ModelProbe:
     def _probe(self, model: nn.Module, traits: ModelFacts) -> _Findings:
         sample, classes = sample_batch(self.dataset, traits), self.spec.classes
         traits = replace(traits, sample=sample.inputs if has_lazy_tensors(model) else None)
-        # What `head` means is not known yet.
+        # Which layer `head` refers to is not known yet, so it cannot be frozen.
         config = self.spec.config.model_copy(update={"freeze": self._frozen_but_the_head(model)})
         spec = replace(self.spec, traits=traits, config=config)
         model, inputs = (
@@ -152,7 +156,7 @@ class ModelProbe:
         return _Findings(traits, logits, _risks_channels_last(model), warnings)
 
     def _require_shape(self, outputs: Tensor, labels: Tensor) -> None:
-        """A model may know more classes or tokens than the data has."""
+        """Checks the outputs' shape. A model may know more classes or tokens than the data."""
         wanted = self.task.required_output_shape(tuple(labels.shape[1:]), self.spec.classes)
         kind, (count, *found) = self.task.target_kind, widened(outputs).shape or (0,)
         if wanted and found and kind.scored_by_softmax:
@@ -173,7 +177,7 @@ class ModelProbe:
         return [each for each in self.spec.config.freeze if each not in unknown]
 
     def _size_hint(self, dtype: torch.dtype) -> str:
-        """Only if another size is what it takes."""
+        """Returns a hint about `data.size` if the model works at another image size, else ""."""
         if self.dataset.as_given:
             return ""
         model = self.spec.begin().eval()
@@ -206,7 +210,7 @@ def _require_holdable(model: nn.Module) -> dict[str, tuple[int, ...]]:
 
 @torch.no_grad()
 def _score(model: nn.Module, inputs: Inputs) -> tuple[Tensor, tuple[str, ...]]:
-    """The logits, and the head: the last layer with parameters to run."""
+    """Returns the logits and the head, which is the last layer with parameters that runs."""
     owners = (name.rpartition(".")[0] for name, _ in model.named_parameters())
     own = {owner.partition(".parametrizations")[0] for owner in owners}
     layers = {layer: name for name, layer in model.named_modules() if name in own - {""}}
@@ -235,7 +239,10 @@ def _doubts(
 
 
 def _train(model: nn.Module, layout: Layout, batch: Batch, task: Task) -> list[str]:
-    """Two small steps. Returns what the second has changed that is no parameter or buffer to us."""
+    """Takes two small steps, and returns the names of the untracked values the second changed.
+
+    These are frozen parameters, non-persistent buffers and plain numbers on the layers.
+    """
     WeightLoader(model, layout).enter_training_mode()
     for _ in range(2):
         before = _outside_training(model)
@@ -268,8 +275,11 @@ def _same(old: Any, new: Any) -> bool:
 
 
 def _risks_channels_last(model: nn.Module) -> bool:
-    """What no probe can show: the layout would part two parameters over one memory; and
-    PyTorch 2.14 corrupts the heap in a narrow, strided 1×1 convolution."""
+    """Whether channels-last could break this model in a way that no probe can show.
+
+    The layout would separate two parameters that share memory. Also, PyTorch 2.14 corrupts the heap
+    in a narrow, strided 1×1 convolution.
+    """
     for conv in (layer for layer in model.modules() if isinstance(layer, nn.Conv2d)):
         narrow = conv.in_channels < 16 * conv.groups
         if narrow and conv.kernel_size == (1, 1) and max(conv.stride) > 1:

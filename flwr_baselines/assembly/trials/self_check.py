@@ -1,6 +1,6 @@
-"""Whether a fast path computes on this machine what the plain one does.
+"""Checks that a fast path computes the same as the plain path on this machine.
 
-A few small clients are trained both ways, by the instruction that the method really begins with.
+A few small clients are trained both ways, using the method's real first instruction.
 """
 
 from collections.abc import Callable, Iterator
@@ -27,14 +27,15 @@ from partitions import Partition, Share
 from strategies import TensorStrategy
 from strategies.connection import Connection
 
-# How far, as a share of its length, an option's result may lie from the plain one.
+# The largest allowed distance between an option's result and the plain result, relative to the
+# plain result's norm.
 _TOLERANCE = 0.05
 _TOLERANCE_BF16 = 0.5
 TRIAL_LANES = 2
 
 
 class _Broken(Exception):
-    """The engine has caught an error of the trial's."""
+    """The engine caught an error during the trial."""
 
 
 @dataclass(frozen=True)
@@ -53,14 +54,17 @@ class SelfCheck:
 
     @cached_property
     def _maker(self) -> ClientMaker:
-        """Of unlike networks, the one that the first instruction is for stands for all."""
+        """The maker of the trial's clients.
+
+        If the clients' networks differ, only the network of the first instruction is tried.
+        """
         whole = self._whole
         if not whole.network.of_clients:
             return whole
         return whole.restricted_to(whole.network.named_by(self._first.client_id, None))
 
     def fault(self, options: SpeedOptions) -> str | None:
-        """Why the plain path itself fails under those options, if it does."""
+        """Returns why the plain path itself fails under these options, or None if it works."""
         try:
             self._train_small(options, briefly=True)
         except Exception as error:
@@ -68,7 +72,11 @@ class SelfCheck:
         return None
 
     def disagreement(self, plain: SpeedOptions, trial: SpeedOptions) -> str | None:
-        """Lanes must give the same bits, wherever the plain path does so itself."""
+        """Returns how the `trial` options fail or differ from `plain`, or None if they agree.
+
+        Lanes must match bit for bit wherever the plain path is deterministic. Other options must be
+        within a tolerance.
+        """
         briefly = not trial.lanes
         if trial.lanes:
             trial = replace(trial, lanes=TRIAL_LANES)
@@ -92,7 +100,7 @@ class SelfCheck:
 
     @cached_property
     def _first(self) -> Assignment:
-        """From a second strategy, since planning a round changes one."""
+        """The run's first assignment. A second strategy plans it, as planning changes state."""
         strategy, maker = self._new_strategy(), self._whole
         make_client = partial(maker.on_network, network=None, store=None)
         connection = Connection(
@@ -108,7 +116,11 @@ class SelfCheck:
         return next(each for number in range(1, 100) for each in strategy.plan(number))
 
     def _train_small(self, options: SpeedOptions, briefly: bool) -> _Found:
-        """One step for each of two clients; or enough to replay each of a lane's graphs."""
+        """Trains a few small clients under `options`, and returns the results to compare.
+
+        With `briefly`, two clients take one step each. Otherwise there are enough steps to replay
+        each of a lane's CUDA graphs.
+        """
         model, size = self._maker.network.model, self._maker.settings.batch_size
         short = max(size - 1, 1)
         sizes = [size, short] if briefly else [2 * size + short, size, short]
@@ -139,7 +151,11 @@ class SelfCheck:
         return _Found(torch.cat(moves), logits.double(), [*everything, logits])
 
     def _small_clients(self, sizes: list[int], briefly: bool) -> ClientMaker | None:
-        """A server without training data tries its test images; with neither, it runs no model."""
+        """Returns a maker of trial clients that have `sizes` examples.
+
+        A server without training data uses its test examples. With neither, it runs no model, and
+        the result is None.
+        """
         data, rng = self._maker.data, np.random.default_rng(0)
         own = next((share.train for share in data.partition.clients if len(share.train)), None)
         rows = np.arange(len(data.test)) if own is None else own
@@ -157,7 +173,7 @@ class SelfCheck:
 
     @contextmanager
     def _dropout(self, kept: bool) -> Iterator[None]:
-        """Paths that may differ in their bits also draw different masks."""
+        """Switches dropout off unless `kept`, because inexact fast paths draw other masks."""
         layers = self._maker.network.model.modules()
         dropping = [m for m in layers if isinstance(m, nn.modules.dropout._DropoutNd) and not kept]
         with swapped(dict.fromkeys(dropping, skipped)):
@@ -169,7 +185,10 @@ def _ask_in_turn(make_client: Callable[[int], Client], asked: list[Assignment]) 
 
 
 def _moves(model: nn.Module, before: protocol.Tensors, *after: protocol.Tensors) -> list[Tensor]:
-    """Local tensors come back in the state, under their names with a prefix."""
+    """Returns the change of each parameter, flattened.
+
+    Local tensors come back in the client's state, under their names with the prefix `local/`.
+    """
     found = {name.removeprefix("local/"): t for each in after[::-1] for name, t in each.items()}
     names = [name for name, _ in model.named_parameters() if name in found]
     return [(found[name].to(before[name]) - before[name]).flatten() for name in names]

@@ -1,4 +1,4 @@
-"""Which of the options for speed a run uses, and whether it can repeat."""
+"""Chooses a run's speed options, and finds out whether it can repeat bit for bit."""
 
 import logging
 import math
@@ -39,9 +39,9 @@ _STACK_WITH_CONVOLUTIONS = 5
 _STACK_WEIGHTS = {"cpu": 2**20, "cuda": 2**26}
 _STACK_INPUTS = {"cpu": 2**20, "cuda": 2**24}
 _LARGEST_STACK = 1000
-# Two sound samples of this size lie about 0.007 apart.
+# Two correct noise samples of this size are about 0.007 apart.
 _NOISE_SAMPLE, _NOISE_TOLERANCE = 2**16, 0.03
-# Each is checked on top of those before it.
+# The options that change rounding for speed. Each is checked on top of those before it.
 _TRADES = ("precision", "batch_clients", "conv_kernel", "compile", "gpu_kernels", "fused_adam")
 _TRAITS = {"batch_clients": [Trait.STACKS], "conv_kernel": [Trait.CPU_KERNELS]}
 
@@ -58,7 +58,11 @@ class Subject:
 def choose_speed_options(
     runtime: RuntimeConfig, cohort: int, run: Subject, check: SelfCheck
 ) -> SpeedOptions:
-    """The bits follow from the config and the hardware, never from a timing or from free memory."""
+    """Turns on each wanted speed option that has no conflict and passes the self-check.
+
+    Choices that affect the results follow from the config and the hardware, never from a timing or
+    from free memory.
+    """
     options = plain = _numerics(runtime, run.maker.network.device, check)
     wanted = _wanted(runtime, cohort, run)
     for option in _TRADES:
@@ -76,7 +80,10 @@ def choose_speed_options(
 
 
 def with_device_noise(options: SpeedOptions, device: torch.device) -> SpeedOptions:
-    """The host takes longer to draw a large model's noise than a GPU takes for a whole round."""
+    """Draws privacy noise on the GPU, if the GPU's noise is normal and reproducible.
+
+    The CPU takes longer to draw a large model's noise than a GPU takes for a whole round.
+    """
     if device.type != "cuda":
         return options
     like = torch.zeros(_NOISE_SAMPLE, device=device)
@@ -163,7 +170,10 @@ def _largest_stack(run: Subject) -> int:
 
 
 def _stacks_beat_lanes(runtime: RuntimeConfig, cohort: int, run: Subject) -> bool:
-    """On a GPU, lanes cost Python for each client, and a stack that is one matrix does not."""
+    """Whether stacking the clients is expected to be faster than lanes on a GPU.
+
+    Lanes run Python code for each client. A stack that is held as one matrix does not.
+    """
     asked_for_lanes = bool(runtime.lanes) or True in (runtime.cuda_graphs, runtime.gpu_kernels)
     if asked_for_lanes or runtime.precision == "bf16" or cohort <= MOST_LANES:
         return False
@@ -189,7 +199,7 @@ def _is_ampere_or_later(gpu: torch.device) -> bool:
 def _obstacle(
     option: str, run: Subject, runtime: RuntimeConfig, so_far: SpeedOptions
 ) -> str | None:
-    """A conflict with the run's other features, or else with its machine or its model."""
+    """Returns why `option` conflicts with the run's features, machine or model, or None."""
     if conflict := run.traits.obstacle_to(Trait.TRADES_BITS, *_TRAITS.get(option, ())):
         return conflict
     network = run.maker.network
