@@ -1,4 +1,4 @@
-"""Rows of inputs and targets, from any source, made into a dataset."""
+"""Turns rows of inputs and targets (`Records`), from any source, into a `Dataset`."""
 
 import zlib
 from collections.abc import Iterator, Mapping
@@ -58,13 +58,13 @@ class Ready:
 class Records:
     inputs: Mapping[str, Column] | Texts | TokenisedChats | Ready
     targets: Mapping[str, Column] | TargetArrays | NDArray[np.int64]
-    """Columns; an array for each row; or the next tokens of inputs that are ready."""
+    """Target columns, an array for each row, or the next tokens of ready-made inputs."""
     uses: NDArray[np.int8]
     owners: NDArray[Any] | None = None
-    """Counted from 0. A test row may be `NOBODY`'s."""
+    """Each row's owner, numbered from 0. A test row's owner may be `NOBODY`."""
     notes: list[str] = field(default_factory=list)
     columns: Mapping[str, Column] = field(default_factory=dict)
-    """By the names that they came under, for a partitioner to go by."""
+    """Columns under their original names, for a partitioner to split by."""
     account: Account = field(default_factory=Account)
     owner_names: list[str] = field(default_factory=list)
 
@@ -74,7 +74,7 @@ class Records:
 
 
 def with_test(records: Records, test: float | str | None, form: Format) -> Records:
-    """A share is drawn unless the data has its own test rows."""
+    """Marks a share of the rows as test rows, unless the data has its own test rows."""
     if (records.uses == TEST).any():
         if isinstance(test, float) and test:
             records.notes.append("No share is drawn for data.test: the data has its own test rows.")
@@ -90,7 +90,7 @@ def with_test(records: Records, test: float | str | None, form: Format) -> Recor
 
 
 def _lots(records: Records) -> Lots:
-    """From the cells as they were read, since the encoding depends on the other rows."""
+    """Draws each row's lots from its raw cells, since the encoding depends on the other rows."""
     inputs, targets = records.inputs, records.targets
     columns = [
         part[name].cells().tolist()
@@ -119,7 +119,10 @@ def blamed_on_source(source: str) -> Iterator[None]:
 
 
 def with_test_drawn(records: Records, share: float) -> Records:
-    """A share of each owner's rows. It depends only on their number, so a site draws the same."""
+    """Marks a share of each owner's rows as test rows.
+
+    The draw depends only on the owner's number of rows, so a deployed site draws the same rows.
+    """
     uses, groups = records.uses.copy(), records.groups
     rows = np.flatnonzero(uses == TRAIN)
     rows = rows[np.argsort(groups[rows], kind="stable")]
@@ -130,7 +133,7 @@ def with_test_drawn(records: Records, share: float) -> Records:
 
 
 def to_dataset(records: Records, form: Format) -> Dataset:
-    """By `form.encoding`, or else by one that follows from these records alone."""
+    """Encodes the records with `form.encoding`, or else with an encoding learnt from them."""
     if form.targets is None and _has_label_lists(records):
         form = replace(form, targets="labels")
     profile = _profile(records, form)
@@ -181,7 +184,8 @@ def to_dataset(records: Records, form: Format) -> Dataset:
         arrays["use"] = uses[held]
     if owners is not None:
         arrays["owner"] = owners[held].astype(np.int64)
-    if form.splits_by_lot and encoding.targets != "token":  # There, an example is no row.
+    # With token targets, an example is not a row.
+    if form.splits_by_lot and encoding.targets != "token":
         arrays["lot"] = _lots(records)[held, FOR_HOLDOUT]
     texts = records.inputs
     if isinstance(
@@ -211,7 +215,7 @@ def _has_label_lists(records: Records) -> bool:
 
 
 def _taken(array: NDArray[Any], rows: NDArray[np.bool_]) -> NDArray[Any]:
-    """Without a copy, if they are one run: a mapped file then stays one."""
+    """Selects rows. Consecutive rows are not copied, so a memory-mapped file stays mapped."""
     first, count = int(rows.argmax()), int(rows.sum())
     return array[first : first + count] if rows[first : first + count].all() else array[rows]
 
@@ -277,7 +281,10 @@ def _doubts(profile: Profile, encoding: Encoding, records: Records) -> list[str]
 def as_matrix(
     columns: Mapping[str, Column], rows: NDArray[np.bool_], encoding: Encoding
 ) -> NDArray[np.float32]:
-    """A missing number is the mean, and so 0. A missing or unknown category marks no input."""
+    """Encodes the rows as a matrix of standardised numbers and one-hot categories.
+
+    A missing number becomes the mean, which is 0. A missing or unknown category is all zeros.
+    """
     count, (width,) = int(rows.sum()), encoding.shape
     if (needed := 4 * count * width) > free_memory() / 2:
         raise ValueError(

@@ -1,3 +1,3 @@
-"""A user's arrays: an npz file, a torch `Dataset`, or LEAF's JSON files."""
+"""Reads a user's arrays: an npz file, a torch `Dataset`, or LEAF's JSON files."""
 
 __all__: list[str] = []

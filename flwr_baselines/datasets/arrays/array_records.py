@@ -1,4 +1,7 @@
-"""Arrays that are no images with classes: rows of numbers, other targets, or sequences."""
+"""Turns arrays into `Records`, for all data other than images with one class each.
+
+That covers rows of numbers, other kinds of targets, and sequences.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,7 +24,7 @@ def as_records(
     kind: Targets | None,
     as_given: bool,
 ) -> Records:
-    """One array of inputs and of targets for each split."""
+    """Joins the splits into `Records`. `inputs` and `targets` have one array for each split."""
     sizes = [len(own) for own in inputs]
     x, y = (np.concatenate([a for a in each if len(a)]) for each in (inputs, targets))
     uses = np.repeat(np.array([USES[split] for split in splits], np.int8), sizes)

@@ -1,4 +1,4 @@
-"""A user's `torch.utils.data.Dataset`, or one for each client, read once into arrays."""
+"""Reads a user's `torch.utils.data.Dataset`, or one for each client, once into arrays."""
 
 import logging
 from collections.abc import Iterable, Mapping, Sized
@@ -34,7 +34,11 @@ def from_torch(
     form: Format | None = None,
     unlabelled: Unlabelled = None,
 ) -> Dataset:
-    """Bytes and PIL images are pixels. Any other input reaches the model as it is."""
+    """Converts torch datasets into our `Dataset`.
+
+    Inputs that are bytes or PIL images are treated as pixels. Any other input reaches the model
+    unchanged.
+    """
     arrays: dict[str, Any] = {}
     for split, given in {"train": train, "val": val, "test": test}.items():
         if given is not None:
@@ -48,7 +52,8 @@ def from_torch(
             if one_per_client(given):
                 arrays[f"owner_{split}"] = np.repeat(range(len(parts)), [*map(len, parts)])
     first = train[0] if one_per_client(train) else train
-    names = getattr(getattr(first, "dataset", first), "classes", None)  # A Subset wraps them.
+    # A Subset wraps the dataset that has the class names.
+    names = getattr(getattr(first, "dataset", first), "classes", None)
     known = [str(name) for name in names] if isinstance(names, list | tuple) else []
     as_given = arrays["x_train"].dtype != np.uint8
     return from_arrays(arrays, known, as_given=as_given, form=form, unlabelled=unlabelled)

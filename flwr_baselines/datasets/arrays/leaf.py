@@ -1,4 +1,4 @@
-"""LEAF's JSON files (Caldas et al. 2018, arXiv 1812.01097), in which each user is an owner."""
+"""Reads LEAF's JSON files (Caldas et al. 2018, arXiv 1812.01097). Each user becomes an owner."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -61,7 +61,10 @@ def leaf(
 
 
 def _files(root: Path) -> list[tuple[Path, int]]:
-    """LEAF's scripts leave train/ and test/ in data/, beside the stages that led to them."""
+    """Finds LEAF's files, each with its split.
+
+    LEAF's scripts leave train/ and test/ in data/, beside the output of the intermediate stages.
+    """
     for base in (root, root / "data"):
         splits = {p: USES[s] for p in sorted(base.glob("*/")) if (s := split_of(p.name))}
         for places in (splits, {base / "all_data": TRAIN}, {base: TRAIN}):
@@ -90,7 +93,7 @@ def _users(path: Path) -> Iterator[User]:
 
 
 class _NoPixels(ValueError):
-    """784 numbers that are not on the scale of pixels, as in FedProx's standardised MNIST."""
+    """Rows of 784 numbers are not on the scale of pixels, as in FedProx's standardised MNIST."""
 
 
 def _records(
@@ -123,7 +126,7 @@ def _records(
 
 
 def _labels(targets: list[Any], form: Format) -> Column:
-    """In all of LEAF's sets, a whole number is a class."""
+    """Returns the targets as a column. In all of LEAF's datasets, a whole number is a class."""
     labels = np.array(targets)
     with suppress(ValueError):  # Numbers may be saved as text.
         labels = labels.astype(np.float64) if labels.dtype.kind == "U" else labels
@@ -137,7 +140,7 @@ def _labels(targets: list[Any], form: Format) -> Column:
 def _read(
     files: list[tuple[Path, int]], as_pixels: bool
 ) -> tuple[list[Any], list[Any], list[str], list[int], Account]:
-    """Each user's inputs; and for each example its target, its user and its use."""
+    """Returns each user's inputs, each example's target, user and split, and an `Account`."""
     pieces, targets, users, uses = list[Any](), list[Any](), list[str](), list[int]()
     account, names = Account(), {use: name for name, use in USES.items()}
     for path, use in files:
@@ -187,7 +190,7 @@ def _require_known_set(path: Path, users: list[User]) -> None:
 
 
 def _are_sliding_windows(users: list[User]) -> bool:
-    """Shakespeare's texts all have one length, and each y is the character after its text."""
+    """Whether this is Shakespeare: texts of one length, each with the next character as its y."""
     if not all(isinstance(each[0], str) for _, x, y in users for each in (x, y)):
         return False
     lengths = {len(text) for _, x, _ in users for text in x}
@@ -201,7 +204,7 @@ def _was_next_character(y: list[Any]) -> bool:
 
 
 def _text_in(row: Any) -> Any:
-    """A row of Sent140 is: id, date, query, user, tweet, and maybe the split."""
+    """Returns a row's text. A Sent140 row is: id, date, query, user, tweet, and maybe the split."""
     if isinstance(row, str):
         return row
     return row[_TWEET] if len(row) == _TWEET + 2 and not rules.are_before_third() else row[-1]
@@ -214,7 +217,7 @@ def _is_numbers(row: list[Any]) -> bool:
 
 
 def _continued(windows: list[str], nexts: list[str]) -> list[str]:
-    """Shakespeare comes as windows that move on by one character. These are the texts again."""
+    """Rebuilds the texts from Shakespeare's windows, which each advance by one character."""
     texts: list[list[str]] = []
     expected = None
     for window, following in zip(windows, nexts, strict=True):

@@ -1,4 +1,4 @@
-"""A dataset from arrays named x_train, y_train and so on, in any of their usual forms."""
+"""Builds a dataset from arrays named x_train, y_train and so on, in any of their usual forms."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -35,10 +35,14 @@ def from_arrays(
     form: Format | None = None,
     unlabelled: Unlabelled = None,
 ) -> Dataset:
-    """Classes are the distinct training labels, in order, so they may count from 1 or be text.
+    """Builds a `Dataset` from named arrays.
 
-    With `names`, however few, a number is the index of a model's output, as it is to PyTorch.
-    `one_site` of several may score a class that only others train on.
+    The classes are the distinct training labels in order, so labels may count from 1 or be text. If
+    `names` is given, even an empty list, a numeric label is instead the index of a model output, as
+    in PyTorch.
+
+    With `one_site`, the data is one site's among several, so it may evaluate on a class that only
+    other sites train on.
     """
     meant = _meanings(list(given))
     named = {ours: np.asarray(given[theirs]) for ours, theirs in meant.items()}
@@ -99,7 +103,7 @@ def from_arrays(
 def _entries(
     given: Mapping[str, Any], meant: Mapping[str, str], splits: list[str]
 ) -> list[FileEntry]:
-    """One for each array. The rows of a split are counted at its inputs."""
+    """Returns an entry for each array. A split's rows are counted only in its inputs' entry."""
     kinds = ("x", "y", "owner") if "owner_train" in meant else ("x", "y")
     read = {meant.get(f"{kind}_{split}"): (kind, split) for kind in kinds for split in splits}
     entries = []
@@ -138,7 +142,8 @@ def _are_classes(labels: NDArray[Any]) -> bool:
     try:
         _labels("", labels)
     except ValueError:
-        return labels.dtype.kind not in "biuf"  # Those are refused as classes, with the cause.
+        # Non-numeric labels are left for the class reader to refuse, with the cause.
+        return labels.dtype.kind not in "biuf"
     return True
 
 
@@ -158,19 +163,19 @@ def _with_classes(
 
 
 def _meanings(given: list[str]) -> dict[str, str]:
-    """Which of the given names stands for x_train, and for each of the others."""
+    """Maps each of our names, such as x_train, to the given name that stands for it."""
     ours = [f"{kind}_{split}" for kind in ("x", "y", "owner") for split in USES]
     meant = {name.lower(): name for name in given if name.lower() in ours}
     others = {} if rules.are_first() else _usual_names(given, _KINDS)
     if not any(name.startswith("y_") for name in others | meant) and not rules.are_first():
         others |= _usual_names(given, {"mask": "y", "masks": "y"})
-    # Images without labels, as a competition's test set has them, are no split.
+    # Images without labels, such as a competition's test set, do not make a split.
     both = [s for s in USES if {f"x_{s}", f"y_{s}"} <= others.keys() | meant.keys()]
     return {name: own for name, own in others.items() if name.split("_")[1] in both} | meant
 
 
 def _usual_names(given: list[str], kinds: Mapping[str, str]) -> dict[str, str]:
-    """Those such as train_images, by our name for each."""
+    """Finds names such as train_images, and returns them keyed by our name for each."""
     found: dict[str, str] = {}
     for name in given:
         words = re.split("[-_ ]", name.lower(), maxsplit=1)
@@ -214,7 +219,7 @@ def _as_given(name: str, inputs: NDArray[Any]) -> NDArray[Any]:
 
 
 def _pooled(arrays: Arrays, named: Arrays) -> Arrays:
-    """With a supplied hold-out, and test images that have owners, among what the clients hold."""
+    """Adds a supplied hold-out, and test images that have owners, to what the clients hold."""
     owned = "owner_train" in named
     splits = {"train": TRAIN}
     if "x_val" in arrays:
@@ -232,7 +237,7 @@ def _pooled(arrays: Arrays, named: Arrays) -> Arrays:
 
 
 def _owners(named: Arrays, splits: list[str]) -> Arrays:
-    """Counted from 0, for each split that has them."""
+    """Returns each example's owner, numbered from 0, for each split that has owners."""
     if "owner_train" not in named:
         return {}
     sites, owners = np.unique(_labels("owner_train", named["owner_train"])), {}

@@ -1,4 +1,4 @@
-"""A user's arrays in an npz file."""
+"""Reads a user's arrays from an npz file."""
 
 import zipfile
 from dataclasses import replace

@@ -1,3 +1,3 @@
-"""Checks on what was read. They catch a misread whatever its cause."""
+"""Checks the data after reading, to catch a misreading whatever its cause."""
 
 __all__: list[str] = []

@@ -1,4 +1,4 @@
-"""Input columns that would make a score look better than it is, or that were misread."""
+"""Warns about input columns that would inflate a score, or that were misread."""
 
 import re
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from flwr_baselines.datasets.common.columns import Column
 _FEWEST_ROWS = 50
 _ROWS_TRIED = 4000
 _MOST_NAMED = 5
-# A column gives the target away if it leaves this share of the error of guessing without it.
+# A column leaks the target if it leaves at most this share of the error of guessing without it.
 _ERROR_LEFT = 0.02
 _MANY_CATEGORIES = 20
 _NUMBER_WITH_UNIT = re.compile(r"([^\d\s]{1,4} )?[-+<>~]?\d[\d.,]* ?[^\d\s]{0,8}")
@@ -24,7 +24,7 @@ def doubts_about_columns(
     training: NDArray[np.bool_],
     has_classes: bool,
 ) -> list[str]:
-    """A warning for each kind of doubt, which names the columns."""
+    """Returns warnings about columns that number the rows, leak the target or contain units."""
     rows = np.flatnonzero(training)
     if len(rows) < _FEWEST_ROWS:
         return []
@@ -55,7 +55,7 @@ def doubts_about_columns(
 
 
 def _as_numbers(column: Column) -> NDArray[Any]:
-    """A name counts as its place in the alphabet."""
+    """Returns the column as numbers. A name becomes its rank in alphabetical order."""
     if column.is_numeric:
         return column.cells()
     used, codes = np.unique(column.codes, return_inverse=True)
@@ -64,7 +64,11 @@ def _as_numbers(column: Column) -> NDArray[Any]:
 
 
 def _counts_rows(column: Column, rows: NDArray[np.int64], tried: NDArray[np.int64]) -> bool:
-    """Whole numbers that differ in every row, and rise or fall with it or leave few gaps."""
+    """Whether the column looks like a row number.
+
+    That means whole numbers that differ in nearly every row, and that either rise or fall with the
+    rows or leave few gaps.
+    """
     if not column.is_numeric:
         return False
     some = column.at(tried).cells()
@@ -76,7 +80,7 @@ def _counts_rows(column: Column, rows: NDArray[np.int64], tried: NDArray[np.int6
 
 
 def _gives_away(column: Column, wanted: NDArray[Any], has_classes: bool) -> bool:
-    """Whether a row's neighbour along the column tells its target."""
+    """Whether the column leaks the target: sorted by it, neighbouring rows share their target."""
     values = _as_numbers(column)
     ordered = wanted[np.argsort(values, kind="stable")]
     if not has_classes:

@@ -1,4 +1,4 @@
-"""Whether a dataset's test examples and classes make sense beside its training examples."""
+"""Checks that a dataset's test examples and classes make sense beside its training examples."""
 
 from dataclasses import replace
 from typing import Any
@@ -17,7 +17,10 @@ _ROWS_AT_ONCE = 2**14
 
 
 def checked(dataset: Dataset, task_is_stated: bool, one_site: bool) -> Dataset:
-    """With the warnings among its notes, and the faults for which a new run is refused."""
+    """Returns the dataset with warnings added to `notes`, and serious problems in `faults`.
+
+    A new run is refused if there is any fault.
+    """
     training = np.flatnonzero(dataset.uses == TRAIN)
     if not len(training):
         return dataset
@@ -59,7 +62,7 @@ def _repeats(dataset: Dataset, training: NDArray[np.int64]) -> list[str]:
 
 
 def _fingerprints(array: NDArray[Any]) -> NDArray[np.uint64]:
-    """A number for each example that is the same for equal ones. Large ones are only sampled."""
+    """Hashes each example to a number. For a large example, only a sample of its bytes is used."""
     width = array[:1].nbytes
     rng = np.random.default_rng(0)
     sampled = np.sort(rng.permutation(width)[:_BYTES_SAMPLED])
@@ -72,7 +75,10 @@ def _fingerprints(array: NDArray[Any]) -> NDArray[np.uint64]:
 
 
 def _own_classes(dataset: Dataset, trained: NDArray[np.int64]) -> tuple[str, bool] | None:
-    """The message, and whether the classes look like free text."""
+    """Detects that nearly every row has its own class.
+
+    Returns a message and whether the classes look like free text, or None if all is well.
+    """
     rows, classes = int(trained.sum()), int(np.count_nonzero(trained))
     if rows < _FEWEST_ROWS or np.count_nonzero(trained == 1) <= rows / 2:
         return None
@@ -88,7 +94,10 @@ def _own_classes(dataset: Dataset, trained: NDArray[np.int64]) -> tuple[str, boo
 
 
 def _untrained(dataset: Dataset, trained: NDArray[np.int64]) -> tuple[str, bool] | None:
-    """The message, and whether it holds for all test rows."""
+    """Detects test rows whose class is in no training row.
+
+    Returns a message and whether that is true of all test rows, or None if there are no such rows.
+    """
     tested = np.asarray(dataset.arrays["y_test"])
     if not len(strange := tested[trained[tested] == 0]):
         return None

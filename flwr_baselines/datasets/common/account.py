@@ -1,4 +1,4 @@
-"""What was read: each file, row and column is either used, or left out with a reason."""
+"""Records what was read: each file, row and column is either used, or left out with a reason."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -33,22 +33,22 @@ class LeftOut:
 
 @dataclass(frozen=True)
 class Guess:
-    """Something that the data does not state."""
+    """An assumption that a reader made, because the data does not say."""
 
     text: str
     key: str
-    """The config key that overrides it."""
+    """The config key that overrides the guess."""
 
 
 @dataclass
 class Account:
-    """A reader fills it as it goes. The rows read are those used and those left out."""
+    """A reader's record of its work. The rows read equal those used plus those left out."""
 
     files: list[FileEntry] = field(default_factory=list)
     columns: list[ColumnEntry] = field(default_factory=list)
     left_out: list[LeftOut] = field(default_factory=list)
     guesses: list[Guess] = field(default_factory=list)
     rows_used: int | None = None
-    """None if each row is one example."""
+    """The number of rows used, or None if each row is one example."""
     first_texts: list[dict[str, Any]] = field(default_factory=list)
     """The first training examples of a text, decoded again from their tokens."""

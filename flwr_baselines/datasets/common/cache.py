@@ -1,4 +1,4 @@
-"""Decoded datasets, kept as memory-mapped files that the workers of a machine share."""
+"""Caches decoded datasets as memory-mapped files, which the workers on a machine share."""
 
 import hashlib
 import json
@@ -36,7 +36,7 @@ def cache_folder() -> Path:
 def cached(
     name: str, identity: object, sources: Iterable[Path], decode: Callable[[Path | None], Dataset]
 ) -> Dataset:
-    """The entry for `identity`, rebuilt if it is damaged or a source file has changed.
+    """Returns the cached dataset for `identity`, decoding it again if damaged or out of date.
 
     `decode` may write `<array name>.npy` straight into the folder it is given, if any.
     """

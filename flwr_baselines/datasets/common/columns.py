@@ -1,4 +1,4 @@
-"""A column of numbers or of names, and what an owner may tell others of it."""
+"""Defines a table column of numbers or names, and the summary of it that an owner may share."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -13,12 +13,15 @@ Rows = NDArray[Any] | slice
 
 @dataclass(frozen=True)
 class Column:
-    """Each distinct value is kept once. One that is missing is NaN, or the empty name."""
+    """A column stored as values and per-row indices, so that a repeated name is kept once.
+
+    A missing value is NaN, or the empty string.
+    """
 
     values: NDArray[Any]
     """float64, or objects that are `str`."""
     codes: NDArray[Any]
-    """For each row, its place in `values`."""
+    """For each row, the index of its value in `values`."""
 
     @classmethod
     def of(cls, cells: Sequence[Any] | NDArray[Any]) -> "Column":
@@ -34,7 +37,7 @@ class Column:
 
     @property
     def lacks(self) -> NDArray[np.bool_]:
-        """For each row."""
+        """For each row, whether its value is missing."""
         lacking: NDArray[np.bool_] = np.isnan(self.values) if self.is_numeric else self.values == ""
         return lacking[self.codes]
 
@@ -46,7 +49,7 @@ class Column:
         return found
 
     def present(self) -> list[Any]:
-        """The values that some row has."""
+        """Returns the distinct values that occur in at least one row."""
         used = np.bincount(self.codes[~self.lacks], minlength=len(self.values)) > 0
         return list(dict.fromkeys(self.values[used].tolist()))
 
@@ -63,17 +66,17 @@ def _name_of(number: float) -> str:
 
 @dataclass(frozen=True)
 class Summary:
-    """Of a column's rows. Each owner has its own entries, so pooling is joining the lists."""
+    """Statistics of a column. Each owner has its own entries, so pooling just joins the lists."""
 
     spreads: list[tuple[int, float, float]] = field(default_factory=list)
-    """Of numbers: their count, mean, and sum of squared deviations."""
+    """For numbers: each owner's count, mean, and sum of squared deviations."""
     names: list[list[str]] = field(default_factory=list)
-    """Of categories; or of numbers that could be classes."""
+    """The owners' categories, or their numbers if those could be classes."""
     has_text: bool = False
     continuous: bool = False
-    """That its numbers are no classes."""
+    """Whether the column's numbers are quantities rather than classes."""
     withheld: bool = False
-    """That its site keeps its whole numbers to itself, since they do not look like classes."""
+    """Whether the site withholds the column's whole numbers, as they do not look like classes."""
 
     @classmethod
     def pooled(cls, each: Sequence["Summary"]) -> "Summary":
@@ -91,7 +94,7 @@ class Summary:
 
     @property
     def scale(self) -> tuple[float, float]:
-        """The mean and the deviation. `fsum` is exact, so the order of the owners is no matter."""
+        """The pooled mean and standard deviation. With exact `fsum`, owner order is irrelevant."""
         count = max(sum(n for n, _, _ in self.spreads), 1)
         mean = math.fsum(n * own for n, own, _ in self.spreads) / count
         squares = math.fsum(inner + n * (own - mean) ** 2 for n, own, inner in self.spreads)
@@ -100,7 +103,10 @@ class Summary:
 
 
 def spreads_of(column: Column, owners: NDArray[Any]) -> list[tuple[int, float, float]]:
-    """`bincount` adds in the order of the rows, as that owner's site does by itself."""
+    """Returns each owner's count, mean and sum of squared deviations.
+
+    `bincount` adds in row order, so the result equals what the owner's site computes alone.
+    """
     known = ~column.lacks
     numbers, owners = column.at(known).cells(), owners[known]
     counts = np.bincount(owners)
@@ -112,7 +118,7 @@ def spreads_of(column: Column, owners: NDArray[Any]) -> list[tuple[int, float, f
 
 
 def names_of(column: Column, owners: NDArray[Any]) -> list[list[str]]:
-    """The names that each owner has. Owners who have the same ones are listed once."""
+    """Returns the names that each owner has. Identical lists appear only once."""
     known, width = ~column.lacks, len(column.values)
     pairs = np.unique(owners[known].astype(np.int64) * width + column.codes[known])
     each = np.split(pairs % width, np.flatnonzero(np.diff(pairs // width)) + 1)

@@ -1,4 +1,4 @@
-"""A decoded dataset."""
+"""Defines `Dataset`, the decoded data that every reader returns, and the `Format` to decode to."""
 
 import hashlib
 import zlib
@@ -19,13 +19,13 @@ from flwr_baselines.datasets.common.encoding import Encoding, Profile
 Images = NDArray[Any]
 Labels = NDArray[np.int64]
 # Per channel: the number of values, their sum and their sum of squares, each in units of 2⁻¹²⁸.
-# Sites that add up such whole numbers find the very statistics of the pooled data.
+# These are whole numbers, so adding up the sites' moments gives exactly the pooled statistics.
 Moments = list[list[int]]
 
 TRAIN, VAL, TEST = range(3)
 USES = {"train": TRAIN, "val": VAL, "test": TEST}
 SKEW = "data.skew_by"
-"""Among a dataset's `columns`, the one that a partition skews by."""
+"""The key in a dataset's `columns` for the column that a partition skews by."""
 UNREADABLE = OSError, EOFError, ValueError, zlib.error
 
 _BLOCK_BYTES = 2**24
@@ -33,12 +33,12 @@ _UNIT = 2**128
 
 
 class Depth(NamedTuple):
-    """The values of an image of over 8 bits that stand for 0 and for 255."""
+    """For images of more than 8 bits: the stored values that map to the pixel values 0 and 255."""
 
     low: int = 0
     high: int = 255
     whole: bool = True
-    """That all of them fall on whole numbers there, so that bytes hold them."""
+    """Whether all values map to whole numbers from 0 to 255, so that they fit in bytes."""
 
     @classmethod
     def joint(cls, depths: Iterable["Depth | None"]) -> "Depth | None":
@@ -54,7 +54,7 @@ class Depth(NamedTuple):
 
 @dataclass(frozen=True)
 class Uncounted:
-    """The examples that have no say in the encoding: these owners', and these rows of x_train."""
+    """The examples to ignore when learning the encoding, by owner or by row of x_train."""
 
     owners: tuple[int, ...] = ()
     rows: tuple[int, ...] = ()
@@ -62,7 +62,7 @@ class Uncounted:
 
 @dataclass(frozen=True)
 class Format:
-    """The form that data is brought to. What is None is left to the data."""
+    """The format that data is converted to. A field that is None is decided by the data."""
 
     size: tuple[int, int] | None = None
     channels: int | None = None
@@ -76,8 +76,10 @@ class Format:
 
 @dataclass(frozen=True)
 class Dataset:
-    """`arrays` has x_train, y_train, x_test and y_test. Images are N×H×W×C, from 0 to 255:
-    bytes, or float32 where those would lose values.
+    """A decoded dataset, with its classes, normalisation and encoding.
+
+    `arrays` has x_train, y_train, x_test and y_test. Images are N×H×W×C with values from 0 to 255,
+    stored as bytes, or as float32 where bytes would lose precision.
 
     x_train is all that the clients hold. It may come with `owner`, each image's site, and with
     `use`, which marks those that were supplied as a hold-out or as a site's own test share.
@@ -91,24 +93,26 @@ class Dataset:
     moments: Moments
     sha256: str
     as_given: bool = False
-    """That the inputs are no pixels, but ready for the model. They may then have any shape,
-    and a dictionary's entries are the fields of a structured array."""
+    """Whether the inputs are ready for the model, rather than pixels to be normalised.
+
+    They may then have any shape. A dictionary's entries are the fields of a structured array.
+    """
     home: Path | None = None
     """The cache entry that the arrays are mapped from, if any."""
     sizes: list[list[int]] = field(default_factory=list)
-    """Of training images that came as files: each height and width, with its count."""
+    """[height, width, count] for each size of the training images that came as files."""
     depth: Depth | None = None
     notes: list[str] = field(default_factory=list)
-    """What was supplied, but is not used or not as it came. The user is warned of each."""
+    """Warnings for the user, such as about data that was left out or changed."""
     profile: Profile | None = None
     encoding: Encoding | None = None
     """None for images or ready-made inputs with one class each."""
     columns: Mapping[str, Column] = field(default_factory=dict)
-    """Of a table, for the rows of x_train."""
+    """A table's columns, for the rows of x_train."""
     owner_names: list[str] = field(default_factory=list)
-    """What the data calls each `owner`."""
+    """The name that the data gives to each `owner`."""
     is_inherited: bool = False
-    """Whether its encoding or normalisation has come with the weights that the run starts from."""
+    """Whether the encoding or normalisation came with the run's initial weights."""
     account: Account = field(default_factory=Account)
     faults: list[str] = field(default_factory=list)
     """Signs that the data was misread, for which a new run is refused."""
@@ -117,7 +121,7 @@ class Dataset:
     def of(
         cls, arrays: Mapping[str, NDArray[Any]], classes: Sequence[str], as_given: bool = False
     ) -> "Dataset":
-        """With the statistics of its own training images."""
+        """Builds a dataset from arrays, computing its hash and its training images' statistics."""
         digest = hashlib.sha256(repr(list(classes)).encode())
         for name in sorted(arrays):
             digest.update(f"{name}{arrays[name].shape}".encode())
@@ -151,7 +155,7 @@ class Dataset:
         return replace(cls.of(arrays, classes, as_given), encoding=encoding)
 
     def normalised_without(self, rows: NDArray[np.int64]) -> "Dataset":
-        """With the pixels' statistics taken from all training images but those."""
+        """Returns the dataset with its pixel statistics recomputed without these training rows."""
         if self.as_given:
             return self
         uses = np.array(self.uses)
@@ -165,7 +169,7 @@ class Dataset:
 
     @cached_property
     def vocabulary(self) -> int:
-        """0 unless its inputs are tokens."""
+        """The size of the vocabulary, or 0 if the inputs are not tokens."""
         return (
             self.encoding.vocabulary
             if self.encoding
@@ -234,7 +238,7 @@ def _sums(planes: Images) -> list[int]:
 
 
 def statistics(moments: Moments) -> tuple[list[float], list[float]]:
-    """Each channel's mean and deviation, on the scale from 0 to 1."""
+    """Returns each channel's mean and standard deviation, on the scale from 0 to 1."""
     means = [first / max(count, 1) / 255 for count, first, _ in moments]
     variances = [(second * n - first**2) / max(n, 1) ** 2 for n, first, second in moments]
     return means, [variance**0.5 / 255 if variance > 0 else 1.0 for variance in variances]

@@ -1,4 +1,4 @@
-"""Fetching a file whole, or not at all."""
+"""Downloads a file and verifies it, so that the file is either complete or absent."""
 
 import logging
 import sys

@@ -1,4 +1,8 @@
-"""How rows become tensors. It follows from profiles, which sites can make and pool."""
+"""Defines `Encoding`, which says how rows become tensors.
+
+An encoding is derived from profiles. Each site can make a `Profile` of its own data, and the
+profiles can be pooled.
+"""
 
 import re
 from collections.abc import Sequence
@@ -28,25 +32,25 @@ _MOST_MASK_CLASSES = 256
 
 @dataclass(frozen=True)
 class Profile:
-    """A party's data, in sums and names only. Inputs count only if they are training rows'."""
+    """Describes one party's data in statistics and names only. Inputs come from training rows."""
 
     inputs: InputKind
     features: dict[str, Summary] = field(default_factory=dict)
     targets: dict[str, Summary] = field(default_factory=dict)
-    """None for text that is its own target."""
+    """Empty for text that is its own target."""
     alphabet: str = ""
     vocabulary: int = 0
     pad_token: int = 0
     shape: tuple[int, ...] = ()
-    """Of an input that is given ready-made."""
+    """The shape of one input, if inputs are given ready for the model."""
     dtype: str = "float32"
     wanted: Targets | None = None
     """The kind of target, if the config or the data's form leaves no choice."""
     target_shape: tuple[int, ...] = ()
-    """Of a target that is a whole array."""
+    """The shape of one target, if each target is a whole array."""
     target_dtype: str = "float32"
     end_token: int = 0
-    """It ends a response."""
+    """The token that ends a response."""
 
 
 @dataclass(frozen=True)
@@ -56,25 +60,25 @@ class Encoding:
     outputs: list[str]
     """The classes, labels or target columns."""
     target_scales: list[tuple[float, float]] = field(default_factory=list)
-    """The mean and deviation by which each target is standardised."""
+    """The mean and standard deviation by which each target is standardised."""
     numbers: dict[str, tuple[float, float]] = field(default_factory=dict)
-    """Likewise for each column of numbers. They come first among the inputs, in this order."""
+    """The mean and standard deviation of each numeric column. These inputs come first, in order."""
     categories: dict[str, list[str]] = field(default_factory=dict)
-    """Then comes one input for each of these."""
+    """Each categorical column's values. Their one-hot inputs follow the numeric inputs."""
     alphabet: str = ""
-    """Its characters count from 2. Padding is 0, and any other character 1."""
+    """The known characters, with ids from 2. Padding is 0, and any other character is 1."""
     vocabulary: int = 0
     pad_token: int = 0
     shape: tuple[int, ...] = ()
     dtype: str = "float32"
     target_shape: tuple[int, ...] = ()
-    """Of a target that is a whole array. It may end in `IMAGE_SIDES`."""
+    """The shape of one target, if each target is a whole array. It may end in `IMAGE_SIDES`."""
     target_dtype: str = "float32"
     end_token: int = 0
 
     @classmethod
     def of(cls, profiles: Sequence[Profile]) -> "Encoding":
-        """Raises `ValueError` if they are not of one kind of data."""
+        """Pools profiles into one encoding. Raises `ValueError` if their kinds of data differ."""
         first = _require_alike(profiles)
         features, targets = (_pooled(profiles, part) for part in ("features", "targets"))
         kind = first.wanted or _kind_of(targets)
@@ -112,7 +116,7 @@ class Encoding:
         return self.target_shape[-2:] == IMAGE_SIDES
 
     def sample(self, count: int) -> NDArray[Any]:
-        """Inputs of the right form that are the same everywhere, also where there is no data."""
+        """Returns synthetic inputs of the right shape, the same in every process, without data."""
         rng = np.random.default_rng(0)
         if self.is_text or np.dtype(self.dtype).kind in "iu":
             shape = (count, *(self.shape or (4,)))
@@ -146,7 +150,10 @@ def too_many_categories(column: str, count: int) -> str:
 
 
 def labels_in(cell: str) -> list[str]:
-    """A cell may list several, between bars, semicolons or commas, unless its file has lists."""
+    """Splits a cell into its labels.
+
+    Bars, semicolons or commas separate them, unless the cell comes from a file that has real lists.
+    """
     if cell.startswith(ITEM):
         return [name for part in cell.split(ITEM) if (name := part.strip())]
     return [name for part in re.split("[|;,]", cell) if (name := part.strip(" []'\""))]
@@ -178,7 +185,10 @@ def _pooled(profiles: Sequence[Profile], part: str) -> dict[str, Summary]:
 
 
 def _kind_of(targets: dict[str, Summary]) -> Targets:
-    """Whole numbers are classes if there are few, or if they count up from 0 or 1 without a gap."""
+    """Guesses the kind of target.
+
+    Whole numbers are classes if there are few, or if they count up from 0 or 1 without a gap.
+    """
     if not targets:
         return "token"
     if any(own.continuous or own.withheld for own in targets.values()):
@@ -193,7 +203,7 @@ def _kind_of(targets: dict[str, Summary]) -> Targets:
 
 
 def are_classes(numbers: Sequence[float]) -> bool:
-    """Whether those distinct whole numbers, in order, are few or count up from 0 or 1."""
+    """Whether these sorted, distinct whole numbers are few, or count up from 0 or 1 with no gap."""
     if len(numbers) <= _FEW_CLASSES:
         return True
     return numbers[0] in (0, 1) and numbers[-1] - numbers[0] == len(numbers) - 1

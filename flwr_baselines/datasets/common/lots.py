@@ -1,7 +1,7 @@
-"""A random number for each row that follows from the row's own content.
+"""Draws a "lot" for each row: a random number that depends only on the row's own content.
 
 DP-SGD's ε compares two files that differ in one row. If hold-outs and test shares were drawn by
-position, that row would decide which of all the others are trained on. Drawn by lot, it does not.
+position, that one row would change which other rows are trained on. Drawing by lot avoids this.
 """
 
 import hashlib
@@ -17,7 +17,7 @@ FOR_TEST, FOR_HOLDOUT = 0, 1
 
 
 def lots_of(contents: Iterable[bytes], owners: Iterable[int]) -> Lots:
-    """An owner's equal rows are numbered, so that they too get different lots."""
+    """Returns each row's lots. An owner's duplicate rows are numbered, so their lots differ."""
     seen, digests = Counter[tuple[int, bytes]](), []
     for content, owner in zip(contents, owners, strict=True):
         key = owner, hashlib.blake2b(content, digest_size=16).digest()

@@ -1,4 +1,4 @@
-"""Classes and splits, as people spell them."""
+"""Recognises the names of classes and splits, however people spell them."""
 
 import unicodedata
 from collections import defaultdict
@@ -16,14 +16,14 @@ def split_of(name: str) -> str | None:
 
 
 def class_name(name: str) -> str:
-    """macOS stores accents apart from their letters, and nobody means a space at the end."""
+    """Normalises a class name: joins accents that macOS stores apart, and strips outer spaces."""
     if rules.are_first():
         return name
     return unicodedata.normalize("NFC", readable(name)).strip() or name
 
 
 def in_class_order(names: Iterable[str]) -> list[str]:
-    """Alphabetical; or by value if all are numbers, so that 10 comes after 9."""
+    """Sorts distinct names alphabetically, or by value if all are numbers, so 10 follows 9."""
     ordered = sorted(set(names))
     try:
         return sorted(ordered, key=int)
@@ -32,16 +32,17 @@ def in_class_order(names: Iterable[str]) -> list[str]:
 
 
 def positions_in(classes: Sequence[str], names: Iterable[str]) -> list[int]:
-    """Of names that `unify` has made those classes from."""
+    """Returns each name's index in `classes`, which `unify` must have made from these names."""
     exact = {name: label for label, name in enumerate(classes)}
     in_any_case = {name.casefold(): label for name, label in exact.items()}
     return [exact.get(name, in_any_case[name.casefold()]) for name in names]
 
 
 def unify(parties: Sequence[Collection[str]]) -> tuple[dict[str, str], list[str]]:
-    """The class that each name stands for, and a note wherever letter case alone tells two apart.
+    """Maps each party's names to common classes. Returns that mapping, and warnings.
 
-    Those are one class, unless one party has both: a set of letters has a and A.
+    Names that differ only in letter case are one class, unless one party has both: a dataset of
+    letters has a and A. Either way there is a warning.
     """
     meaning = {name: name for own in parties for name in own}
     alike, notes = defaultdict(list), []
@@ -62,7 +63,7 @@ def unify(parties: Sequence[Collection[str]]) -> tuple[dict[str, str], list[str]
 
 
 def lookalikes(names: Iterable[str]) -> str | None:
-    """Some that differ only in letter case, in the letters' width, or in a closing full stop."""
+    """Finds names that differ only in letter case, character width or punctuation at the ends."""
     spellings = defaultdict(list)
     for name in sorted(names):
         spellings[unicodedata.normalize("NFKC", name).casefold().strip(".,;: ")].append(name)

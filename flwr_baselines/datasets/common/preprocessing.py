@@ -1,4 +1,7 @@
-"""How raw inputs become a model's, and what its outputs stand for. It is saved with the weights."""
+"""Describes how raw inputs become a model's inputs, and what the model's outputs stand for.
+
+This description is saved with the weights.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -11,11 +14,11 @@ from flwr_baselines.datasets.common.dataset import Dataset, Depth, Format
 from flwr_baselines.datasets.common.encoding import Encoding, InputKind
 
 METADATA_KEY = "flwr_baselines.preprocessing"
-"""Where a safetensors file has it."""
+"""The key under which a safetensors file's metadata holds the preprocessing."""
 
 
 class Array(BaseModel):
-    """One example of inputs that reach the model as they are given."""
+    """The dtype and shape of one example, for inputs that reach the model unchanged."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -23,16 +26,16 @@ class Array(BaseModel):
 
 class Preprocessing(BaseModel):
     classes: list[str]
-    """Or the labels, or the target columns."""
+    """The names of the classes, the labels or the target columns."""
     size: tuple[int, int]
     channels: int
     mean: list[float]
     std: list[float]
-    """Of pixels on the scale from 0 to 1."""
+    """`mean` and `std` are for pixels on the scale from 0 to 1."""
     depth: Depth | None = None
     encoding: Encoding | None = None
     given: dict[str, Array] | None = None
-    """Of ready-made inputs: each entry of a dictionary, or the one array under the empty name."""
+    """For ready-made inputs: each entry of a dictionary, or a single array under the key ""."""
 
     @classmethod
     def of(cls, dataset: Dataset) -> "Preprocessing":
@@ -59,7 +62,7 @@ class Preprocessing(BaseModel):
 
     @property
     def given_dtype(self) -> np.dtype[Any]:
-        """Of one whole example."""
+        """The NumPy dtype of one whole ready-made example, including its shape."""
         assert self.given is not None
         if alone := self.given.get(""):
             return np.dtype((alone.dtype, alone.shape))
@@ -76,7 +79,7 @@ class Preprocessing(BaseModel):
         return self.encoding.sample(count)
 
     def blank_dataset(self) -> Dataset:
-        """A dataset of this form without examples, for the code that asks one how to prepare."""
+        """Returns an empty dataset in this format, for code that prepares inputs by a `Dataset`."""
         blank = Dataset.empty(self.classes, self.size, self.channels, self.encoding)
         if self.given is not None:
             x = np.empty(0, self.given_dtype)

@@ -1,10 +1,10 @@
-"""Which release's rules files are decoded by. A stored run keeps those that it began with.
+"""Tracks which version of the data-reading rules is in force. A stored run keeps its version.
 
-Under the first rules, 16 bits became 8 by their upper byte, floats were rounded to bytes, only
-the training images had a say in grey or colour, and fewer spellings were known.
+Under the first rules, 16-bit images are reduced to their upper byte, floats are rounded to bytes,
+only the training images decide between grey and colour, and fewer spellings are known.
 
-Until the third, the types that a file states were guessed again from text, −1 was always a class,
-a file such as loans_test.csv was a site, and next_token had no start token.
+Under the first and second rules, the types that a file states are guessed again from text, −1 is
+always a class, a file such as loans_test.csv is a site, and next_token has no start token.
 """
 
 from collections.abc import Iterator

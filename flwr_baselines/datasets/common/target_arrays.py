@@ -1,4 +1,4 @@
-"""Targets that are a whole array for each example: masks, or any other numbers."""
+"""Handles targets that are a whole array for each example: masks, or any other numbers."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -20,14 +20,14 @@ _FEW_GREYS = 20
 @dataclass(frozen=True)
 class TargetArrays:
     array: NDArray[Any]
-    """With a first axis of examples. A mask has each pixel's value as it was stored."""
+    """The first axis is the examples. A mask has each pixel's value as it was stored."""
     are_masks: bool
     shape: tuple[int, ...]
-    """Of one target. It ends in `IMAGE_SIDES` if there is a value for each pixel of the image."""
+    """The shape of one target. It ends in `IMAGE_SIDES` if there is a value for each pixel."""
 
     @classmethod
     def masks(cls, array: NDArray[Any], image_size: tuple[int, ...] | None) -> "TargetArrays":
-        """From N×H×W whole numbers, which may have a channel axis of length 1."""
+        """Takes masks as N×H×W whole numbers, which may also have a channel axis of length 1."""
         if image_size is None:
             raise ValueError("masks need images as their inputs")
         if array.ndim == 4 and 1 in (array.shape[1], array.shape[3]):
@@ -44,7 +44,7 @@ class TargetArrays:
 
     @classmethod
     def numbers(cls, array: NDArray[Any], image_size: tuple[int, ...] | None) -> "TargetArrays":
-        """They stay as they are, but that channels come before the sides as they do in a batch."""
+        """Takes numeric targets unscaled, moving channels before height and width as in a batch."""
         if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
             raise ValueError("each target must hold finite numbers")
         if array.ndim == 4 and array.shape[1:3] == image_size != array.shape[2:]:
@@ -57,7 +57,7 @@ class TargetArrays:
         return cls(array, False, (*array.shape[1:-2], *IMAGE_SIDES) if is_map else array.shape[1:])
 
     def facts(self) -> dict[str, Any]:
-        """Its part of a `Profile`."""
+        """Returns the fields of a `Profile` that describe these targets."""
         form = {"target_shape": self.shape}
         if not self.are_masks:
             own = {"targets": {"y": Summary(continuous=True)}, "wanted": "number"}
@@ -67,7 +67,7 @@ class TargetArrays:
         return form | {"targets": {"mask": summary}, "wanted": "mask", "target_dtype": "uint8"}
 
     def encoded(self, encoding: Encoding) -> NDArray[Any]:
-        """In a mask, each value becomes the index of its class."""
+        """Returns the targets for training. In a mask, each value becomes its class's index."""
         if not self.are_masks:
             return self.array
         values = np.array([*map(mask_value, encoding.outputs)])
@@ -80,7 +80,7 @@ class TargetArrays:
         return indices
 
     def doubts(self, encoding: Encoding) -> list[str]:
-        """Values that are more likely a slip than classes of their own."""
+        """Returns warnings about mask values that are more likely mistakes than classes."""
         names = encoding.outputs if self.are_masks else []
         if names == ["0", "1", "255"]:
             return [
@@ -96,14 +96,14 @@ class TargetArrays:
 
 
 def are_whole(array: NDArray[Any]) -> bool:
-    """Whether it holds only whole numbers from 0."""
+    """Whether the array holds only non-negative whole numbers."""
     if array.dtype.kind not in "biuf" or array.min() < 0:
         return False
     return array.dtype.kind != "f" or bool(np.isfinite(array).all() and not (array % 1).any())
 
 
 def resized_by_nearest(maps: NDArray[Any], size: tuple[int, ...]) -> NDArray[Any]:
-    """On the last two axes. Each new pixel takes the value of the old one under its centre."""
+    """Resizes the last two axes. Each new pixel takes the value of the old one under its centre."""
     rows, columns = (
         (2 * np.arange(new) + 1) * old // (2 * new)
         for new, old in zip(size, maps.shape[-2:], strict=True)

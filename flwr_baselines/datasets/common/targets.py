@@ -1,4 +1,4 @@
-"""Target columns: what is told of them, and the labels that they become."""
+"""Summarises a table's target columns, and encodes them as labels."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,7 +20,7 @@ def summarise_targets(
     training: NDArray[np.bool_],
     owners: NDArray[Any],
 ) -> dict[str, Summary]:
-    """Scales are of the training rows. Every row has a say in which classes there are."""
+    """Summarises each target column. Scales come from the training rows, classes from all rows."""
     _require_fit(targets, wanted)
     found = {}
     for name, column in targets.items():

@@ -1,4 +1,4 @@
-"""The label −1, by which many files mark a row that has none."""
+"""Recognises the label −1, which many files use to mark a row without a label."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from flwr_baselines.datasets.common.account import Account, Guess
 from flwr_baselines.datasets.common.encoding import are_classes
 
 Unlabelled = int | str | None
-"""The config's key: that label, "none" if every label is a class, or None to go by the data."""
+"""`data.unlabelled`: the marker label, "none" if every label is a class, or None to guess."""
 
 
 def unlabelled_rows(
@@ -20,7 +20,7 @@ def unlabelled_rows(
     account: Account,
     notes: list[str],
 ) -> NDArray[np.bool_]:
-    """Which rows have no label. The guess, and any doubt about it, are noted."""
+    """Returns which rows have no label, recording any guess in `account` and doubt in `notes`."""
     none = np.zeros(len(labels), bool)
     if rules.are_before_third() or labels.dtype.kind not in "if" or stated == "none":
         return none

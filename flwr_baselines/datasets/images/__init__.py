@@ -1,3 +1,3 @@
-"""Images: the benchmarks, a user's folders, and how image files are decoded."""
+"""Reads images: the benchmark datasets, a user's folders, and single image files."""
 
 __all__: list[str] = []

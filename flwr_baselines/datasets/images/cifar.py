@@ -26,8 +26,8 @@ class _Edition:
     train: tuple[str, ...]
     test: str
     meta: tuple[str, str]
-    prefix: str  # of the keys for labels, in the Python version
-    label_bytes: int  # before each image, in the binary version
+    prefix: str  # Of the label keys, in the Python version.
+    label_bytes: int  # Before each image, in the binary version.
 
 
 HOST = "https://www.cs.toronto.edu/~kriz/"
@@ -126,7 +126,7 @@ def _batch(edition: _Edition, files: dict[str, bytes], name: str) -> tuple[Image
 
 
 class _ArraysOnly(pickle.Unpickler):
-    """The official files are pickles, and an ordinary load would run whatever one names."""
+    """Unpickles only NumPy arrays. The official files are pickles, which could run any code."""
 
     def find_class(self, module: str, name: str) -> Any:
         builders = ("_reconstruct", "_frombuffer", "ndarray", "dtype")
@@ -143,7 +143,7 @@ def _unpickle(raw: bytes) -> dict[str, Any]:
 
 
 def _text(value: Any) -> Any:
-    """Copies that were saved again under Python 3 hold bytes in place of text."""
+    """Decodes bytes to text. Copies that were saved again under Python 3 hold bytes."""
     if isinstance(value, list):
         return [_text(item) for item in value]
     return value.decode("latin1") if isinstance(value, bytes) else value

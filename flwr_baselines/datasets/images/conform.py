@@ -1,4 +1,4 @@
-"""A dataset brought to an image format, or to a list of classes, that is decided elsewhere."""
+"""Converts a dataset to an image format, or a list of classes, that was decided elsewhere."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -51,7 +51,7 @@ def conform(dataset: Dataset, form: Format) -> Dataset:
 
 
 def with_test_share(dataset: Dataset) -> Dataset:
-    """A site's test images, among those that its one client holds."""
+    """Appends a site's test examples to its client's examples, marked as the test share."""
     arrays = dataset.arrays
     if not len(arrays["y_test"]):
         return dataset
@@ -79,7 +79,7 @@ def uses_with_test_share(dataset: Dataset) -> Labels:
 
 
 def relabel(dataset: Dataset, classes: Sequence[str]) -> Dataset:
-    """With labels that count in `classes`, which has all of the dataset's own and maybe more."""
+    """Renumbers the labels to index `classes`, which must include all the dataset's classes."""
     table = np.array(positions_in(classes, dataset.classes), np.int64)
     labels = {name: table[array] for name, array in dataset.arrays.items() if name.startswith("y_")}
     return replace(dataset, arrays={**dataset.arrays, **labels}, classes=list(classes), home=None)

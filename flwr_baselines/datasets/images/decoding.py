@@ -1,4 +1,4 @@
-"""Image files, decoded into one array as a person would see them."""
+"""Decodes image files into one array, as a person would see the images."""
 
 import math
 import shutil
@@ -41,7 +41,11 @@ class Survey:
 
 
 def survey(training: Sequence[Path], everything: Sequence[Path], wanted: Format) -> Survey:
-    """Unless told otherwise: the commonest size in training, and grey only if every image is."""
+    """Scans the images to choose the size, channels and bit depth to decode them to.
+
+    Unless `wanted` says otherwise, the size is the most common size in training, and the images are
+    grey only if every image is grey.
+    """
     sizes, depth, grey = {}, wanted.depth, True
     partly_read: dict[str, list[Path]] = {"first frame": [], "upper 8 bits": []}
     for path in training if rules.are_first() else dict.fromkeys(everything):
@@ -49,7 +53,8 @@ def survey(training: Sequence[Path], everything: Sequence[Path], wanted: Format)
             if is_deep(image) and not rules.are_first():
                 depth = Depth.joint([depth, depth_of(deep_values(path))])
             partly_read["upper 8 bits"] += [path] * loses_bits(image)
-            if getattr(image, "is_animated", False) and image.format != "MPO":  # A preview.
+            # An MPO's extra frame is only a preview.
+            if getattr(image, "is_animated", False) and image.format != "MPO":
                 partly_read["first frame"].append(path)
             sizes[path] = size_as_shown(image)
             grey &= image.mode in _GREY_MODES
@@ -70,7 +75,7 @@ def survey(training: Sequence[Path], everything: Sequence[Path], wanted: Format)
 
 
 def size_as_shown(image: Image.Image) -> tuple[int, int]:
-    """Its height and width, once it is turned as its camera has noted."""
+    """Returns the image's height and width after the rotation that its EXIF data asks for."""
     exif = image.getexif() if "exif" in image.info else Image.Exif()
     turned = exif.get(ExifTags.Base.Orientation) in _TURNED
     return image.size if turned else (image.height, image.width)
@@ -83,7 +88,7 @@ def decode_all(paths: Sequence[Path], found: Survey, file: Path | None) -> Image
 
 
 def reshape_all(images: Images, shape: Shape, dtype: Any, file: Path | None) -> Images:
-    """Decoded images in another size, or grey ones in colour."""
+    """Resizes decoded images, and expands grey images to colour if `shape` asks for that."""
     return _collect((_reshaped(image, shape) for image in images), len(images), shape, dtype, file)
 
 
@@ -95,7 +100,7 @@ def _reshaped(pixels: Images, shape: Shape) -> Images:
 def _collect(
     images: Iterator[Images], count: int, shape: Shape, dtype: Any, file: Path | None
 ) -> Images:
-    """Straight into `file`, if given, so that the set need not fit in memory."""
+    """Stacks images into one array, directly in `file` if given, so they need not fit in memory."""
     needed = count * math.prod(shape) * np.dtype(dtype).itemsize
     free = shutil.disk_usage(file.parent).free if file else free_memory()
     if needed > free or max(shape) > MAX_SIDE:

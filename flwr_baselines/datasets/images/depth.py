@@ -1,4 +1,7 @@
-"""Images of more than 8 bits. Scanners and cameras put 10 or 12 into a file's 16, or a sign."""
+"""Handles images of more than 8 bits per value.
+
+Scanners and cameras often store 10 or 12 bits, or signed values, in a 16-bit file.
+"""
 
 import re
 import sys
@@ -25,12 +28,13 @@ def loses_bits(image: Image.Image) -> bool:
 
 
 def deep_values(path: Path) -> NDArray[np.int64]:
-    """Upright, as H×W×C."""
+    """Returns an image's values at full bit depth, turned upright, as H×W×C."""
     with Image.open(path) as image:
         values = np.atleast_3d(np.asarray(ImageOps.exif_transpose(image), np.int64))
     if values.shape[2] == 1:
         return values
-    # Of colour, Pillow keeps the upper bytes. Told the other byte order, it gives the lower ones.
+    # For colour images, Pillow keeps only the upper bytes. Given the opposite byte order, it
+    # returns the lower bytes.
     with Image.open(path) as image:
         kind = _stored_as(image)
         big = kind[-1] == "B" or (kind[-1] == "N" and sys.byteorder == "big")
@@ -44,7 +48,7 @@ def deep_values(path: Path) -> NDArray[np.int64]:
 
 
 def depth_of(values: NDArray[np.int64]) -> Depth | None:
-    """The fewest bits that hold them. A black image has no say."""
+    """Returns the smallest bit depth that holds the values, or None for an all-black image."""
     colours = values[..., :3]
     least, most = int(colours.min()), int(colours.max())
     if least >= 0 and most < 2**16 and not (colours % _WIDENED).any():
@@ -62,6 +66,6 @@ def to_pixels(values: NDArray[np.int64], depth: Depth) -> NDArray[Any]:
 
 
 def _stored_as(image: Any) -> str:
-    """Pillow's name for the layout in the file. It is known until the image is loaded."""
+    """Returns Pillow's name for the pixel layout in the file. Loading the image erases it."""
     args = image.tile[0].args if image.tile else ""
     return str(args[0] if isinstance(args, tuple) and args else args)

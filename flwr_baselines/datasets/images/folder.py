@@ -1,4 +1,4 @@
-"""A user's images, as <split>/<class>/* or <site>/<split>/<class>/*; and Tiny-ImageNet."""
+"""Reads a user's images from <split>/<class>/* or <site>/<split>/<class>/*, and Tiny-ImageNet."""
 
 import logging
 import re
@@ -24,7 +24,11 @@ _log = logging.getLogger(__name__)
 def folder(
     root: str, form: Format | None = None, by_site: bool = False, one_site: bool = False
 ) -> Dataset:
-    """`one_site` of several may score a class that only others train on."""
+    """Reads a folder of images.
+
+    With `one_site`, the folder is one site's among several, so it may evaluate on a class that only
+    other sites train on.
+    """
     base, listing = _existing(root), Listing()
     if (base / "wnids.txt").is_file():
         return tiny_imagenet(root, form)
@@ -35,7 +39,7 @@ def folder(
 
 
 def tiny_imagenet(root: str, form: Format | None = None) -> Dataset:
-    """The official test images have no labels, so val/ is the test set, as in the literature."""
+    """Reads Tiny-ImageNet. Its test images have no labels, so val/ is the test set, as is usual."""
     base, listing = _existing(root), Listing()
     base = inner if (inner := base / "tiny-imagenet-200").is_dir() else base
     try:

@@ -1,4 +1,4 @@
-"""Which files under a folder are images, and the class, split and site of each."""
+"""Lists the images under a folder, with the class, split and site of each."""
 
 import os
 import unicodedata
@@ -26,11 +26,11 @@ class Item(NamedTuple):
 
 
 class Listing:
-    """Whatever it passes over, it names in `notes`."""
+    """The images found under a folder. `notes` tells the user what was skipped."""
 
     def __init__(self) -> None:
         self.pool: list[Item] = []
-        """All that clients hold."""
+        """All the images that the clients hold."""
         self.test: list[Item] = []
         self.by_site = False
         self.site_names: list[str] = []
@@ -43,7 +43,7 @@ class Listing:
     def add_root(self, base: Path, by_site: bool) -> None:
         inside, splits = _subfolders(base), _splits_in(base)
         sites = [inside[n] for n in in_class_order(n for n in inside if not split_of(n))]
-        # Without being told, only a train/ inside tells a site from a class.
+        # Unless `by_site` says so, a folder is a site rather than a class only if it has a train/.
         if TRAIN in splits or not (by_site or any(TRAIN in _splits_in(site) for site in sites)):
             items = self._site(base, 0)
             self.pool = [item for item in items if item.use != TEST]
@@ -84,7 +84,7 @@ class Listing:
         return notes
 
     def account(self, root: Path) -> Account:
-        """Each file counts as a row. The files are listed by the folder of their split."""
+        """Returns what was read, listed by each split's folder. Each file counts as a row."""
         names, folders = {use: name for name, use in USES.items()}, Counter[tuple[Path, int]]()
         for item in {item.path: item for item in (*self.pool, *self.test)}.values():
             folders[_split_folder(item.path, root), item.use] += 1
@@ -132,7 +132,7 @@ class Listing:
 
 
 def files_under(folder: Path) -> list[Path]:
-    """At any depth and in the order of their names, without hidden files and the like."""
+    """Lists the files at any depth, sorted by name, without hidden files and system litter."""
     return [path for entry in _entries(folder) for path in _files(entry)]
 
 
@@ -160,7 +160,7 @@ def _splits_in(parent: Path) -> dict[int, list[Path]]:
 
 
 def _name(entry: os.DirEntry[str]) -> str:
-    """macOS stores accents apart from their letters."""
+    """Returns the entry's name in Unicode NFC, as macOS stores accents apart from their letters."""
     return unicodedata.normalize("NFC", entry.name)
 
 

@@ -1,4 +1,4 @@
-"""Images that a table lists or holds, decoded once."""
+"""Decodes and caches the images that a table lists or contains."""
 
 import hashlib
 import io
@@ -27,7 +27,7 @@ class Packed(io.BytesIO):
 
 
 def decode_listed(files: Sequence[Any], training: NDArray[np.bool_], form: Format) -> Dataset:
-    """All of them as `x_train`, in their order. Each is a path, or `Packed`."""
+    """Decodes all the files, in order, into `x_train`. Each file is a path or a `Packed`."""
     digest = hashlib.sha256(training.tobytes())
     for file in files:
         digest.update(file.getvalue() if isinstance(file, Packed) else bytes(file))

@@ -1,4 +1,4 @@
-"""Mask files, decoded to a value for each pixel. Unlike an image's, those values never blend."""
+"""Decodes mask files to a value for each pixel. Unlike in an image, values are never blended."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,14 +13,14 @@ from flwr_baselines.datasets.images.decoding import opened_image, size_as_shown
 from flwr_baselines.errors import InputError
 from flwr_baselines.host.resources import free_memory
 
-# The masks as they are read, stacked and encoded, at a byte for each pixel.
+# Masks are in memory three times (read, stacked and encoded), at a byte for each pixel.
 _COPIES = 3
 
 
 def decode_masks(
     masks: Sequence[Any], images: Sequence[Any], size: tuple[int, int]
 ) -> NDArray[Any]:
-    """N×H×W, from files of which each must be as large as its image."""
+    """Decodes mask files to N×H×W. Each mask must have the same size as its image."""
     if (needed := _COPIES * len(masks) * size[0] * size[1]) > free_memory():
         raise InputError(
             f"{len(masks):,} masks of {size[0]}×{size[1]} need {needed / 1e9:,.1f} GB, more than "
@@ -45,10 +45,10 @@ def _decode(mask: Any, image: Any) -> NDArray[Any]:
 
 
 def mask_values(mask: Image.Image) -> NDArray[Any]:
-    """A pixel's grey level, its index in a palette of colours, or a code for its colour.
+    """Returns each pixel's grey level, its index in a colour palette, or a code for its colour.
 
-    So a black and white mask has the values 0 and 255 in whichever mode it was saved.
-    What is transparent is the background.
+    A black and white mask therefore has the values 0 and 255, in whichever mode it was saved.
+    Transparent pixels are the background.
     """
     if mask.mode.startswith(("I", "F")) or (mask.mode == "P" and not _has_grey_palette(mask)):
         values = np.asarray(mask)
@@ -63,7 +63,10 @@ def mask_values(mask: Image.Image) -> NDArray[Any]:
 
 
 def _has_grey_palette(mask: Image.Image) -> bool:
-    """Programs save a grey image with a palette to make it smaller, in any order of the levels."""
+    """Whether the palette holds only greys, so that the grey levels count and not the indices.
+
+    Programs save a grey image with a palette to make it smaller, with the levels in any order.
+    """
     palette = np.reshape(mask.getpalette() or [], (-1, 3))
     used = np.unique(np.asarray(mask))
     are_grey = bool((palette == palette[:, :1]).all())

@@ -22,7 +22,7 @@ FILES = {
 
 @dataclass(frozen=True)
 class _Edition:
-    folder: str  # as torchvision has it, so that its downloads serve
+    folder: str  # The same as torchvision's, so that its downloads can be reused.
     host: str
     md5: tuple[str, ...]
     classes: tuple[str, ...]

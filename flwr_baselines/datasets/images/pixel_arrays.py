@@ -1,4 +1,4 @@
-"""Arrays of pixels, in any of their usual shapes and scales."""
+"""Converts arrays of pixels from any of their usual shapes and scales to N×H×W×C, 0 to 255."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,7 @@ from flwr_baselines.datasets.common.dataset import Images
 
 
 def to_pixels(named: Mapping[str, NDArray[Any]]) -> list[Images]:
-    """N×H×W×C from 0 to 255, all of one type. The names are for messages."""
+    """Converts arrays to N×H×W×C from 0 to 255, all of one dtype. The names are for errors."""
     scales = {name: _scale(name, images) for name, images in named.items() if images.size}
     (first, scale), *others = scales.items()
     for name in (name for name, own in others if own != scale):
@@ -29,7 +29,7 @@ def _scale(name: str, images: NDArray[Any]) -> int:
     low, high = float(images.min()), float(images.max())
     if low >= 0 and high <= 1 + 1e-6 and images.dtype.kind in "bf":
         return 255
-    # Fractions that end just above 1 are neither scale.
+    # Fractional values whose maximum is only a little above 1 fit neither scale.
     if low >= 0 and high <= 255 and (high > 32 or (images == np.rint(images)).all()):
         return 1
     raise ValueError(

@@ -1,3 +1,3 @@
-"""Tables: from files to cells, to columns and to records. All of it needs pyarrow."""
+"""Reads tables: from files to cells, then to columns, then to records. It needs pyarrow."""
 
 __all__: list[str] = []

@@ -1,4 +1,4 @@
-"""A table as it is written: each cell as text, and each column's type if the file states one."""
+"""Holds a table as it is written: each cell as text, and any column types that the file states."""
 
 import unicodedata
 from collections import Counter, deque
@@ -24,7 +24,7 @@ _FEWEST_ROWS_AT_ONCE = 500
 
 
 def column_key(name: object) -> str:
-    """Columns are known by name, in any letter case."""
+    """Normalises a column's name, so that letter case and spacing do not matter."""
     return " ".join(
         unicodedata.normalize("NFC", str(name)).strip("\ufeff\u200b").casefold().split()
     )
@@ -43,7 +43,7 @@ class Stated(Enum):
 
 @dataclass(frozen=True)
 class Cells:
-    """A column. Each distinct text is kept once, without spaces at its ends."""
+    """One column's cells. Each distinct text is stored once, without spaces at its ends."""
 
     texts: Any
     codes: NDArray[Any]
@@ -51,7 +51,7 @@ class Cells:
 
     @classmethod
     def of(cls, chunks: Sequence[Any], stated: Stated | None = None) -> "Cells":
-        """From pieces that are dictionary-encoded already, and have no nulls."""
+        """Joins Arrow chunks that are already dictionary-encoded and have no nulls."""
         joined = pa.chunked_array(chunks, pa.dictionary(pa.int32(), pa.string())).combine_chunks()
         texts = pc.utf8_trim_whitespace(joined.dictionary)
         return cls(texts, joined.indices.to_numpy().astype(np.min_scalar_type(len(texts))), stated)
@@ -72,11 +72,11 @@ class Cells:
 class Sheet:
     source: str
     columns: dict[str, Cells]
-    """By `column_key`."""
+    """The columns, by `column_key`."""
     rows: NDArray[Any]
-    """Each one's number, as a spreadsheet shows it."""
+    """Each row's number, as a spreadsheet shows it."""
     delimiter: str | None = None
-    """It hints at what 1.234 means."""
+    """A text file's delimiter. It hints at whether 1.234 is a fraction or a whole number."""
     packed: dict[str, Any] = field(default_factory=dict)
     """Columns that hold whole image files."""
     unnamed: dict[int, Cells] = field(default_factory=dict)
@@ -84,12 +84,12 @@ class Sheet:
     nested: list[str] = field(default_factory=list)
     """The names of columns whose cells hold records."""
     rows_read: int = 0
-    """Below the header, and with those that are left out."""
+    """The number of rows below the header, including those that are left out."""
     left_out: list[LeftOut] = field(default_factory=list)
     guesses: list[Guess] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     decimal_evidence: Counter[str] | None = None
-    """Of all columns together, once it has been needed."""
+    """The result of `parsing.decimal_evidence` for this sheet, cached on first use."""
 
     @classmethod
     def of(
@@ -99,7 +99,7 @@ class Sheet:
         rows: Iterable[tuple[int, Sequence[str]]],
         stated: Sequence[Stated | None] | None = None,
     ) -> "Sheet":
-        """From numbered rows that are as long as the header."""
+        """Builds a sheet from (number, cells) rows that are as long as the header."""
         chunks: deque[list[Any]] = deque([] for _ in header)
         numbers, rows = [np.empty(0, np.int32)], iter(rows)
         at_once = max(_CELLS_AT_ONCE // max(len(header), 1), _FEWEST_ROWS_AT_ONCE)
@@ -129,7 +129,10 @@ class Sheet:
 
     @cached_property
     def states_numbers(self) -> bool:
-        """If not, its strings may be numbers too, as they are in a CSV that was made JSON."""
+        """Whether the file types any column as numbers.
+
+        If not, its strings may really be numbers, as in a CSV file that was converted to JSON.
+        """
         return any(cells.stated is Stated.NUMBER for cells in self.columns.values())
 
     def leave_out(self, rows: NDArray[np.bool_], reason: str) -> None:
@@ -143,22 +146,22 @@ class Sheet:
         self.rows = self.rows[kept]
 
     def count_skipped(self, rows: int, reason: str) -> None:
-        """For rows that the file has, and that never became part of the sheet."""
+        """Counts rows that are in the file but never became part of the sheet."""
         if rows:
             self.rows_read += rows
             self.left_out.append(LeftOut(rows, reason))
 
     def place(self, rows: NDArray[np.bool_], column: str) -> str:
-        """Of the first of those rows, for a message."""
+        """Returns the file, row and column of the first of these rows, for a message."""
         return f"{self.source}, row {self.rows[rows.argmax()]}, column {column}"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
-    """The config's keys for how a file is written. What is None is found from the file."""
+    """The config's keys for how a file is written. A key that is None is detected from the file."""
 
     named: Collection[str] = ()
-    """The columns that the config names. They mark the header."""
+    """The columns that the config names. They identify the header row."""
     chats: Collection[str] = ()
     """The columns whose records are kept, as JSON."""
     header: int | None = None
@@ -176,4 +179,4 @@ class Part:
     use: int = TRAIN
     site: str | None = None
     folder: Path = Path()
-    """Where its image paths count from."""
+    """The folder that the file's image paths are relative to."""

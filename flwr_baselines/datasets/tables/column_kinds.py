@@ -1,4 +1,4 @@
-"""A column as numbers, names or lists of labels. What its file states is not guessed again."""
+"""Reads a column as numbers, names or lists of labels, trusting any type that its file states."""
 
 import ast
 from collections.abc import Collection, Sequence
@@ -21,7 +21,7 @@ _FEW_CATEGORIES = 20
 
 @dataclass(frozen=True)
 class ColumnReader:
-    """For the files of one table, by the config's keys."""
+    """Reads columns across all files of one table, following the config's keys."""
 
     sheets: Sequence[Sheet]
     categorical: Collection[str]
@@ -29,7 +29,7 @@ class ColumnReader:
     decimal: str | None
 
     def stated(self, name: str) -> Stated | None:
-        """What all files that have values in the column agree on."""
+        """Returns the column's stated type, if all files with values in the column agree on it."""
         each = (sheet.columns[name] for sheet in self.sheets)
         kinds = {cells.stated for cells in each if cells.stated or not cells.empty.all()}
         if len(kinds) > 1 and kinds <= set(LISTS):
@@ -43,7 +43,11 @@ class ColumnReader:
         return is_open and name not in self.categorical and name not in self.numeric
 
     def as_input(self, name: str) -> dict[str, Column]:
-        """Lists of one length are a column for each place. Any other lists give none."""
+        """Reads an input column.
+
+        Lists of numbers that all have one length give a column for each position. Any other lists
+        give no column.
+        """
         stated = self.stated(name)
         if stated in LISTS:
             return self._by_place(name) or {}
@@ -55,7 +59,7 @@ class ColumnReader:
         return {name: names}
 
     def as_target(self, name: str, wanted: str | None) -> dict[str, Column]:
-        """For a task with those targets. Lists of labels stay one column."""
+        """Reads a target column as the `wanted` kind of target. Lists of labels stay one column."""
         stated = self.stated(name)
         takes_numbers = wanted in ("number", "standardised")
         if stated in LISTS:
@@ -69,7 +73,7 @@ class ColumnReader:
         return {name: self._parsed(name)}
 
     def as_label_lists(self, name: str) -> dict[str, Column]:
-        """The one target of a multilabel task."""
+        """Reads the single target column of a multilabel task."""
         if self.stated(name) in LISTS:
             return self._listed_target(name, "labels", takes_numbers=False)
         return {name: with_truths(parsing.as_label_lists(self.sheets, name))}
@@ -136,7 +140,7 @@ class ColumnReader:
 
 
 def with_truths(names: Column) -> Column:
-    """true and false are the numbers 1 and 0."""
+    """Converts a column of only true and false into the numbers 1 and 0."""
     lowered = np.array([value.lower() for value in names.values], object)
     if not {*lowered} <= {"true", "false", ""}:
         return names
@@ -146,7 +150,7 @@ def with_truths(names: Column) -> Column:
 
 
 def read_written_lists(sheets: Sequence[Sheet], name: str) -> None:
-    """pandas writes a list into a CSV as ['a', 'b']. Such a column becomes one of lists again."""
+    """Turns cells such as ['a', 'b'], as pandas writes lists into a CSV file, back into lists."""
     each = [sheet.columns[name] for sheet in sheets]
     if rules.are_before_third() or any(cells.stated not in (None, Stated.STRING) for cells in each):
         return
@@ -164,7 +168,7 @@ def read_written_lists(sheets: Sequence[Sheet], name: str) -> None:
 
 
 def _written_list(text: str) -> list[object] | None:
-    """Raises `ValueError` for any text but a list of single values, or the empty one."""
+    """Parses a list of plain values. Empty text gives None, and other text raises `ValueError`."""
     if not text:
         return None
     items = ast.literal_eval(text) if text.startswith("[") else None

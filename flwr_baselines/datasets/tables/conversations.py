@@ -1,4 +1,4 @@
-"""A table's prompts and responses, or its column of chats, as one chat for each row."""
+"""Turns a table's prompts and responses, or its column of chats, into one chat for each row."""
 
 import ast
 import json
@@ -26,7 +26,7 @@ _ROLES = {
 
 @dataclass(frozen=True)
 class ChatColumns:
-    """Either a column of whole chats, or those of a prompt and the one of its response."""
+    """Names either a column of whole chats, or the prompt's columns and the response's column."""
 
     prompt: Sequence[str] = ()
     response: Sequence[str] = ()
@@ -37,7 +37,7 @@ class ChatColumns:
         return [*self.prompt, *self.response, *self.messages]
 
     def completed(self, sheet: Sheet, needs_response: bool = True) -> "ChatColumns":
-        """What is not named is found by the names that Alpaca, Dolly and TRL use."""
+        """Fills in unnamed columns, by looking for the names that Alpaca, Dolly and TRL use."""
 
         def usual(names: Collection[str]) -> list[str]:
             return [name for name in names if name in sheet.columns and name not in self.names][:1]
@@ -62,7 +62,7 @@ class ChatColumns:
         return found
 
     def chats_in(self, sheet: Sheet) -> list[Chat]:
-        """Empty turns are left out, so a chat may lack a prompt or a response."""
+        """Returns each row's chat. Empty turns are dropped, so it may lack a prompt or response."""
         columns = {name: sheet.columns[name].texts.to_pylist() for name in self.names}
         chats = []
         for row, number in enumerate(sheet.rows.tolist()):
@@ -99,7 +99,7 @@ def has_exchange(chat: Chat) -> bool:
 
 
 def _turns_in(cell: str, must_be_chat: bool) -> Chat | None:
-    """A chat is a list of records: in JSON, or as pandas writes one into a CSV file."""
+    """Parses a cell as a chat: a list of records, in JSON or as pandas writes it to a CSV."""
     records: Any = None
     for read in (json.loads, ast.literal_eval) if cell.startswith("[") else ():
         try:

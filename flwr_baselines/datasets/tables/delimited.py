@@ -1,4 +1,4 @@
-"""CSV and TSV, as spreadsheets and scripts save them. Python's `csv` splits the rows."""
+"""Reads CSV and TSV files, as spreadsheets and scripts save them, using Python's `csv`."""
 
 import csv
 from collections import deque
@@ -82,7 +82,7 @@ def read_delimited(path: Path, dialect: Dialect) -> Sheet:
 
 
 def delimited_in_pieces(path: Path, dialect: Dialect, rows_at_once: int) -> Iterator[Sheet]:
-    """As `read_delimited` reads it, but that the file's beginning tells its encoding."""
+    """Like `read_delimited`, but in pieces, and the encoding is detected from the file's start."""
     file, header = _as_written(path, dialect.charset or _encoding_of(path, _start(path)), dialect)
     if dialect.quoting is None and file.delimiter == "\t":
         try:
@@ -93,7 +93,7 @@ def delimited_in_pieces(path: Path, dialect: Dialect, rows_at_once: int) -> Iter
 
 
 def _start(path: Path) -> bytes:
-    """It ends between two characters."""
+    """Returns the first block of the file, extended so that it does not end inside a character."""
     with path.open("rb") as file:
         raw = file.read(_BLOCK_BYTES)
         while raw[-1:] >= b"\x80" and len(raw) < 2 * _BLOCK_BYTES and (more := file.read(4)):
@@ -125,7 +125,7 @@ def _encoding_of(path: Path, raw: bytes) -> str:
 
 
 def _require_one_encoding(path: Path, raw: bytes) -> None:
-    """Read in another encoding, the rows that are UTF-8 would silently get other letters."""
+    """Refuses a file that mixes UTF-8 with another encoding, which would garble some letters."""
     first_rows: dict[bool, int] = {}
     for number, line in enumerate(raw.splitlines(), 1):
         if not line.isascii():
@@ -138,7 +138,11 @@ def _require_one_encoding(path: Path, raw: bytes) -> None:
 
 
 def _delimiter_of(file: _File, dialect: Dialect) -> str:
-    """The one under which a row has the config's columns; or else the one with even rows."""
+    """Detects the delimiter.
+
+    It prefers the delimiter under which some row has the config's columns. If the config names
+    columns by number, it prefers the delimiter that gives the most even rows.
+    """
     tried = "\t;|, " if not rules.are_before_third() else "\t;|,"
     rows = {each: replace(file, delimiter=each).first_rows() for each in tried}
     widths = {each: grid.usual_width(own) for each, own in rows.items()}
@@ -164,7 +168,11 @@ def _delimiter_of(file: _File, dialect: Dialect) -> str:
 
 
 def _quotation_marks_are_text(file: _File, header: Header) -> bool:
-    """A text that begins with one would otherwise swallow the rows up to the next."""
+    """Whether quotation marks are part of the text, rather than enclosing cells.
+
+    If they were misread as quoting, a text that begins with a mark would swallow all rows up to the
+    next mark.
+    """
     width = len(header.names)
     if rules.are_before_third() or width < 2 or not _has_quotation_marks(file.path):
         return False

@@ -1,4 +1,4 @@
-"""A table of measured devices, one in each row."""
+"""Reads a table of measured device speeds or bandwidths, with one device in each row."""
 
 import logging
 from pathlib import Path
@@ -16,7 +16,7 @@ _log = logging.getLogger(__name__)
 
 
 def read_devices(path: Path, name: str, otherwise: str | None = None) -> NDArray[np.float64]:
-    """The column of that name, or else of the other."""
+    """Returns the numbers in the column `name`, or in `otherwise` if there is no such column."""
     require_within_limit([path])
     try:
         if (name := column_key(name)) not in (

@@ -1,4 +1,4 @@
-"""A file of edges: on each row, the ids of two clients that are linked."""
+"""Reads a file of edges: each row has the ids of two clients that are linked."""
 
 import re
 from pathlib import Path
@@ -14,7 +14,7 @@ _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")
 
 
 def read_edges(path: Path, clients: int) -> list[tuple[int, int]]:
-    """It may have a title and a header, and comments after #."""
+    """Returns the edges. The file may have a title, a header, and comments after #."""
     require_within_limit([path])
     edges: list[tuple[int, int]] = []
     rows = [(number, cells) for number, cells in _rows(path) if cells]
@@ -34,13 +34,13 @@ def read_edges(path: Path, clients: int) -> list[tuple[int, int]]:
 
 
 def _ids_in(cells: list[str]) -> list[int]:
-    """Also those that are written as floats, as NumPy's `savetxt` does."""
+    """Returns the whole numbers among the cells, even if written as floats by NumPy's `savetxt`."""
     numbers = (float(cell) for cell in cells if _NUMBER.fullmatch(cell))
     return [int(number) for number in numbers if number.is_integer()]
 
 
 def _rows(path: Path) -> list[tuple[int, list[str]]]:
-    """Without empty cells, and without the {} that NetworkX writes after an edge."""
+    """Returns numbered rows, without empty cells or the {} that NetworkX puts after an edge."""
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".json", ".jsonl"):
         rows = _cells_of(read_sheet(path, Dialect(header=0)))
     else:

@@ -1,4 +1,4 @@
-"""A table file of any format, read into cells."""
+"""Reads a table file of any supported format into a `Sheet`."""
 
 import json
 import re
@@ -40,7 +40,7 @@ def read_sheet(path: Path, dialect: Dialect) -> Sheet:
 
 
 def read_in_pieces(path: Path, dialect: Dialect, rows_at_once: int | None) -> Iterator[Sheet]:
-    """A workbook is one piece, and so is any file if `rows_at_once` is None."""
+    """Yields a table in pieces. A workbook is one piece, as is any file without `rows_at_once`."""
     try:
         with path.open("rb") as file:
             start = file.read(2**16)
@@ -78,7 +78,7 @@ def _parquet_in_pieces(
 
 
 def _with_class_names(table: Any) -> tuple[Any, list[str]]:
-    """A Parquet file from the hub says in its metadata which columns are a `ClassLabel`."""
+    """Returns the table and its `ClassLabel` columns, which a hub Parquet file's metadata names."""
     try:
         features = json.loads(table.schema.metadata[b"huggingface"])["info"]["features"]
         named = [name for name, kind in features.items() if kind.get("_type") == "ClassLabel"]
@@ -100,9 +100,9 @@ def _unpacked_size(path: Path) -> int:
     try:
         facts = pq.read_metadata(path) if path.suffix.lower() == ".parquet" else None
     except (OSError, pa.ArrowException):
-        facts = None  # Reading it says why.
+        facts = None  # Reading the file later reports the cause.
     if facts is None:
         return path.stat().st_size
-    # It holds a column of equal cells in a few bytes.
+    # Parquet stores a column of equal cells in a few bytes, so count at least 2 bytes per cell.
     stored = sum(facts.row_group(k).total_byte_size for k in range(facts.num_row_groups))
     return int(max(stored, 2 * facts.num_rows * facts.num_columns))

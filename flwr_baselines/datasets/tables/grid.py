@@ -1,4 +1,4 @@
-"""Rows of cells from a text file or a workbook: which is the header, and which are records."""
+"""Finds the header and the data rows among the rows of a text file or a workbook."""
 
 import re
 from collections import Counter
@@ -20,7 +20,7 @@ _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?")
 @dataclass(frozen=True)
 class Header:
     row: int
-    """Its number, from 1. 0 if the file has none."""
+    """The header's row number, from 1. 0 if the file has no header."""
     names: Row
 
 
@@ -42,7 +42,7 @@ def could_be_positions(named: Collection[str], width: int) -> bool:
 
 
 def find_header(source: str, rows: Sequence[Row], dialect: Dialect) -> Header:
-    """Among a file's first rows. A title may stand above it."""
+    """Finds the header among a file's first rows. There may be a title above it."""
     if not any(map(keys_in, rows)):
         raise InputError(f"{source} is empty")
     width, _ = usual_width(rows)
@@ -63,7 +63,7 @@ def _named_header(
     widest = max(map(len, keys))
     is_wide = [len(own) >= max(widest / 2, min(widest, 2)) for own in keys]
     having = [k for k, own in enumerate(keys) if {*named} <= {*own}]
-    if by_position:  # Any record may have those numbers among its values.
+    if by_position:  # Any data row may have those numbers among its values.
         having = [k for k in having if k == is_wide.index(True)]
     if not having:
         first = keys[is_wide.index(True)]
@@ -100,7 +100,7 @@ def sheet_below(
     delimiter: str | None,
     passed: int = 0,
 ) -> Sheet:
-    """`rows` are those below the header, apart from the first `passed`."""
+    """Builds a sheet from `rows`, which are the rows below the header after the first `passed`."""
     width, short, skipped = len(header.names), list[int](), Counter[str]()
 
     def records() -> Iterator[tuple[int, Row]]:

@@ -1,4 +1,4 @@
-"""A dataset of Hugging Face's `datasets`: from the hub, or a local copy. It is read as a table."""
+"""Reads a Hugging Face dataset, from the hub or from a local copy, as a table."""
 
 from dataclasses import fields
 from pathlib import Path
@@ -93,7 +93,7 @@ def _usual_roles(library: Any, features: Any, form: Format) -> dict[str, Any]:
 
 
 def _named(library: Any, split: Any) -> tuple[Any, list[str]]:
-    """Its Arrow table with the classes' names for their numbers, and the columns of one class."""
+    """Returns a split's Arrow table with class names for numbers, and its `ClassLabel` columns."""
     import pyarrow as pa
     import pyarrow.compute as pc
 

@@ -1,4 +1,4 @@
-"""A table's columns of image files: the images that are its inputs, and their masks."""
+"""Finds a table's columns of image files: the input images, and their masks."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,7 +29,7 @@ def holds_images(sheets: Sequence[Sheet], name: str) -> bool:
 
 
 def image_column(sheets: Sequence[Sheet], names: Sequence[str]) -> str | None:
-    """The one among those columns that holds images."""
+    """Returns which of these columns holds images, if any. More than one is an error."""
     found = [name for name in names if holds_images(sheets, name)]
     if len(found) > 1:
         raise KeyProblem("data.ignore", f"{' and '.join(found)} hold images; name all but one here")
@@ -37,7 +37,7 @@ def image_column(sheets: Sequence[Sheet], names: Sequence[str]) -> str | None:
 
 
 def files_in_column(sheet: Sheet, name: str, folder: Path) -> list[Any]:
-    """For each row, a path counted from `folder`, or a `Packed` file."""
+    """Returns each row's image: a path relative to `folder`, or a `Packed` file."""
     if name in sheet.packed:
         files: list[Any] = []
         for row, cell in zip(sheet.rows, sheet.packed[name].to_pylist(), strict=True):

@@ -1,4 +1,4 @@
-"""The inputs of the task `instruction`: a table's chats, tokenised, without the unusable rows."""
+"""Tokenises a table's chats for the task `instruction`, leaving out the unusable rows."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,7 @@ def read_instructions(
     account: Account,
     notes: list[str],
 ) -> TokenisedChats:
-    """It takes the rows that have no token to learn out of the sheets."""
+    """Tokenises the sheets' chats, and removes from the sheets any row with no token to learn."""
 
     def leave_out(rows: NDArray[np.bool_], cause: str, advice: str = "") -> None:
         ends = np.cumsum([len(sheet.rows) for sheet in sheets])[:-1]

@@ -1,4 +1,4 @@
-"""Whose each row of a table is: by a column, or by the file that it is in."""
+"""Finds the owner of each row of a table, from a column or from the file that the row is in."""
 
 from collections.abc import Sequence
 
@@ -42,12 +42,12 @@ def doubts_about(owned: Column) -> list[str]:
 
 
 def client_names(owned: Column, uses: NDArray[np.int8]) -> list[str]:
-    """In order. An owner who has only test rows is no client."""
+    """Returns the clients' names in order. An owner with only test rows is not a client."""
     return in_class_order(owned.at(uses == TRAIN).present())
 
 
 def numbered(owned: Column, uses: NDArray[np.int8], source: str) -> NDArray[np.int32]:
-    """Each row's place among the `client_names`."""
+    """Returns each row's owner as an index into `client_names`."""
     number = {name: index for index, name in enumerate(client_names(owned, uses))}
     owners: NDArray[np.int32] = np.array([number.get(n, NOBODY) for n in owned.values], np.int32)[
         owned.codes

@@ -1,4 +1,4 @@
-"""Cells as numbers or as names. Files of one table may differ in how they write a number."""
+"""Parses cells as numbers or as names. Files of one table may write numbers differently."""
 
 import re
 import unicodedata
@@ -19,7 +19,7 @@ from flwr_baselines.datasets.text.tokens import tidy_text
 from flwr_baselines.errors import InputError
 
 _MISSING = ("", "na", "n/a", "#n/a", "<na>", "?", "nan", "null")
-# Among names, these could be one.
+# These also mark a missing number. In a column of names, they could be real names.
 _MISSING_NUMBER = pa.array([*_MISSING, "none", "-", "–", "—", ".", "--"])
 _FURTHER_MISSING = pa.array(["n.a.", "n.a", "n.d.", "n/d", "n.v.", "k.a.", "..", "...", "missing"])
 _TRUTHS = {"true": "1", "false": "0"}
@@ -32,17 +32,17 @@ def as_text(sheets: Sequence[Sheet], name: str) -> Column:
 
 
 def as_owners(sheets: Sequence[Sheet], name: str) -> Column:
-    """NA may be North America."""
+    """Reads a column of owners. NA does not count as missing, since it may be North America."""
     return _named(sheets, name, _tidy)
 
 
 def as_stated_names(sheets: Sequence[Sheet], name: str) -> Column:
-    """Of strings that a file states: none is taken for a number, or for a missing value."""
+    """Reads a column that its file types as strings. No cell counts as a number or as missing."""
     return _named(sheets, name, _spaced)
 
 
 def as_label_lists(sheets: Sequence[Sheet], name: str) -> Column:
-    """In a list, a comma parts two labels."""
+    """Reads a column of label lists, in which a comma separates labels and is no decimal mark."""
 
     def tidy(text: str) -> str:
         return "" if text.lower() in _MISSING else _spaced(text) if "," in text else _tidy(text)
@@ -59,7 +59,10 @@ def as_names(sheets: Sequence[Sheet], name: str, any_case: bool = False) -> Colu
 
 
 def as_numbers(sheets: Sequence[Sheet], name: str, decimal: str | None) -> Column | None:
-    """None if most of its cells are no numbers. A few such cells are a fault."""
+    """Reads a column as numbers, or returns None if most of its cells are not numbers.
+
+    If only a few cells are not numbers, it raises `InputError`.
+    """
     parsed = [numbers_in(sheet, name, decimal) for sheet in sheets]
     codes = [sheet.columns[name].codes for sheet in sheets]
     bad = [others[own] for (_, others), own in zip(parsed, codes, strict=True)]
@@ -67,7 +70,7 @@ def as_numbers(sheets: Sequence[Sheet], name: str, decimal: str | None) -> Colum
     faults = sum(int(rows.sum()) for rows in bad)
     share = "most of that column are"
     if faults > (~column.lacks).sum():
-        # A few words that stand beside many different numbers mark the missing ones.
+        # A few distinct words among many different numbers probably mark missing values.
         words = max(int(others.sum()) for _, others in parsed)
         few_numbers = len(column.present()) <= _MANY_NUMBERS
         if rules.are_before_third() or words > _FEW_WORDS or few_numbers:
@@ -84,7 +87,7 @@ def as_numbers(sheets: Sequence[Sheet], name: str, decimal: str | None) -> Colum
 
 
 def _tidy(text: str) -> str:
-    """A column of whole numbers with a gap in it is saved as 1.0, 2.0."""
+    """Tidies spaces and turns 1.0 into 1, as whole numbers are saved so if a column has a gap."""
     return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", _spaced(text))
 
 
@@ -112,7 +115,7 @@ def joined(values: list[NDArray[Any]], codes: list[NDArray[Any]]) -> Column:
 def numbers_in(
     sheet: Sheet, name: str, decimal: str | None
 ) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
-    """For each distinct text: its number, and whether it is neither that nor missing."""
+    """Returns each distinct text's number, and whether the text is neither a number nor missing."""
     texts = sheet.columns[name].texts
     missing = pc.is_in(pc.ascii_lower(texts), _MISSING_NUMBER)
     if not rules.are_before_third():
@@ -134,7 +137,7 @@ def _floats(texts: Any) -> NDArray[np.float64]:
 
 
 def _parsed(texts: Any, mark: str) -> NDArray[np.float64]:
-    """With signs, groups of thousands, currencies and percentages. NaN for what is no number."""
+    """Parses numbers with signs, thousands separators, currencies or %. Other text gives NaN."""
     point, group = (r"\.", ",") if mark == "." else (",", r"\.")
     currency = "[$€£¥]" if rules.are_before_third() else r"\p{Sc}"
     for pattern, plain in (
@@ -154,7 +157,7 @@ def _parsed(texts: Any, mark: str) -> NDArray[np.float64]:
 
 
 def _evidence(sheet: Sheet, name: str) -> tuple[Counter[str], str | None]:
-    """How many cells only one decimal mark explains; and one that the two read differently."""
+    """Counts the cells that parse under only one decimal mark, and finds an ambiguous cell."""
     texts = sheet.columns[name].texts[:_LOOKED_AT]
     point, comma = (_parsed(texts, mark) for mark in ".,")
     by_point, by_comma = np.isfinite(point), np.isfinite(comma)
@@ -166,12 +169,12 @@ def _evidence(sheet: Sheet, name: str) -> tuple[Counter[str], str | None]:
 
 
 def decimal_evidence(sheet: Sheet) -> Counter[str]:
-    """For each decimal mark, the cells of all columns that only it explains."""
+    """Counts, for each decimal mark, the cells in all columns that parse only under that mark."""
     return sum((_evidence(sheet, name)[0] for name in sheet.columns), Counter())
 
 
 def _decimal_mark(sheet: Sheet, name: str) -> str:
-    """By the column's own cells; or else by those of the other columns; or by the delimiter."""
+    """Detects the decimal mark from the column's cells, else other columns, else the delimiter."""
     only, torn = _evidence(sheet, name)
     if only or torn is None:
         return only.most_common(1)[0][0] if only else "."
@@ -195,7 +198,10 @@ def _decimal_mark(sheet: Sheet, name: str) -> str:
 
 
 def _points_are_decimal(sheet: Sheet, name: str) -> bool:
-    """Where commas part the cells, they are. Elsewhere 1.445 beside 680 may be 1445."""
+    """Whether a point is the decimal mark, judging by the delimiter.
+
+    It is if commas separate the cells. With other delimiters, 1.445 beside 680 may mean 1445.
+    """
     if sheet.delimiter not in ("\t", "|") or rules.are_before_third():
         return sheet.delimiter != ";"
     are_whole = pc.match_substring_regex(sheet.columns[name].texts, r"^[^.]*[1-9][^.]*$")

@@ -1,4 +1,4 @@
-"""A user's table: one file, or a folder with a file for each split or for each site."""
+"""Reads a user's table: one file, or a folder with a file for each split or for each site."""
 
 from collections.abc import Mapping
 from dataclasses import fields, replace
@@ -64,7 +64,7 @@ def table(
 
 
 def _files(root: Path, test: Path | None, splits: Mapping[str, Any]) -> list[FileRole]:
-    """Those that are read, with the training files first."""
+    """Returns the files to read, with the training files first."""
     for key, path in (("root", root), ("test", test)):
         if path is not None and not (path.is_file() or (key == "root" and path.is_dir())):
             raise KeyProblem(f"data.{key}", f"there is no file {path}")

@@ -1,4 +1,7 @@
-"""Which column is the target, the owner, the text or the image; the others are inputs."""
+"""Turns a table into `Records`, by the role of each column.
+
+A column may be the target, the owner, the text or the image. The other columns are inputs.
+"""
 
 import re
 from collections.abc import Collection, Sequence
@@ -36,7 +39,7 @@ _WRITTEN_CHAT = re.compile(r"""\[\s*\{\s*['"]\w+['"]\s*:.*\}\s*\]""", re.DOTALL)
 
 @dataclass(frozen=True, kw_only=True)
 class Roles:
-    """The config's keys."""
+    """The config's keys that say what each column is for, and how to read it."""
 
     target: str | Sequence[str] = ()
     owner: str | None = None
@@ -133,7 +136,7 @@ def _chats(
 
 
 def _skew(parts: Sequence[Part], roles: Roles, account: Account) -> Column | None:
-    """A file of test rows need not have the column."""
+    """Returns the column in `data.skew_by`, if any. A file of test rows need not have it."""
     if not roles.keys("skew_by"):
         return None
     (name,), cells = roles.keys("skew_by"), []
@@ -190,7 +193,7 @@ def _holds_records(source: str, name: str) -> str:
 def _drop_rows_without_target(
     parts: Sequence[Part], roles: Roles, form: Format, account: Account, notes: list[str]
 ) -> None:
-    """With a note, those that lack what is learnt."""
+    """Leaves out the rows that lack a target or a text, with a warning in `notes`."""
     sheets, targets = [part.sheet for part in parts], roles.keys("target")
     targets = [name for name in targets if name not in sheets[0].packed]
     takes_lists = form.targets == "labels" and len(targets) == 1
@@ -229,7 +232,7 @@ def _inputs(
     account: Account,
     notes: list[str],
 ) -> tuple[Any, list[Any]]:
-    """A text, images, or else all other columns; and the images' files, if any."""
+    """Returns the inputs (a text, images, or else all other columns) and any image files."""
     sheets, inputs, files = [part.sheet for part in parts], dict[str, Column](), list[Any]()
     found: Any = inputs
     unused: dict[str, str] = {}
@@ -308,7 +311,7 @@ def _targets(
 def _account_for_the_rest(
     parts: Sequence[Part], roles: Roles, account: Account, notes: list[str]
 ) -> None:
-    """The files, their rows and guesses, and the columns that are neither inputs nor targets."""
+    """Records the files, their rows and guesses, and the columns that are not inputs or targets."""
     entries = {entry.name: entry for entry in account.columns}
     for name in roles.keys("owner"):
         if any(name in part.sheet.columns for part in parts):

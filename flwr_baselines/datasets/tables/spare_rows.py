@@ -1,4 +1,4 @@
-"""Rows that a spreadsheet has, and that are no records."""
+"""Drops the rows of a spreadsheet that are not data: empty rows, totals and footnotes."""
 
 import re
 from contextlib import suppress
@@ -17,7 +17,7 @@ _MOST_FOOTNOTES = 10
 
 
 def drop_spare_rows(sheet: Sheet) -> list[str]:
-    """Empty ones silently; and with a note, a last one that sums up the others, and footnotes."""
+    """Drops empty rows, a final total and footnotes. Returns warnings about the last two."""
     if not sheet.packed and sheet.columns:
         empty = np.logical_and.reduce([cells.empty for cells in sheet.columns.values()])
         sheet.leave_out(empty, "empty")
@@ -57,7 +57,7 @@ def _is_a_footnote(sheet: Sheet, row: int) -> bool:
 
 
 def _is_a_total(sheet: Sheet, row: int) -> bool:
-    """The word alone might be a name, so some column must add up too."""
+    """Whether the row is a total. "Total" alone might be a name, so a column must add up too."""
     if row < 2 or not any(map(_TOTAL.fullmatch, _texts_in(sheet, row))):
         return False
     for name, cells in sheet.columns.items():

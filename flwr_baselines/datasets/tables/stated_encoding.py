@@ -1,4 +1,4 @@
-"""`data.encoding`: a file that states a table's columns, categories and scales in advance."""
+"""Reads `data.encoding`, a file that states a table's columns, categories and scales in advance."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -48,7 +48,7 @@ class _File(SmallFile):
 
 
 def read_encoding(path: str) -> Encoding:
-    """The inputs come in the order that a table's own encoding would give them."""
+    """Reads the file. The inputs get the order that the table's own encoding would give them."""
     stated = read_small_file(Path(path), _File)
     numbers, targets = _scales(stated.numbers), _scales(stated.targets or {})
     categories = {
@@ -72,7 +72,7 @@ def _scales(stated: Mapping[str, _Scale]) -> dict[str, tuple[float, float]]:
 
 
 def fitted_to(encoding: Encoding, records: Records, source: str) -> Records:
-    """With only the columns that the encoding states. What it has no place for is told."""
+    """Keeps only the columns that the encoding states, and warns about whatever it lacks."""
     inputs, targets = records.inputs, records.targets
     if not (isinstance(inputs, Mapping) and isinstance(targets, Mapping)):
         raise InputError(f"data.encoding is for columns of numbers and categories, unlike {source}")

@@ -1,4 +1,4 @@
-"""Tables whose files state their columns' types: Parquet and other Arrow data, and JSON."""
+"""Reads tables whose files state their columns' types: Parquet, other Arrow data, and JSON."""
 
 import json
 from collections import defaultdict
@@ -25,7 +25,11 @@ _NESTED = "nested"
 def from_arrow(
     source: str, table: Any, classes: Collection[str] = (), chats: Collection[str] = ()
 ) -> Sheet:
-    """The columns `classes` hold names, whatever those look like. Records stay in `chats` only."""
+    """Converts an Arrow table into a `Sheet`.
+
+    The columns in `classes` hold class names, even if those look like numbers. Nested records are
+    kept only in the columns in `chats`.
+    """
     header, columns, packed, nested = [], [], {}, []
     for name, column in zip(table.column_names, table.columns, strict=True):
         if pa.types.is_struct(column.type) and "bytes" in column.type.names:
@@ -81,7 +85,7 @@ def _as_text(chunk: Any) -> Any:
 def json_in_pieces(
     path: Path, encoding: str | None, rows_at_once: int | None, chats: Collection[str] = ()
 ) -> Iterator[Sheet]:
-    """One object on each line, or one array of objects. The whole file decides on the columns."""
+    """Yields sheets from JSON Lines or one JSON array. The whole file decides the columns."""
     with path.open("rb") as file:
         encoding = encoding or json.detect_encoding(file.read(4))
     with path.open(encoding=encoding) as file:
@@ -131,7 +135,7 @@ def _objects_in_array(path: Path, encoding: str) -> list[dict[str, Any]]:
 
 
 def _kind_of(value: Any) -> Any:
-    """None for a value that says nothing of its column: a missing one, or an empty string."""
+    """Returns the kind of column that a value suggests. None for a missing value or for ""."""
     if isinstance(value, list):
         if any(isinstance(item, list | dict) for item in value):
             return _NESTED
@@ -146,7 +150,10 @@ def _kind_of(value: Any) -> Any:
 
 
 def _stated_by_json(kinds: set[Any]) -> Stated | None:
-    """Several types in a column state nothing; but beside lists, a value is a list of one."""
+    """Returns the type that a column's values state, or None if their types are mixed.
+
+    In a column that has lists, a single value counts as a list of one item.
+    """
     found = kinds - {None}
     if found & {Stated.LIST, Stated.LIST_OF_NUMBERS}:
         return Stated.LIST if found & {Stated.LIST, Stated.STRING} else Stated.LIST_OF_NUMBERS

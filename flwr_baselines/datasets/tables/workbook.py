@@ -1,4 +1,4 @@
-"""A sheet of an Excel or OpenDocument workbook, read by python-calamine."""
+"""Reads a sheet of an Excel or OpenDocument workbook, using python-calamine."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +12,7 @@ from flwr_baselines.host import extras
 
 
 def read_workbook(path: Path, dialect: Dialect) -> Sheet:
-    """Unless the config names a sheet, the first one that has the config's columns."""
+    """Reads the sheet that the config names, or else the first with the config's columns."""
     calamine = extras.require("python_calamine", "data.root")
     try:
         with path.open("rb") as file:
@@ -50,5 +50,5 @@ def read_workbook(path: Path, dialect: Dialect) -> Sheet:
 
 
 def _as_text(value: Any) -> str:
-    """A workbook stores every number as a float."""
+    """Converts a cell to text, without the .0 that a workbook's floats give whole numbers."""
     return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)

@@ -1,3 +1,3 @@
-"""Texts, as characters or as a tokenizer's tokens."""
+"""Turns texts into characters or into a tokenizer's tokens."""
 
 __all__: list[str] = []

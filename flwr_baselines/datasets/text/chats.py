@@ -1,4 +1,4 @@
-"""Chats as rows of tokens, with labels for the assistant's responses only.
+"""Tokenises chats, with labels for the assistant's responses only.
 
 The template is rendered with a marker in place of each response. That shows where the responses
 lie in any template, and which token ends them.
@@ -19,7 +19,7 @@ from flwr_baselines.datasets.text.tokens import CHARACTERS, Texts, Tokens, padde
 from flwr_baselines.errors import KeyProblem
 
 Turn = dict[str, str]
-"""Its `role` and its `content`."""
+"""One turn of a chat, with the keys `role` and `content`."""
 Chat = list[Turn]
 
 USER, ASSISTANT, SYSTEM = "user", "assistant", "system"
@@ -31,7 +31,7 @@ _FIXED_DATE = date(2024, 7, 26)
 
 
 class UnfitChat(ValueError):
-    """The chat template refuses the chat at that place."""
+    """The chat template refuses the chat with the index `place`."""
 
     def __init__(self, place: int, cause: str) -> None:
         super().__init__(cause)
@@ -76,7 +76,7 @@ class ChatTokenizer:
         return int(self._library.convert_tokens_to_ids(self._ending[0].strip()))
 
     def for_training(self, chats: Sequence[Chat]) -> TokenisedChats:
-        """Each chat up to the end of its last response, cut to the window."""
+        """Tokenises each chat up to the end of its last response, cut to the window."""
         inputs, labels, is_cut = [], [], []
         for start in range(0, len(chats), _CHATS_AT_ONCE):
             for tokens, counts in self._tokenise(chats[start : start + _CHATS_AT_ONCE], start):
@@ -87,7 +87,7 @@ class ChatTokenizer:
         return TokenisedChats(padded(inputs), wide, np.array(is_cut, bool), self)
 
     def prompts(self, chats: Sequence[Chat]) -> list[Tokens]:
-        """What comes before each chat's last response, or before the one that it still lacks."""
+        """Returns the tokens before each chat's last response, or before its missing response."""
         answered = [
             chat if chat[-1]["role"] == ASSISTANT else [*chat, {"role": ASSISTANT, "content": "A"}]
             for chat in chats
@@ -113,7 +113,7 @@ class ChatTokenizer:
         return [_with_mask(tokens, offsets, spans) for tokens, offsets, (_, spans) in each]
 
     def _text_and_responses(self, chat: Chat) -> tuple[str, list[tuple[int, int]]]:
-        """The text, and where each response lies in it, with its end token."""
+        """Renders a chat. Returns the text, and the span of each response with its end token."""
         responses = [turn["content"] for turn in chat if turn["role"] == ASSISTANT]
         text, *after = self._around_responses(chat)
         (ending, is_in_template), spans = self._ending, []
@@ -176,7 +176,7 @@ class ChatTokenizer:
 def _with_mask(
     tokens: list[int], offsets: list[tuple[int, int]], spans: list[tuple[int, int]]
 ) -> tuple[Tokens, NDArray[np.bool_]]:
-    """A token counts if it ends inside a response."""
+    """Returns the tokens and their loss mask. A token counts if it ends inside a response."""
     ends, counts = np.array(offsets)[:, 1], np.zeros(len(tokens), bool)
     for start, end in spans:
         counts |= (ends > start) & (ends <= end)

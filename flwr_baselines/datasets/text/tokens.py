@@ -1,4 +1,4 @@
-"""Texts as rows of tokens: characters, or those of a Hugging Face tokenizer."""
+"""Turns texts into rows of tokens: characters, or the tokens of a Hugging Face tokenizer."""
 
 import unicodedata
 from collections.abc import Sequence
@@ -41,28 +41,28 @@ class Texts:
         return Profile("tokens", vocabulary=len(own), pad_token=pad, dtype="int32", **others)
 
     def with_texts(self, texts: NDArray[Any]) -> "Texts":
-        """Other texts, for a tokenizer that is loaded only once."""
+        """Returns a copy with other texts that reuses the loaded tokenizer."""
         other = replace(self, texts=texts)
         if self.tokenizer != CHARACTERS:
             vars(other)["library"] = self.library
         return other
 
     def longest(self, encoding: Encoding) -> int:
-        """The most tokens in an example."""
+        """Returns the most tokens that an example may have."""
         is_short = self.tokenizer == CHARACTERS or encoding.targets == "token"
         return self.window or (_WINDOW if is_short else self.limit)
 
     def endings(self, encoding: Encoding) -> Tokens:
-        """The last window of each text, for a model to go on from."""
+        """Returns the last window of each text, for a model to continue from."""
         first = [] if (start := self.start_token()) is None else [start]
         room = max(self.longest(encoding) - len(first), 1)
         rows = self._tokens(self.texts, encoding, special=False)
-        # An empty text goes on as any text does after the end of the one before it.
+        # An empty text becomes the end token, which is what precedes any new text.
         rows = [row if len(row) else self._end(encoding) for row in rows]
         return padded([np.array([*first, *row[-room:]], np.int32) for row in rows])
 
     def each_alone(self, encoding: Encoding) -> tuple[Tokens, int]:
-        """One padded row for each text, and how many of them were cut."""
+        """Returns one padded row of tokens for each text, and how many texts were cut."""
         window = self.longest(encoding)
         rows = self._tokens(self.texts, encoding)
         long = [index for index, row in enumerate(rows) if len(row) > window]
@@ -73,10 +73,11 @@ class Texts:
     def in_windows(
         self, groups: Sequence[NDArray[Any]], encoding: Encoding
     ) -> tuple[Tokens, NDArray[np.int64], list[int]]:
-        """Each group's texts joined and cut: inputs, their next tokens, and each group's windows.
+        """Joins each group's texts and cuts them into windows.
 
-        Every text is followed by a token that ends it, so even the shortest gives a window.
-        If the tokenizer has a start token, every window begins with that.
+        Returns the inputs, their next tokens, and each group's number of windows. Every text is
+        followed by an end token, so even the shortest gives a window. If the tokenizer has a start
+        token, every window begins with it.
         """
         window = self.window or _WINDOW
         rows, end = self._tokens(self.texts, encoding, special=False), self._end(encoding)
@@ -112,7 +113,7 @@ class Texts:
         return guesses
 
     def shown(self, tokens: Tokens, encoding: Encoding) -> dict[str, Any]:
-        """An example's tokens, and what they say."""
+        """Returns an example's tokens and their decoded text."""
         real = tokens[tokens >= 0].tolist()
         if self.tokenizer == CHARACTERS:
             text = "".join(f"\ufffd\ufffd{encoding.alphabet}"[token] for token in real)
@@ -121,7 +122,7 @@ class Texts:
         return {"text": text, "tokens": real}
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """A tokenizer's tokens as text. A model may have more outputs than there are tokens."""
+        """Decodes tokens to text, skipping ids beyond the vocabulary, which a model may output."""
         known = [token for token in tokens if token < len(self.library)]
         return str(self.library.decode(known)).strip()
 
@@ -129,7 +130,7 @@ class Texts:
         self.library.save_pretrained(folder)
 
     def start_token(self) -> int | None:
-        """What the tokenizer puts before a text, if anything."""
+        """Returns the token that the tokenizer puts before a text, if any."""
         if self.tokenizer == CHARACTERS or rules.are_before_third():
             return None
         plain, marked = (
@@ -186,7 +187,7 @@ class Texts:
 
 
 def tidy_text(text: str) -> str:
-    """The same, whichever system has saved it."""
+    """Normalises line ends and Unicode, so a text is the same whichever system saved it."""
     return unicodedata.normalize("NFC", text.replace("\r\n", "\n"))
 
 
