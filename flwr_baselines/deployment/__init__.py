@@ -1,3 +1,3 @@
-"""The same run as separate processes: over gRPC, or as a Flower app."""
+"""Runs an experiment with the server and the sites as separate processes, over gRPC or Flower."""
 
 __all__: list[str] = []

@@ -1,6 +1,6 @@
-"""`deployment.arrival: real`: an asynchronous method takes updates as they come.
+"""Implements `deployment.arrival: real`: an asynchronous method takes updates as they arrive.
 
-The order is then the network's and the sites', so a run does not repeat.
+Their order then depends on the network and the sites, so the run is not reproducible.
 """
 
 from collections.abc import Callable
@@ -25,7 +25,11 @@ class _BufferWithReplies(Buffer):
 
 
 class RealFlights(Flights):
-    """A client starts to train as it takes off, and so is entered in the ledger then."""
+    """An asynchronous schedule that follows real arrivals instead of a simulated clock.
+
+    A client starts training as soon as it is dispatched, so that is when it is entered in the
+    privacy ledger.
+    """
 
     def __init__(
         self, strategy: AsyncStrategy, devices: Devices, ledger: Ledger, launch: Launch
@@ -38,7 +42,7 @@ class RealFlights(Flights):
         step = _BufferWithReplies(**vars(self.begin_step(server_round, available)))
         while len(step.arrived) < self.strategy.buffer:
             self.take_off(step)
-            # After a resume, those who were in flight are asked again.
+            # After a resume, the clients that were still training are asked again.
             for flight in (each for each in self.flying if each.client_id not in self._awaited):
                 (assignment,), _ = self._ledger.enter(server_round, [self.assignment_of(flight)])
                 self._awaited[flight.client_id] = self._launch(assignment)
@@ -48,7 +52,7 @@ class RealFlights(Flights):
             landed = (each for each in self.flying if self._awaited[each.client_id].done())
             self.flying.remove(flight := min(landed, key=lambda each: each.round))
             step.replies.append(reply := self._awaited.pop(flight.client_id).result())
-            if isinstance(reply, Absence):  # It is not drawn again in this step.
+            if isinstance(reply, Absence):  # This client is not drawn again in this step.
                 step.dropped.append(flight.client_id)
             else:
                 step.arrived.append(flight)

@@ -1,4 +1,4 @@
-"""The server's side of a deployment: whom it lets in, and on what terms."""
+"""The server's side of a deployment: it admits the sites and agrees the run's terms with them."""
 
 import json
 import logging
@@ -55,14 +55,14 @@ _log = logging.getLogger(__name__)
 
 
 class ServerAlone(Backend):
-    """A deployed run as far as the server's own data goes, on the terms in its sites.json."""
+    """Rebuilds a deployed run without its sites, from the server's own data and sites.json."""
 
     where = "at other sites"
 
     def __init__(self, config: Config, folder: RunFolder | None) -> None:
         require_deployable(config)
         self._config = config
-        # A round that is run again may give away more than ε has counted.
+        # Checkpoint every round, because repeating a round may reveal more than ε accounts for.
         is_guarded = config.privacy.is_on or config.secure_aggregation
         self.checkpoint_every = 1 if is_guarded else config.checkpoint.every
         self._terms: Terms | None = None
@@ -114,7 +114,11 @@ class ServerAlone(Backend):
 
 
 class Deployed(ServerAlone):
-    """`listen(clients)` starts the transport that feeds the roster, once the config is checked."""
+    """The backend of a live deployment: it gathers the sites and runs rounds with them.
+
+    `listen(clients)` starts the transport that feeds the roster. It is called once the config has
+    been checked.
+    """
 
     def __init__(
         self,
@@ -173,13 +177,13 @@ class Deployed(ServerAlone):
         sites = {"format": FORMAT, "terms": terms.model_dump(), "clients": holdings}
         write_whole(folder.sites_file, to_json(sites), durable=True)
         if not self._listening:
-            # A resumed run waits for everyone too, but goes on without those who stay away.
+            # A resumed run also waits for every client, but continues without the absent ones.
             self._wait_for_all()
         own = self._own_runtime(experiment, folder)
         yield Remote(experiment, self._config.deployment, self._roster, terms, sizes, own)
 
     def _try_out(self, device: torch.device) -> None:
-        """Find the config's faults before anyone is kept waiting."""
+        """Tries the config on placeholder data, to find faults before any site is kept waiting."""
         config = self._config
         try:
             strategy = assemble(config, device, own=OwnData.stand_in(config), starts=False).strategy
@@ -204,7 +208,10 @@ class Deployed(ServerAlone):
                 )
 
     def _agree(self, test: Dataset | None) -> Terms:
-        """First on the form of the images, since their statistics depend on it."""
+        """Works out the run's terms from the sites' descriptions of their data.
+
+        The images' format is agreed first, since their statistics depend on it.
+        """
         sites = [holding.own for holding in self._holdings if holding.own is not None]
         side, seconds = self._config.data.size, self._config.deployment.wait_seconds
         form = handshake.common_form(sites, test, (side, side) if side else None)
@@ -246,7 +253,7 @@ class Deployed(ServerAlone):
     def _wait_for_all(self) -> bool:
         config = self._config
         with building(config):
-            # As they come back from JSON.
+            # Round-trip through JSON, so that the settings compare equal to a site's.
             self._settings = json.loads(json.dumps(handshake.shared_settings(config)))
             self._code = handshake.code_hashes(config)
         self._roster.open(self._objection)

@@ -1,6 +1,7 @@
-"""Under `compression.down`, a site is sent only the steps since the model that it last had.
+"""Lets a site rebuild the global model from compressed steps, under `compression.down`.
 
-The message names the result by its hash. A site that cannot reach it says so, and gets it whole.
+A site is sent only the steps since the last model that it had, and the hash of the result. A site
+that cannot reproduce the hash says so, and is sent the whole model.
 """
 
 from contextlib import suppress
@@ -28,7 +29,10 @@ def short_message(shortcut: Instruction, whole: Tensors) -> tuple[Parameters, di
 
 
 def caught_up(client: Client, codec: Codec, ins: FitIns) -> FitIns:
-    """The message with its whole model, which is kept for the next."""
+    """Returns the message with the whole model rebuilt, and stores that model for next time.
+
+    Raises `Behind` if the site lacks the model that the steps start from.
+    """
     assert client.store is not None
     shelf, config = StateStore(client.store.folder / "received"), dict(ins.config)
     arrays, wanted = common.parameters_to_ndarrays(ins.parameters), config.pop(_RESULT, None)

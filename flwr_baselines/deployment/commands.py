@@ -34,7 +34,10 @@ _GOODBYE_SECONDS = 10
 
 
 def serve(request: Request, endpoint: Endpoint, shut_out: Sequence[int] = ()) -> None:
-    """Clients are dismissed only if the run is done; else they wait for a resumed server."""
+    """Runs the server of a deployment.
+
+    Clients are told to leave only if the run finishes. Otherwise they wait for a resumed server.
+    """
     roster = Roster(_HANDSHAKE_SECONDS, shut_out)
     with ExitStack() as stack:
 
@@ -57,7 +60,7 @@ def rehearse(
     policy: Policy,
     name: str | None = None,
 ) -> list[dict[str, Any]]:
-    """What each of those clients would say in the handshake. Nothing is sent."""
+    """Returns what each of these clients would say in the handshake, without sending it."""
     with building(config), hardware.own_device(config.runtime) as device:
         site = Site(config, device, data, state, policy, name)
         site.require_ids(ids)
@@ -79,7 +82,7 @@ def take_part(
         site.require_ids(ids)
 
         def run_client(client_id: int) -> None:
-            hardware.compute_alike(config.runtime.threads, device)  # It binds one thread only.
+            hardware.compute_alike(config.runtime.threads, device)  # This applies per thread.
             client = SiteClient(site, client_id)
             transport.run_client(client, endpoint, config.deployment.retry_seconds)
 

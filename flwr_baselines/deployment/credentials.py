@@ -1,4 +1,4 @@
-"""A throwaway certificate authority, certificates for the server and the sites, and a token."""
+"""Creates a throwaway certificate authority, server and site certificates, and a token."""
 
 import os
 import secrets
@@ -14,7 +14,10 @@ from flwr_baselines.storage.folder import require_absent, writable
 
 
 def make_credentials(folder: Path, hosts: list[str], sites: int = 0) -> None:
-    """The authority's key is never written, so nobody can sign another certificate with it."""
+    """Writes the certificates, their keys and a token into `folder`.
+
+    The authority's key is never written, so nobody can sign another certificate with it.
+    """
     names = dict.fromkeys([*(host.strip("[]") for host in hosts), "localhost", "127.0.0.1", "::1"])
     authority = trustme.CA(organization_name="flwr-baselines test authority", path_length=0)
     expiry = datetime.now(UTC) + timedelta(days=365)

@@ -1,4 +1,4 @@
-"""What a site tells of its own data in the handshake, and what it keeps to itself."""
+"""Decides what a site reveals about its data in the handshake, and what it withholds."""
 
 from dataclasses import replace
 from typing import Any
@@ -19,7 +19,7 @@ _FEWEST_TO_TELL, _MANY_CATEGORIES = 8, 20
 
 
 def described(dataset: Dataset, own: Dataset, min_count: int) -> Description:
-    """Without what would give single rows away.
+    """Describes a site's data, leaving out whatever would reveal individual rows.
 
     Args:
         dataset: The site's data, in the form that the server has asked about.
@@ -52,7 +52,10 @@ def described(dataset: Dataset, own: Dataset, min_count: int) -> Description:
 
 
 def require_enough_rows(own: Dataset, training: Indices, min_count: int) -> None:
-    """A site cannot train on a class without naming it, nor at all without counting its rows."""
+    """Refuses to train if the site, or any of its classes, has fewer than `min_count` rows.
+
+    These cannot simply be withheld: training reveals the number of rows and the classes' names.
+    """
     if min_count == 1:
         return
     reason = f"this site's policy has min_count {min_count}, and "
@@ -63,7 +66,7 @@ def require_enough_rows(own: Dataset, training: Indices, min_count: int) -> None
     ):
         return
     counts = _rows_with_each_class(own, np.asarray(own.labels)[training])
-    # The columns of 0 and 1 are named in the config, so they are no secret.
+    # Target columns of 0 and 1 are named in the config, so their names are no secret.
     is_named = own.profile is not None and list(own.profile.targets) == own.classes
     for name, count in zip(own.classes, counts, strict=True):
         if count < min_count and not is_named and not (own.targets == "mask" and name == "0"):
@@ -79,7 +82,7 @@ def _rows_with_each_class(dataset: Dataset, labels: NDArray[Any]) -> list[int]:
 
 
 def _category_counts(own: Dataset) -> dict[str, dict[str, int]]:
-    """Among the training rows, by column and then by category."""
+    """Counts the training rows by column and category. Refuses a column that identifies rows."""
     if own.encoding is None or not own.encoding.categories:
         return {}
     marked = np.asarray(own.arrays["x_train"])[own.uses == TRAIN, len(own.encoding.numbers) :]
@@ -113,15 +116,16 @@ def _common_characters(own: Dataset, min_count: int) -> str:
         return ""
     texts = np.asarray(own.arrays["x_train"])[own.uses == TRAIN]
     present = np.concatenate([*map(np.unique, texts)])
-    # Characters count from 2.
+    # The ids of characters start at 2.
     counts = np.bincount(present[present >= 0], minlength=len(alphabet) + 2)[2:]
     return "".join(char for char, count in zip(alphabet, counts, strict=True) if count >= min_count)
 
 
 def _has_numbers_to_keep(profile: Profile, rows: int) -> bool:
-    """Whether the target has whole numbers that do not look like classes here.
+    """Whether the target has whole numbers that do not look like classes at this site.
 
-    Under `task: auto` they would be listed, in case they are classes once the sites are pooled.
+    Such values must be withheld. Under `task: auto` they would otherwise be listed, in case they
+    turn out to be classes once the sites are pooled.
     """
     for summary in profile.targets.values() if profile.wanted is None else ():
         if summary.all_names and not summary.has_text:

@@ -1,6 +1,7 @@
-"""Frozen tensors reach a site once, and not at all if it has built the same ones itself.
+"""Delivers frozen tensors to a site once, or never if the site has built the same tensors.
 
-A message names them by their hash. A site that lacks them says so, gets them, and is asked again.
+A message names the tensors by their hash. A site that lacks them says so, receives them, and is
+sent the message again.
 """
 
 import re
@@ -33,7 +34,10 @@ def as_parameters(frozen: Frozen) -> Parameters:
 
 
 class FrozenShelf:
-    """A site's. It keeps them on disk too, for a restart, and for a SuperNode's next process."""
+    """A site's store of frozen tensors.
+
+    It also keeps them on disk, for a restart and for a SuperNode's next process.
+    """
 
     def __init__(self) -> None:
         self._held: Frozen | None = None
@@ -59,7 +63,11 @@ class FrozenShelf:
         self._arrived.set()
 
     def another_fetches(self) -> bool:
-        """The first of a process's clients asks for them. The others wait here."""
+        """Waits for the tensors if another client in this process has already requested them.
+
+        Returns whether they have arrived. The first client gets False at once, and must request
+        them.
+        """
         return not self._asked.acquire(blocking=False) and self._arrived.wait(_DELIVERY_SECONDS)
 
 

@@ -1,4 +1,4 @@
-"""What a client says of itself, the terms that the server answers with, and the checks between."""
+"""Defines the handshake: a client's hello, the server's terms, and the checks on both."""
 
 import hashlib
 import logging
@@ -55,31 +55,31 @@ _Rules = Annotated[int, Field(ge=rules.FIRST, le=rules.LATEST)]
 
 
 class Question(BaseModel):
-    """What a client's hello is to be about."""
+    """The server's request for a hello, which says what the client should report."""
 
     data_rules: _Rules = rules.LATEST
     form: Format | None = None
-    """To describe its images in, if not their own."""
+    """The format in which to describe the site's images. None means their own format."""
     run: _Run | None = None
-    """Whose states to list."""
+    """The run whose stored client states the site should list."""
 
 
 class Description(BaseModel):
-    """A site's own data, in sums and names only."""
+    """Describes a site's own data, using only aggregate statistics and names."""
 
     classes: _Classes
     size: tuple[_Side, _Side]
     moments: Annotated[list[tuple[_Sum, _Sum, _Sum]], Field(min_length=1, max_length=4)]
     depth: Depth | None = None
     sizes: list[tuple[int, int, int]] = []
-    """Each height and width that its training images come in, with their number."""
+    """(height, width, count) for each size of the site's training images."""
     untrained: list[str] = []
-    """The classes that it only scores."""
+    """The classes that the site evaluates on but has no training examples of."""
     profile: Profile | None = None
 
     @classmethod
     def blank(cls) -> "Description":
-        """Of a site that tells nothing of its data."""
+        """Returns the description for a site that reveals nothing about its data."""
         return cls(classes=[], size=(1, 1), moments=[(0, 0, 0)])
 
     @property
@@ -107,25 +107,25 @@ class Holding(BaseModel):
     sha256: str
     own: Description | None
     tested: bool
-    """Whether it has a test share."""
+    """Whether the client has a test share."""
     name: Annotated[str, Field(max_length=100)] | None = None
-    """What its site wants to be called in the run's files."""
+    """The name that the site wants to have in the run's files."""
 
 
 class Hello(BaseModel):
     client_id: int
     instance: str
-    """Tells a process that reconnects from a second one that claims the same id."""
+    """Distinguishes a process that reconnects from a second process that claims the same id."""
     version: str
     settings: dict[str, Any]
     code: dict[str, str]
     holding: Holding
     states: list[int] = []
-    """The rounds from which it has its state."""
+    """The rounds for which the client has a stored state."""
 
 
 class Terms(BaseModel):
-    """What all parties read their data by."""
+    """The classes, format and normalisation with which the server and all sites read their data."""
 
     run: _Run
     """Names the folder of this run's state at each site."""
@@ -134,16 +134,16 @@ class Terms(BaseModel):
     channels: _Channels
     mean: list[float]
     std: list[float]
-    # A sites.json of format 1 lacks the others.
+    # A sites.json of format 1 lacks the fields below.
     data_rules: _Rules = rules.FIRST
     depth: Depth | None = None
     moments: Moments | None = None
-    """Of all images together. They decide whether `augment: true` takes them for grey."""
+    """The pixel moments of all sites' images. `augment: true` uses them to detect grey images."""
     encoding: Encoding | None = None
     noise_sizes: list[int] = []
-    """Under label noise, each client's size: a client's draws follow on those before it."""
+    """Each client's size, under label noise: a client's random draws follow earlier clients'."""
     base_sha256: str | None = None
-    """Of a base model that every party loads for itself."""
+    """The hash of the base model, if every party loads that model for itself."""
 
     @classmethod
     def of(cls, dataset: Dataset, run: str) -> "Terms":
@@ -153,7 +153,10 @@ class Terms(BaseModel):
 
     @classmethod
     def agreed(cls, sites: Sequence[Description], test: Dataset | None, run: str) -> "Terms":
-        """What pooling their data would give. They have described it in their `common_form`."""
+        """Returns the terms that pooling the sites' data would give.
+
+        The sites must have described their data in their `common_form`.
+        """
         moments = np.sum([np.array(site.moments, object) for site in sites], axis=0).tolist()
         mean, std = statistics(moments)
         form = common_form(sites, test, sites[0].size)
@@ -170,7 +173,7 @@ class Terms(BaseModel):
 
     @classmethod
     def stated(cls, encoding: Encoding, run: str) -> "Terms":
-        """Of a table whose encoding is given in advance."""
+        """Returns the terms for a table whose encoding is given in advance."""
         return cls.of(Dataset.empty(encoding.outputs, (1, 1), 1, encoding), run)
 
     @property
@@ -178,7 +181,7 @@ class Terms(BaseModel):
         return Format(self.size, self.channels, self.depth, self.encoding)
 
     def inheriting(self, saved: Preprocessing | None) -> "Terms":
-        """With the preprocessing of the weights that the run starts from."""
+        """Returns these terms with the preprocessing saved with the run's initial weights."""
         if saved is None:
             return self
         changes: dict[str, Any] = {}
@@ -189,8 +192,9 @@ class Terms(BaseModel):
         return self.model_copy(update=changes)
 
     def apply(self, dataset: Dataset | None) -> Dataset:
-        """A dataset of the agreed form, with the agreed labels and normalisation."""
-        named = self.classes if self.encoding else []  # Stored runs have that one's hash.
+        """Applies the agreed labels and normalisation to a dataset in the agreed format."""
+        # Stored runs have the hash of an empty dataset with exactly these class names.
+        named = self.classes if self.encoding else []
         own = dataset or Dataset.empty(named, self.size, self.channels, self.encoding)
         own = own if self.encoding else relabel(own, self.classes)
         moments = self.moments or own.moments
@@ -200,7 +204,11 @@ class Terms(BaseModel):
 def common_form(
     sites: Sequence[Description], test: Dataset | None, size: tuple[int, int] | None
 ) -> Format:
-    """`size`, or else the commonest; colour if anyone has it; and the bits that all need."""
+    """Returns the format that all sites convert their data to.
+
+    The size is `size`, or else the most common size. Images are in colour if any party's are, and
+    have enough bits for every party.
+    """
     counts: Counter[tuple[int, int]] = Counter()
     for height, width, count in (each for site in sites for each in site.sizes):
         counts[height, width] += count
@@ -253,7 +261,10 @@ def shared_settings(config: Config) -> dict[str, Any]:
 
 
 def code_hashes(config: Config) -> dict[str, str]:
-    """Of the user's modules, but for a dataset's, which a site with its own data does not need."""
+    """Returns the hashes of the user's modules that the run depends on.
+
+    A dataset's module is left out, because a site with its own data does not need it.
+    """
     paths = import_paths(config, with_data=False)
     for path in paths:
         plugins.resolve(path, path)
@@ -269,7 +280,7 @@ def share_sha256(shared: Experiment) -> str:
 
 
 def mismatch(hello: Hello, settings: Mapping[str, Any], code: Mapping[str, str]) -> str | None:
-    """Why that client cannot work with a server of these settings and this code."""
+    """Returns how the client's version, config or code differs from the server's, or None."""
     if hello.version != VERSION:
         return f"it runs flwr-baselines {hello.version}, and the server {VERSION}"
     if keys := _differing(theirs := hello.settings, settings):
@@ -285,5 +296,5 @@ def _differing(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> list[str]:
 
 
 def printable(text: object) -> str:
-    """A peer's words, made safe for one line of a terminal."""
+    """Makes text from a peer safe to print on one line of a terminal."""
     return terminal.printable(str(text)[:500])

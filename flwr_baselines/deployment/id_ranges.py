@@ -1,4 +1,4 @@
-"""Sets of client ids as people write them: 0-9,15."""
+"""Parses and formats sets of client ids, such as 0-9,15."""
 
 import re
 from collections.abc import Iterable

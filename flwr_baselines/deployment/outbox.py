@@ -1,4 +1,4 @@
-"""The one way out of a site. Each message is checked against the policy, and then recorded."""
+"""Checks every message that leaves a site against the site's policy, and records it."""
 
 import json
 import logging
@@ -58,7 +58,10 @@ class Outbox:
         self._tell_once = cache(_log.warning)
 
     def require_allowed(self, kind: Kind) -> None:
-        """Raises `Refusal`. A site also asks before it works, so that it spends nothing in vain."""
+        """Raises `Refusal` if the site may not send this kind of message.
+
+        A site also calls this before it does the work, so that it spends no budget in vain.
+        """
         if kind is Kind.UPDATE and (self._masks or self._policy.require_secure_aggregation):
             raise Refusal("this site sends its update only under secure aggregation")
         if kind in (Kind.POLL, Kind.ANSWER) and self._privacy.protects_examples:
@@ -69,7 +72,7 @@ class Outbox:
             raise Refusal("this site's policy lets it send no statistics")
 
     def told_of(self, error: Exception) -> str:
-        """What the server may learn of an error, whose text might quote the data."""
+        """Returns what the server may be told about an error, whose text might quote the data."""
         if isinstance(error, Refusal):
             return error.reason
         if self._policy.is_stated:
@@ -83,7 +86,7 @@ class Outbox:
         server_round: int | None,
         epsilon: float | None,
     ) -> Reply:
-        """The reply as it may leave. It is on the disk before anybody else has it."""
+        """Returns the reply without what must be withheld, after recording it on disk."""
         self.require_allowed(message.kind)
         reply: Any = message.reply
         if isinstance(reply, FitRes) and (
@@ -111,7 +114,10 @@ class Outbox:
         return cast(Reply, reply)
 
     def _allowed_scores(self, reply: EvaluateRes) -> EvaluateRes:
-        """A tally is: examples and correct answers by class, the summed loss, and statistics."""
+        """Removes the tallies and statistics that the site must withhold.
+
+        A tally holds the examples and correct answers by class, the summed loss, and statistics.
+        """
         tallies = json.loads(str(reply.metrics["tallies"]))
         allowed = {
             name: [examples, correct, loss, self._allowed_statistics(statistics)]
@@ -125,7 +131,10 @@ class Outbox:
         return EvaluateRes(reply.status, 0.0, 0, {"tallies": json.dumps(allowed), WITHHELD: True})
 
     def _allowed_statistics(self, statistics: Mapping[str, Any]) -> dict[str, Any]:
-        """Those of `evaluation.metrics` may be so fine that single examples can be read off."""
+        """Returns the statistics that may be sent.
+
+        The statistics for `evaluation.metrics` may be so detailed that they reveal single examples.
+        """
         sends_metrics = not self._privacy.is_on or self._policy.send_statistics is True
         allowed = {
             name: values
@@ -155,21 +164,21 @@ class Outbox:
 
 
 def values_in(reply: GetPropertiesRes | FitRes | EvaluateRes) -> dict[str, Any]:
-    """All of a reply but its tensors."""
+    """Returns everything in a reply except its tensors."""
     values: dict[str, Any]
     if isinstance(reply, GetPropertiesRes):
         values = _unpacked(reply.properties)
     else:
         values = {**_unpacked(reply.metrics), "num_examples": reply.num_examples}
     if isinstance(reply, EvaluateRes):
-        values["loss"] = float(np.float32(reply.loss))  # As Flower sends it.
+        values["loss"] = float(np.float32(reply.loss))  # Rounded to float32, as Flower sends it.
     if reply.status.code != Code.OK:
         values["error"] = reply.status.message
     return values
 
 
 def _unpacked(values: Mapping[str, Scalar]) -> dict[str, Any]:
-    """What travels as a string of JSON is shown as JSON."""
+    """Makes values readable: JSON strings are parsed, and bytes are shown in hexadecimal."""
     shown: dict[str, Any] = dict(values)
     for name, value in values.items():
         if isinstance(value, bytes):

@@ -19,7 +19,7 @@ class Refusal(InputError):
 
 
 class Policy(SmallFile):
-    """docs/how-to/security.md explains the keys."""
+    """A site's limits, as read from its policy file. docs/how-to/security.md explains the keys."""
 
     max_rounds: Annotated[int, Field(ge=0, strict=True)] | None = None
     max_epsilon: Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)] | None = None
@@ -28,12 +28,12 @@ class Policy(SmallFile):
     require_secure_aggregation: StrictBool = False
     min_sites: Annotated[int, Field(ge=3, strict=True)] = 3
     send_statistics: StrictBool | None = None
-    """None sends all but the counts behind `evaluation.metrics` under privacy."""
+    """None sends everything except, under privacy, the counts behind `evaluation.metrics`."""
 
     @field_validator("*", mode="before")
     @classmethod
     def _has_a_value(cls, value: object) -> object:
-        """A forgotten number must not lift the limit."""
+        """Rejects a key without a value, so that a forgotten number does not lift the limit."""
         if value is None:
             raise ValueError("has no value; give one, or remove the key")
         return value
@@ -47,7 +47,7 @@ class Policy(SmallFile):
         return bool(self.model_fields_set)
 
     def require_allows(self, config: Config) -> None:
-        """What can be refused before the site connects."""
+        """Refuses a config that conflicts with the policy, before the site connects."""
         if self.max_epsilon is not None and not config.privacy.protects_examples:
             raise Refusal(
                 "this site's policy has max_epsilon, which needs privacy.level example: a site "

@@ -76,7 +76,7 @@ class Remote(Runtime):
         ]
 
     def meet(self) -> tuple[list[ClientProxy], list[int]]:
-        # Connections come and go, so a strategy gets stand-ins that only carry the id.
+        # Connections come and go, so a strategy gets placeholder proxies that only carry the id.
         return [VirtualProxy(k, self._make_client) for k in range(len(self._sizes))], self._sizes
 
     def train(self, assignments: Sequence[Assignment]) -> Iterator[Update | Failure]:
@@ -150,7 +150,7 @@ class Remote(Runtime):
         return sorted(self._unscored)
 
     def _drop_partial_metrics(self, tallies: Sequence[Tally]) -> None:
-        """A metric over only some of the sites would pass for one over all."""
+        """Drops any metric that a site withholds, as it would look like a score over all sites."""
         for name in self._metrics:
             if not all(name in tally.statistics for tally in tallies):
                 for tally in tallies:
@@ -204,7 +204,7 @@ class Remote(Runtime):
         call: Call,
         masking: Mapping[int, Request] | None = None,
     ) -> Iterator[tuple[int, Any]]:
-        """All at once, under one deadline. The replies come in id order.
+        """Sends all assignments at once, under one deadline. Yields the replies in id order.
 
         `masking` has each client's own request, in a phase of secure aggregation.
         """
@@ -219,7 +219,8 @@ class Remote(Runtime):
         for assignment, (weights, config) in zip(assignments, messages, strict=True):
             client_id = assignment.client_id
             config = {**config, TERMS: self._terms}
-            # Said once: the client may have stored a newer version by the next message.
+            # The versions to keep are sent only once, because the client may have stored a newer
+            # version by the next message.
             keeps_all = call is not _fit and (self._config.arrival == "real" or masking is not None)
             config[KEEP] = "" if keeps_all else self._keep.pop(client_id, "")
             if masking is not None:
@@ -237,19 +238,21 @@ class Remote(Runtime):
             try:
                 yield client_id, futures.pop(client_id).result(max(deadline - time.monotonic(), 0))
             except TimeoutError:
-                # A frozen client does not even read its instruction; only hanging up ends that.
+                # A hung client does not even read its instruction. Only disconnecting ends the
+                # call.
                 if (late := self._roster.members.get(client_id)) is not None:
                     self._roster.drop(late)
                 yield client_id, self._late(client_id)
 
     def _ask(self, client_id: int, question: Callable[..., Any], deadline: float) -> Any:
-        """A client that is lost and returns in time is asked again, and gives the same answer."""
+        """Asks one client. If it reconnects in time it is asked again, with the same answer."""
         while (left := deadline - time.monotonic()) > 0:
             proxy = self._roster.member(client_id, self._config.rejoin_seconds, deadline)
             if proxy is None:
                 return Absence(client_id, "it is not connected")
             try:
-                with self._turns[client_id]:  # One that is in flight may be asked for scores.
+                # A client that is still training may be asked for scores.
+                with self._turns[client_id]:
                     return question(proxy, left)
             except Exception:  # Each transport has its own errors for a connection that is gone.
                 self._roster.drop(proxy)
@@ -282,7 +285,7 @@ def _evaluate(weights: Parameters, config: dict[str, Any], proxy: ClientProxy, l
 
 
 def in_thread(function: Callable[[], Any]) -> Future[Any]:
-    """Unlike an executor's, this thread cannot keep the process from exiting."""
+    """Runs `function` in a daemon thread, which unlike an executor's cannot block exit."""
     future: Future[Any] = Future()
 
     def run() -> None:

@@ -29,7 +29,10 @@ _REPORT_SECONDS = 2
 
 
 class Roster(SimpleClientManager):
-    """Flower registers every connection here; `members` has those that were let in, by id."""
+    """Tracks the server's connections, and admits those that pass the handshake.
+
+    Flower registers every connection here. `members` holds the admitted connections by client id.
+    """
 
     def __init__(self, handshake_seconds: float, shut_out: Collection[int] = ()) -> None:
         super().__init__()
@@ -46,13 +49,13 @@ class Roster(SimpleClientManager):
         self._announcing = False
 
     def open(self, objection: Callable[[Hello], str | None]) -> None:
-        """Begin to admit the clients to which there is no objection."""
+        """Starts admitting clients. `objection` returns a reason to refuse a client, or None."""
         self._objection = objection
         self._open.set()
 
     def register(self, client: ClientProxy) -> bool:
         if registered := super().register(client):
-            # Apart, so that a silent peer holds up nobody else.
+            # Greet in a separate thread, so that a silent peer delays nobody else.
             threading.Thread(target=self._greet, args=(client,), daemon=True).start()
         return registered
 
@@ -73,20 +76,20 @@ class Roster(SimpleClientManager):
             hang_up()
 
     def dismiss(self) -> list[ClientProxy]:
-        """The members, whose leaving is no longer news."""
+        """Returns the members, and stops logging when they join or leave."""
         with self.changed:
             self._announcing = False
             return list(self.members.values())
 
     def member(self, client_id: int, grace: float, deadline: float) -> ClientProxy | None:
-        """The client's connection. If it was lost under `grace` seconds ago, it is waited for."""
+        """Returns the client's connection, waiting up to `grace` seconds after it was lost."""
         with self.changed:
             until = min(self._lost.get(client_id, -grace) + grace, deadline)
             self.changed.wait_for(lambda: client_id in self.members, until - time.monotonic())
             return self.members.get(client_id)
 
     def wait_until_joined(self, wanted: Collection[int], enough: int, deadline: float) -> bool:
-        """Wait for `enough` of the wanted clients, and say whom the wait is for."""
+        """Waits for `enough` of the wanted clients, logging who is missing. False on timeout."""
         told, told_at = None, -_REPORT_SECONDS - 1.0
         while True:
             self.num_available()  # Inside a ServerApp, this is what looks for new nodes.
@@ -103,7 +106,7 @@ class Roster(SimpleClientManager):
                 self.changed.wait(0.2)
 
     def ask_again(self, client_id: int, question: Question, deadline: float) -> Hello | None:
-        """A member's hello on another question. If it is lost meanwhile, it is waited for."""
+        """Asks a member for a new hello. If its connection is lost, waits until `deadline`."""
         while (left := deadline - time.monotonic()) > 0:
             if (client := self.member(client_id, left, deadline)) is None:
                 break
@@ -117,7 +120,7 @@ class Roster(SimpleClientManager):
         self._open.wait()
         try:
             who, refusal, hello = self._judge(self._put(self.question, client), client)
-            # One that waits for its id asks again and again.
+            # A client that waits for its id to be free retries often, so log that only once.
             if refusal and not (IN_USE in refusal and self._last_refusal.get(who) == refusal):
                 _log.warning("Refused %s: %s.", who, printable(refusal))
             if refusal is None or IN_USE in refusal:
@@ -157,7 +160,10 @@ class Roster(SimpleClientManager):
         return who, refusal, None if refusal else hello
 
     def _not_its_id(self, hello: Hello, client: ClientProxy) -> str | None:
-        """Under `server --ca`, a connection has the name in its certificate."""
+        """Returns why the connection may not use the id that it claims, or None.
+
+        Under `server --ca`, the name in the connection's certificate must match the id.
+        """
         name = getattr(client, "certified_name", None)
         if name is not None and name != site_name(hello.client_id):
             return f"its certificate is that of {printable(name)}, not {site_name(hello.client_id)}"
@@ -170,7 +176,8 @@ class Roster(SimpleClientManager):
 
     def _admit(self, client: ClientProxy, hello: Hello) -> bool:
         with self.changed:
-            # Another may have taken the id meanwhile; this one then dials again, and is told.
+            # Another process may have taken the id meanwhile. This client then reconnects and is
+            # told so.
             if self._taken(hello) or client.cid not in self.clients:
                 return False
             stale = self.members.get(hello.client_id)

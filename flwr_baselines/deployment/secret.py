@@ -1,4 +1,4 @@
-"""The secret that privacy's noise comes from in deployment, where every site knows the seed."""
+"""Keeps the secret that seeds privacy noise in a deployment, where every site knows the seed."""
 
 import secrets
 from pathlib import Path
@@ -9,7 +9,10 @@ _BYTES = 32
 
 
 def secret_in(parent: Path, must_exist: bool = False) -> bytes:
-    """Drawn from the system once, and kept in a folder that only its owner can open."""
+    """Returns the secret under `parent`, creating it from the system's randomness on first use.
+
+    It is kept in a folder that only its owner can open.
+    """
     file = parent / "secret" / "key"
     if not (file.exists() or must_exist):
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""An address with its TLS files and token, checked against the rule for leaving loopback."""
+"""Checks an address, its TLS files and its token. Beyond loopback, a connection must be secured."""
 
 import hashlib
 import hmac
@@ -26,12 +26,12 @@ class Endpoint:
     address: str
     loopback: bool
     certificate: bytes | None = None
-    """This side's own."""
+    """This side's own certificate."""
     key: bytes | None = field(default=None, repr=False)
     proof: str = field(default="", repr=False)
-    """What a client shows: the token's digest, which has one length and is plain ASCII."""
+    """What a client presents: the token's digest, which has a fixed length and is plain ASCII."""
     authority: bytes | None = None
-    """Whose signature the other side's certificate must have."""
+    """The certificate authority that must have signed the other side's certificate."""
 
     def accepts(self, shown: str | bytes) -> bool:
         raw = shown if isinstance(shown, bytes) else shown.encode()

@@ -1,4 +1,4 @@
-"""The clients' side of a deployment: one process, which hosts one or more of them."""
+"""The clients' side of a deployment: one process that hosts one or more clients."""
 
 import hmac
 import json
@@ -66,7 +66,7 @@ def default_state_folder() -> Path:
 
 
 class Site:
-    """Its clients share one model and one copy of the data, and so take turns."""
+    """Hosts a process's clients. They share one model and one copy of the data, so take turns."""
 
     def __init__(
         self,
@@ -82,7 +82,8 @@ class Site:
         self._name = name
         handshake.require_deployable(config)
         policy.require_allows(config)
-        if config.system.is_on:  # The clock is the server's, and so is any file of devices.
+        # Only the server simulates time, so a site needs no file of devices.
+        if config.system.is_on:
             config = load_config(config, {"system.speed": 1, "system.bandwidth": None})
         if names_a_file(config.topology):  # Only the server needs the graph.
             config = load_config(config, {"topology": "ring"})
@@ -112,7 +113,7 @@ class Site:
         if self._name is not None and len(ids) > 1:
             raise InputError("--name is one client's name, so it goes with a single --id")
         if self._source is not None:
-            self._holding(ids[0], None)  # Whatever it would not disclose is refused now.
+            self._holding(ids[0], None)  # Raise any refusal to disclose data now.
 
     def hello(self, client_id: int, instance: str, question: Question) -> Hello:
         self._follow(question.data_rules)
@@ -129,7 +130,10 @@ class Site:
         )
 
     def act(self, client_id: int, config: dict[str, Scalar], action: Callable[[Client], T]) -> T:
-        """Do something as that client, on the terms that `config` carries and then loses."""
+        """Runs `action` as the client, under the terms in `config`.
+
+        The terms and the other keys that are meant for the site are removed from `config`.
+        """
         try:
             return self._act(client_id, config, action)
         except FrozenWanted:
@@ -152,7 +156,7 @@ class Site:
                 return determinism.attempt(lambda: action(client))
 
     def fit(self, client: Client, ins: common.FitIns) -> Message[common.FitRes]:
-        """Inside `act`: train, or answer a question."""
+        """Trains, or answers a question. It must be called through `act`."""
         if protocol.QUESTION in ins.config:
             self.outbox.require_allowed(Kind.ANSWER)
             reply = client.to_client().fit(ins)
@@ -174,7 +178,7 @@ class Site:
         return Message(Kind.UPDATE, reply, protocol.array_names(reply.metrics, layout))
 
     def keep_model(self, client: Client, ins: common.EvaluateIns) -> None:
-        """Inside `act`: save the final model, so that the run's state folder can be loaded."""
+        """Saves the final model, so the run's state folder can be loaded. Call through `act`."""
         assert client.store is not None and self._experiment is not None
         instruction = _instruction_in(ins, client)
         del instruction.config[handshake.FINAL_MODEL]
@@ -212,7 +216,7 @@ class Site:
         return Message(Kind.MASKED_UPDATE, reply, messages.MASKED)
 
     def _train(self, client: Client, ins: common.FitIns) -> common.FitRes:
-        """The round is counted first, and DP-SGD is given its secret."""
+        """Trains one round, after counting it against the limits and giving DP-SGD its secret."""
         if self.spending.is_counted:
             assert client.store is not None
             client_id, folder, stepper = client.client_id, client.store.folder, client.stepper
@@ -259,13 +263,13 @@ class Site:
             self._frozen.take(ins, experiment.network, folder)
 
     def close(self) -> None:
-        """Wait for the client at work, if any: a process that exits inside torch aborts."""
+        """Waits for any working client and closes the engine. Exiting inside torch would abort."""
         self._turn.acquire()
         if self._experiment is not None:
             self._experiment.engine.close()
 
     def _on_terms(self, config: dict[str, Scalar], client_id: int) -> tuple[Experiment, Path]:
-        """The experiment, and the folder for the run's state."""
+        """Returns the experiment under the server's terms, and the folder for the run's state."""
         terms = Terms.model_validate_json(str(config[handshake.TERMS]))
         self._follow(terms.data_rules)
         if self._source is not None and terms != self._terms:
@@ -314,7 +318,7 @@ class Site:
         stated, keys = self._config.data, dict[str, Any]()
         kind = "folder" if path.is_dir() and not any(path.glob("*.npz")) else "npz"
         if stated.name in ("table", "leaf", "none") or stated.name.startswith(registry.HUB):
-            # A file of test rows is the server's.
+            # A file of test rows belongs to the server, so the site does not read it.
             keys = {
                 k: 0 if k == "test" and isinstance(v, str) else v for k, v in stated.further.items()
             }

@@ -1,4 +1,4 @@
-"""One client of a site, as any of Flower's transports sees it. Every reply passes the outbox."""
+"""Presents one client of a site to Flower's transports. Every reply goes through the outbox."""
 
 import logging
 import uuid
@@ -76,7 +76,7 @@ class SiteClient(FlowerClient):
         return self._attempt(ins.config, partial(self._evaluate, ins), failed)
 
     def _evaluate(self, ins: common.EvaluateIns) -> Message[EvaluateRes]:
-        """Flower's `evaluate` also carries whatever is neither a handshake nor training."""
+        """Handles Flower's `evaluate`, which carries all requests but handshakes and training."""
         if DELIVERY in ins.config:
             self._site.take_frozen(self.client_id, ins)
             return Message(Kind.RECEIPT, EvaluateRes(_OK, 0.0, 0, {}))
@@ -119,7 +119,10 @@ class SiteClient(FlowerClient):
         work: Callable[[], Message[Reply]],
         failed: Callable[[str], Reply],
     ) -> Reply:
-        """Flower's only codes for a failure say "not implemented"; the message has the cause."""
+        """Sends the result of `work`, or a failure if it raises.
+
+        Flower's only failure codes mean "not implemented", so the cause goes in the message.
+        """
         server_round = number if isinstance(number := config.get(protocol.ROUND), int) else None
         try:
             self._run = Terms.model_validate_json(str(config[handshake.TERMS])).run
@@ -145,7 +148,7 @@ class SiteClient(FlowerClient):
     def _known_epsilon(self) -> float | None:
         try:
             return self._site.spending.epsilon(self.client_id, self._run)
-        except Refusal:  # The count is damaged, and the site then trains no more.
+        except Refusal:  # The count is damaged, so the site will refuse to train.
             return None
 
 

@@ -1,7 +1,8 @@
-"""A site's own count of the rounds that it has trained, and of the ε that they have spent.
+"""Keeps a site's own count of the rounds that it has trained, and of the ε that they spent.
 
-A policy's limits hold for all runs that use the state folder, since the server names the runs.
-Without a policy, a site under DP-SGD still stops at what its own config has laid out for one run.
+A policy's limits cover all runs that use the state folder, since it is the server that names the
+runs. Without a policy, a site under DP-SGD still stops at the rounds and the ε that its own config
+allows for one run.
 """
 
 import hashlib
@@ -28,9 +29,9 @@ class Entry:
     run: str
     process: str
     sha256: str
-    """Of all that the update follows from."""
+    """The hash of everything that determines the update."""
     multiplier: float
-    """0 without DP-SGD."""
+    """The noise multiplier, or 0 without DP-SGD."""
     exposure: Exposure
 
 
@@ -38,7 +39,7 @@ _ENTRIES = TypeAdapter(list[Entry])
 
 
 def digest_of(instruction: Instruction, *context: object) -> str:
-    """`context` is whatever else decides the update, in a form that JSON takes."""
+    """Hashes an instruction and `context`: whatever else decides the update, fit for JSON."""
     facts = [instruction.round, instruction.config, *context]
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True, default=repr).encode())
     for tensors in (changing(instruction.tensors), instruction.extras):
@@ -60,7 +61,7 @@ class Spending:
     def enter(
         self, client_id: int, run: str, sha256: str, multiplier: float, exposure: Exposure
     ) -> None:
-        """Count a round before it is trained. A repeat of the very same one is free."""
+        """Counts a round before training, or refuses it. Repeating an identical round is free."""
         self._folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self._file(client_id).with_suffix(".lock")):
             entries = self._read(client_id)
@@ -73,7 +74,7 @@ class Spending:
             write_whole(self._file(client_id), _ENTRIES.dump_json(entries), durable=True)
 
     def epsilon(self, client_id: int, run: str | None) -> float | None:
-        """So far, as the tightest limit counts it. None without DP-SGD."""
+        """Returns the ε spent so far, as the tightest limit counts it. None without DP-SGD."""
         if not self._privacy.protects_examples:
             return None
         if self._policy.max_epsilon is not None:
@@ -99,7 +100,10 @@ class Spending:
             raise Refusal(f"this site has spent the privacy.epsilon of {most:g} in its own config")
 
     def _of_run(self, entries: list[Entry], run: str | None) -> list[Entry]:
-        """A server that starts a new run with a waiting site gets no new budget."""
+        """Returns the entries of this run or this process.
+
+        A server that starts a new run with a waiting site therefore gets no new budget.
+        """
         return [each for each in entries if each.run == run or each.process == self._process]
 
     def _spent(self, entries: list[Entry], delta: float) -> float:

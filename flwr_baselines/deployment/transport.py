@@ -34,7 +34,7 @@ _PROOF, _NO_TOKEN = "token-proof", "its token is wrong or missing"
 _LOOPBACKS = ("127.0.0.1", "::1")
 _LONGEST_PAUSE = 5.0
 _PING_SECONDS, _PONG_SECONDS = 10, 20
-# By then the server has noticed if the process that holds an id is frozen or gone.
+# After this long, the server has noticed if the process that holds an id is hung or gone.
 _ID_SECONDS = 1.5 * (_PING_SECONDS + _PONG_SECONDS)
 _OPTIONS = [
     ("grpc.max_send_message_length", GRPC_MAX_MESSAGE_LENGTH),
@@ -50,7 +50,7 @@ _OPTIONS = [
     # Else the clients of one process share a connection, and gRPC's own back-off of minutes.
     ("grpc.use_local_subchannel_pool", 1),
 ]
-# Words in gRPC's account of a fault that dialling again will not mend, and what to look at.
+# Phrases in gRPC's errors that mean a retry will not help, each with advice for the user.
 _LASTING_FAULTS = {
     "certificate_required": "it wants this site's own certificate; give --cert and --key",
     "unknown_ca": "it does not know the authority of this site's certificate",
@@ -122,7 +122,10 @@ def listening(manager: ClientManager, endpoint: Endpoint, clients: int) -> Itera
 
 
 def _require_free(address: str) -> None:
-    """gRPC is content with one of a name's addresses, and clients may then reach another server."""
+    """Raises `RuntimeError` if the port is in use on any of the host's addresses.
+
+    gRPC is content to bind just one address of a name, and clients may then reach another server.
+    """
     host, _, port = address.rpartition(":")
     hosts = [host.strip("[]").lower()]
     for each in _LOOPBACKS if hosts[0] in ("localhost", *_LOOPBACKS) else hosts:
@@ -178,7 +181,7 @@ def run_client(client: SiteClient, endpoint: Endpoint, retry_seconds: float) -> 
 
 
 def _converse(client: SiteClient, endpoint: Endpoint) -> bool:
-    """One connection. True if the server has said that the run is over."""
+    """Answers the server over one connection. Returns True if it says that the run is over."""
     options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not endpoint.loopback))]
     if endpoint.authority is None:
         channel = grpc.insecure_channel(endpoint.address, options)

@@ -1,4 +1,4 @@
-"""What the server asks in each phase of secure aggregation, and what a site answers."""
+"""Defines the server's request and a site's answer for each phase of secure aggregation."""
 
 from typing import Annotated, Literal
 
@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 from strategies.transforms.secure_sum import SumPlan
 
 KEY = "secure_aggregation"
-"""In Flower's config, and in its metrics."""
+"""The key under which these messages travel in Flower's config and metrics."""
 MASKED = ("masked weights", "masked buffers")
 """The names of a masked update's two arrays."""
 
@@ -34,7 +34,7 @@ class AskKeys(_Request):
 class Keys(_Message):
     keys: PublicKeys
     survivors: list[int] | None
-    """The list that an earlier attempt at this round has bound the site to."""
+    """The survivors that the site committed to in an earlier attempt at this round, if any."""
 
 
 class AskShares(_Request):
@@ -44,15 +44,15 @@ class AskShares(_Request):
 
 class Shares(_Message):
     by_id: dict[int, bytes]
-    """In phase 2, sealed and by receiver. In phase 4, plain and by whose secret it is."""
+    """In phase 2, encrypted shares by receiver. In phase 4, plain shares by the secret's owner."""
 
 
 class AskMasked(_Request):
-    """It comes with the model to train."""
+    """Asks for the masked update. This request is sent together with the model to train."""
 
     phase: Literal["mask"] = "mask"
     sealed: dict[int, bytes]
-    """By sender."""
+    """The encrypted shares for this site, by sender."""
 
 
 class AskUnmask(_Request):
@@ -66,7 +66,7 @@ REQUEST: TypeAdapter[Request] = TypeAdapter(Annotated[Request, Field(discriminat
 
 
 class Attempt(_Message):
-    """What a site remembers between phases. A SuperNode starts a new process for each."""
+    """What a site remembers between phases. A SuperNode starts a new process for each phase."""
 
     asked: AskKeys
     share_secret: bytes
@@ -75,5 +75,5 @@ class Attempt(_Message):
     keys: dict[int, PublicKeys] | None = None
     sealed: dict[int, bytes] = Field(default_factory=dict)
     held: dict[int, bytes] = Field(default_factory=dict)
-    """By owner, this site's share of the seed, and then of the mask secret."""
+    """By owner: this site's share of the owner's seed, followed by its share of the mask secret."""
     masked_sha256: str | None = None

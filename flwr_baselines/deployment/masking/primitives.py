@@ -1,4 +1,8 @@
-"""X25519, HKDF, AES-GCM and AES-CTR from `cryptography`, and Shamir's sharing from PyCryptodome."""
+"""The cryptographic building blocks of secure aggregation.
+
+X25519, HKDF, AES-GCM and AES-CTR come from `cryptography`, and Shamir's secret sharing from
+PyCryptodome.
+"""
 
 import secrets
 from collections.abc import Mapping, Sequence
@@ -14,7 +18,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from clients.transforms.fixed_point import Summand
 
 SECRET_BYTES = 16
-"""What the library's Shamir takes. A private key is derived from such a secret."""
+"""The secret length that PyCryptodome's Shamir takes. Private keys derive from such secrets."""
 _NONCE_BYTES = 12
 _ZEROS = memoryview(bytes(2**18))
 
@@ -32,7 +36,7 @@ def agreed_secret(secret: bytes, peers_public_key: bytes) -> bytes:
 
 
 def split(secret: bytes, holders: Sequence[int], threshold: int) -> dict[int, bytes]:
-    """A share for each of those ids. `combine` needs the same list of holders."""
+    """Splits a secret into a share for each holder. `combine` needs the same list of holders."""
     shares = Shamir.split(threshold, len(holders), secret, ssss=False)
     return {holders[place - 1]: share for place, share in shares}
 
@@ -43,7 +47,7 @@ def combine(shares: Mapping[int, bytes], holders: Sequence[int], threshold: int)
 
 
 def seal(agreed: bytes, label: str, content: bytes) -> bytes:
-    """Only the same label opens it again."""
+    """Encrypts and authenticates `content`. `unseal` needs the same label to open it."""
     nonce = secrets.token_bytes(_NONCE_BYTES)
     return nonce + AESGCM(_key(agreed, "shares")).encrypt(nonce, content, label.encode())
 

@@ -29,14 +29,14 @@ T = TypeVar("T", bound=BaseModel)
 
 
 class Sites(NamedTuple):
-    """Each function puts its requests to all of those clients at once, and gives their replies."""
+    """How the server reaches the sites. Each function sends its requests at once, in parallel."""
 
     ask: Callable[[Mapping[int, Request]], Iterator[tuple[int, str | Failure]]]
     train: Callable[[Mapping[int, Request]], Iterator[Update | Failure]]
 
 
 class MaskedSum:
-    """One attempt at one round's sum."""
+    """Runs one attempt at one round's secure sum."""
 
     def __init__(self, total: SecureSum, sites: Sites) -> None:
         self._sum, self._plan, self._sites = total, total.plan, sites
@@ -44,7 +44,7 @@ class MaskedSum:
         self._failed: dict[int, Failure] = {}
 
     def run(self) -> list[Update | Failure]:
-        """Fill the total. Returns a reply without tensors for each client of the cohort."""
+        """Runs the four phases to fill the total. Returns a reply without tensors per client."""
         plan, attempt = self._plan, self._attempt
         answers = self._ask(dict.fromkeys(plan.weights, AskKeys(attempt=attempt, plan=plan)), Keys)
         keys = {k: answer.keys for k, answer in answers.items()}
@@ -62,12 +62,12 @@ class MaskedSum:
             keys, sorted(sealed), sorted(updates)
         ):
             return self._skipped("too few sites have helped to remove the masks")
-        # Those who were sound until the others fell away count as left over.
+        # A client that did nothing wrong, but whose peers dropped out, counts as left over.
         receipts = (self._failed.get(k) or updates.get(k, Update(k, {}, 0)) for k in plan.weights)
         return self._sum.concluded(list(receipts))
 
     def _shares(self, keys: dict[int, PublicKeys]) -> dict[int, dict[int, bytes]]:
-        """By sender, and then by receiver."""
+        """Collects the encrypted shares, by sender and then by receiver."""
         answers = self._ask(
             dict.fromkeys(keys, AskShares(attempt=self._attempt, keys=keys)), Shares
         )
@@ -101,7 +101,10 @@ class MaskedSum:
         return updates
 
     def _unmask(self, keys: dict[int, PublicKeys], peers: list[int], survivors: list[int]) -> bool:
-        """Whether it could. A survivor that is lost now stays in the sum."""
+        """Removes the masks from the total, and returns whether that succeeded.
+
+        A survivor that drops out during this phase stays in the sum.
+        """
         dropouts, threshold = [k for k in peers if k not in survivors], self._plan.threshold
         request = AskUnmask(attempt=self._attempt, survivors=survivors, dropouts=dropouts)
         failed_before = dict(self._failed)
@@ -141,7 +144,7 @@ class MaskedSum:
         return answers
 
     def _skipped(self, cause: str) -> list[Update | Failure]:
-        """Each client's own fault is still told."""
+        """Marks every client as skipped, adding a client's own failure to its reason."""
         reasons = {k: f"; {failure.reason}" for k, failure in self._failed.items()}
         skipped = f"the round is skipped, since {cause}"
         return [Skipped(k, skipped + reasons.get(k, "")) for k in self._plan.weights]

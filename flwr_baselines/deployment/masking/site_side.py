@@ -1,6 +1,6 @@
 """A site's part in secure aggregation, with the checks that it makes on the server.
 
-A site answers each phase once. Asked the very same again, it gives the same answer.
+A site answers each phase once. If the identical request comes again, it gives the same answer.
 """
 
 import hashlib
@@ -30,7 +30,7 @@ from strategies.transforms.secure_sum import SumPlan
 
 
 class Masker:
-    """Of one client in one run. All that it remembers is in its folder."""
+    """Answers the four phases for one client in one run. All its state is in its folder."""
 
     def __init__(self, folder: Path, client_id: int, min_sites: int) -> None:
         self._folder, self._id, self._min_sites = folder, client_id, min_sites
@@ -76,7 +76,7 @@ class Masker:
         return Shares(by_id=attempt.sealed)
 
     def plan(self, asked: AskMasked, server_round: int) -> SumPlan:
-        """Before the site trains: the plan, if the request is sound."""
+        """Checks the request before the site trains, and returns the plan of the sum."""
         attempt = self._attempt(asked.attempt)
         self._opened(attempt, asked)
         if attempt.asked.plan.round != server_round:
@@ -84,7 +84,7 @@ class Masker:
         return attempt.asked.plan
 
     def mask(self, asked: AskMasked, summand: Summand) -> None:
-        """In place."""
+        """Adds this site's own mask and its pairwise masks to `summand`, in place."""
         attempt = self._attempt(asked.attempt)
         held = self._opened(attempt, asked)
         digest = hashlib.sha256(json.dumps(sorted(held)).encode())
@@ -123,7 +123,7 @@ class Masker:
         return Shares(by_id=of_seeds | of_masks)
 
     def _opened(self, attempt: Attempt, asked: AskMasked) -> dict[int, bytes]:
-        """The shares that this site is to hold."""
+        """Decrypts the peers' shares, and returns all shares that this site is to hold."""
         if attempt.keys is None or not asked.sealed.keys() <= attempt.sealed.keys():
             raise Refusal("the server has brought shares from a client that has no keys")
         held = {self._id: attempt.held[self._id]}
@@ -176,5 +176,9 @@ def _public_keys(attempt: Attempt) -> PublicKeys:
 
 
 def _label(attempt: Attempt, sender: int, receiver: int) -> str:
-    """Two sites that were told different plans cannot open each other's shares."""
+    """Returns the label that authenticates a sealed share.
+
+    It includes the plan, so two sites that were told different plans cannot open each other's
+    shares.
+    """
     return f"from {sender} to {receiver} in {attempt.asked.model_dump_json()}"
