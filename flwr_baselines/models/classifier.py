@@ -1,4 +1,4 @@
-"""The form that all built-in models share, and their small layers."""
+"""Defines `Classifier`, the body-and-head form of the built-in models, and shared layers."""
 
 import math
 from fractions import Fraction
@@ -10,7 +10,7 @@ Size = tuple[int, int]
 
 
 class Classifier(nn.Module):
-    """`head(features(x))`. Methods may swap the head, or read the features."""
+    """A model that computes `head(features(x))`. Methods may swap the head or read the features."""
 
     is_head_of_features = True
     """Whether `forward` is exactly `head(features(x))`. A subclass must state it again."""
@@ -30,7 +30,7 @@ class Classifier(nn.Module):
 
 
 class Resize(nn.Module):
-    """Brings images to a size that the layers behind it can take."""
+    """Resizes images to a size that the following layers can take."""
 
     def __init__(self, size: Size) -> None:
         super().__init__()
@@ -47,7 +47,10 @@ class Resize(nn.Module):
 
 
 class GlobalMean(nn.Module):
-    """Adaptive average pooling has no deterministic backward pass on CUDA; a mean does."""
+    """Global average pooling as a mean, which unlike adaptive pooling is deterministic on CUDA.
+
+    Adaptive average pooling has no deterministic backward pass there.
+    """
 
     def forward(self, maps: Tensor) -> Tensor:
         return maps.mean(dim=(2, 3))

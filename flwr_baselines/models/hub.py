@@ -1,4 +1,7 @@
-"""Transformers of the Hugging Face hub, or of a folder, with LoRA (Hu et al. 2021) by peft."""
+"""Loads transformers from the Hugging Face hub or a folder, and adds LoRA (Hu et al. 2021).
+
+The adapters come from the peft library.
+"""
 
 import math
 import warnings
@@ -53,7 +56,10 @@ class _LanguageModel(nn.Module):
     def continue_prompts(
         self, prompts: Sequence[Sequence[int]], most_tokens: int, end_token: int
     ) -> list[list[int]]:
-        """Greedily, in one batch. A prompt near the model's own limit gets a shorter answer."""
+        """Continues the prompts greedily, batching those with equal room for an answer.
+
+        A prompt near the model's length limit gets a shorter answer.
+        """
         limit = getattr(self.network.config, "max_position_embeddings", None) or math.inf
         rooms = [int(min(most_tokens, limit + 1 - len(prompt))) for prompt in prompts]
         answers: dict[int, list[int]] = {}
@@ -96,9 +102,12 @@ def hub_model(
     options: HubOptions,
     base: SharedBase | None = None,
 ) -> Any:
-    """A new linear head on the mean state; or, `per_token`, the model's own language head.
+    """Builds a model around a Hugging Face transformer.
 
-    With `base`, the pretrained tensors are shared with other models, and no message has them.
+    With `per_token`, the model keeps its own language head. Otherwise it gets a new linear head on
+    the mean of the last hidden states.
+
+    With `base`, the pretrained tensors are shared with other models and are never sent.
     """
     with quiet(transformers := extras.require("transformers", "model.name")):
         load = partial(_load, transformers, name, per_token, options)
@@ -135,20 +144,21 @@ def _use_gradient_checkpointing(network: Any, name: str) -> None:
     if not network.supports_gradient_checkpointing:
         raise KeyProblem("model.gradient_checkpointing", f"{name} does not offer it")
     network.gradient_checkpointing_enable({"use_reentrant": False})
-    # That hook is for the reentrant form. It would ask for a needless gradient of the embeddings.
+    # Remove the hook that serves reentrant checkpointing. It would ask for a needless gradient of
+    # the embeddings.
     for layer in network.modules():
         if isinstance(layer, nn.Embedding):
             layer._forward_hooks.clear()  # noqa: SLF001
 
 
 def save_architecture(name: str, folder: Path) -> None:
-    """All that `hub_model` needs to build that model again, without its weights."""
+    """Saves what `hub_model` needs to build this model again, without the weights."""
     transformers = extras.require("transformers", "model.name")
     transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).save_pretrained(folder)
 
 
 def longest_input(model: nn.Module, wanted: int) -> int:
-    """How many tokens the model really takes, up to `wanted`. It must be on the CPU."""
+    """Finds by trial how many tokens the model takes, up to `wanted`. It must be on the CPU."""
 
     def fails(length: int) -> bool:
         try:
@@ -164,7 +174,10 @@ def longest_input(model: nn.Module, wanted: int) -> int:
 
 @torch.no_grad()
 def _run_on_ones(model: nn.Module, length: int) -> Tensor:
-    """With a token that is padding to no usual tokenizer. It leaves no trace."""
+    """Runs the model on `length` copies of a token that no usual tokenizer uses for padding.
+
+    The model's mode and the random generator are left unchanged.
+    """
     ones = torch.ones(1, length, dtype=torch.int64, device=next(model.parameters()).device)
     with evaluating(model), torch.random.fork_rng([]):
         outputs: Tensor = model({"input_ids": _PLAIN_TOKEN * ones, "attention_mask": ones})
@@ -197,7 +210,10 @@ def _load(
 
 
 def _account_for(source: str, network: Any, used: Any, facts: dict[str, Any]) -> TensorAccount:
-    """The library starts whatever it has not found at random, and only logs that."""
+    """Lists which tensors were loaded, which start at random and which are unused.
+
+    transformers initialises missing tensors at random, and only logs that it did.
+    """
     needed = {id(tensor) for tensor in used.state_dict(keep_vars=True).values()}
     entries, missing = network.state_dict(keep_vars=True), set(facts["missing_keys"])
     own = [name for name, tensor in entries.items() if id(tensor) in needed]
@@ -221,13 +237,16 @@ def _account_for(source: str, network: Any, used: Any, facts: dict[str, Any]) ->
 
 @torch.no_grad()
 def _sees_ahead(network: Any) -> bool:
-    """The library also builds a "causal" BERT, which is not."""
+    """Whether a token's logits depend on later tokens, as in transformers' "causal" BERT."""
     first = network.eval()(input_ids=torch.tensor([[3, 4], [3, 5]]), use_cache=False).logits[:, 0]
     return not torch.allclose(first[0], first[1], rtol=1e-4, atol=1e-5)
 
 
 def _add_adapters(network: Any, lora: dict[str, Any]) -> None:
-    """All else is frozen. The default is peft's layers for this model, or else all linear ones."""
+    """Adds LoRA adapters and freezes everything else.
+
+    By default they go on peft's usual layers for this model, or else on all linear layers.
+    """
     peft, layers = extras.require("peft", "model.lora"), lora.get("layers")
     usual = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
     if layers == [_ALL_LINEAR] or (layers is None and network.config.model_type not in usual):
@@ -249,18 +268,22 @@ def _add_adapters(network: Any, lora: dict[str, Any]) -> None:
         target_modules=layers,
     )
     try:
-        with warnings.catch_warnings(action="ignore"):  # Of GPT-2's layers, which it then handles.
+        # Peft warns about GPT-2's layers, but handles them.
+        with warnings.catch_warnings(action="ignore"):
             peft.inject_adapter_in_model(config, network)
     except ValueError as error:
         raise KeyProblem("model.lora.layers", str(error).partition("\n")[0]) from None
     for name, parameter in network.named_parameters():
-        if ".lora_" in name:  # peft gives them the dtype of the base.
+        if ".lora_" in name:  # peft gives adapters the dtype of the base.
             parameter.data = parameter.data.float()
 
 
 @contextmanager
 def quiet(transformers: Any) -> Iterator[None]:
-    """Every process loads the model, some several times."""
+    """Silences transformers' logs and progress bars.
+
+    They would repeat, because every process loads the model, and some load it several times.
+    """
     log = transformers.utils.logging
     level, bars = log.get_verbosity(), log.is_progress_bar_enabled()
     log.set_verbosity_error()

@@ -28,7 +28,7 @@ class LibraryClassifier(Classifier):
 
 
 class WholeNetwork(nn.Module):
-    """One that ends in a convolution or in two heads. The library fits it to the classes."""
+    """Wraps a network that ends in a convolution or in two heads. The library sizes its output."""
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
@@ -46,7 +46,7 @@ LibraryModel = LibraryClassifier | WholeNetwork
 
 
 def library_model(name: str, classes: int) -> LibraryModel:
-    """With fresh weights: only the server fetches the pretrained ones."""
+    """Builds a timm or torchvision model, untrained: only the server fetches pretrained weights."""
     network = _network(name, pretrained=False)
     first, *others = _heads(network)
     if not others and isinstance(network.get_submodule(first), nn.Linear):
@@ -55,7 +55,7 @@ def library_model(name: str, classes: int) -> LibraryModel:
 
 
 def under_library_names(model: LibraryModel) -> dict[str, Tensor]:
-    """Its `state_dict`, as the library's own network has it."""
+    """Returns the model's `state_dict` under the names that the library's own network uses."""
     head = f"{model.library_head}." if isinstance(model, LibraryClassifier) else ""
     return {
         name.removeprefix("body.") if name.startswith("body.") else head + name[len("head.") :]: own
@@ -64,7 +64,7 @@ def under_library_names(model: LibraryModel) -> dict[str, Tensor]:
 
 
 def library_network(name: str, classes: int) -> Any:
-    """As the library itself builds it, with fresh weights."""
+    """Builds the library's own network, without our wrapper and with fresh weights."""
     return _network(name, pretrained=False, num_classes=classes)
 
 
@@ -106,7 +106,8 @@ def _network(name: str, pretrained: bool, **options: Any) -> Any:
     if library == "timm":
         return _timm(model).create_model(model, pretrained=pretrained, **options)
     if model in ("googlenet", "inception_v3") and not pretrained:
-        # As their published weights are used: without the side heads, which have their own loss.
+        # Match how the published weights are used: without the auxiliary heads, which have their
+        # own loss.
         options |= {"aux_logits": False, "transform_input": True, "init_weights": True}
     weights = "DEFAULT" if pretrained else None
     return _torchvision(model).get_model(model, weights=weights, **options)

@@ -17,7 +17,10 @@ class _Reader(nn.Module):
         self.per_token = per_token
 
     def forward(self, inputs: Inputs) -> Tensor:
-        """The state after each token; or after the last real one. Padding comes behind those."""
+        """Returns the state after each token or, unless `per_token`, after the last real token.
+
+        Padding follows the real tokens, so it does not affect their states.
+        """
         tokens = inputs["input_ids"] if isinstance(inputs, dict) else inputs
         states: Tensor = self.lstm(self.embedding(tokens))[0]
         if self.per_token:

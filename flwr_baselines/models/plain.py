@@ -22,7 +22,7 @@ def lenet(classes: int, channels: int, size: Size, width_share: float = 1) -> Cl
 def lenet_norm(
     classes: int, channels: int, size: Size, norm: str = "group", width_share: float = 1
 ) -> Classifier:
-    """With a norm layer behind each pooling: the smallest network that every method takes."""
+    """LeNet with a norm layer after each pooling: the smallest network that suits every method."""
     return _two_convolutions(classes, channels, size, (6, 16), (120, 84), width_share, norm)
 
 
@@ -31,7 +31,7 @@ def cnn(classes: int, channels: int, size: Size, width_share: float = 1) -> Clas
 
 
 def simple_cnn(classes: int, channels: int, size: Size, width_share: float = 1) -> Classifier:
-    """The network of pfl's benchmarks, with its dropout and its Glorot start."""
+    """The network of pfl's benchmarks, with its dropout and its Glorot initialisation."""
     resize = Resize.at_least(size, 6)
     rows, columns = ((side - 4) // 2 for side in resize.size)
     first, second, hidden = (narrowed(each, width_share) for each in (32, 64, 128))

@@ -1,4 +1,4 @@
-"""What became of each tensor of a pretrained model."""
+"""Records which tensors of a pretrained model were loaded, newly initialised or left unused."""
 
 from dataclasses import dataclass, field
 
@@ -12,4 +12,4 @@ class TensorAccount:
     unused: dict[str, str] = field(default_factory=dict)
     """The source's tensors that the model has no place for, each with the reason."""
     fault: str | None = None
-    """Why a new run must not start from it."""
+    """Why a new run must not start from these weights, or None if it may."""

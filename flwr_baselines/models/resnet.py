@@ -19,9 +19,10 @@ _FEWEST_SAFE_CHANNELS = 16
 
 
 class _NarrowShortcut(nn.Conv2d):
-    """A 1×1 convolution with stride 2, as every second pixel and then stride 1.
+    """A 1×1 convolution with stride 2, computed by taking every second pixel and using stride 1.
 
-    PyTorch 2.14 corrupts the heap in the strided form, on few channels that are channels-last.
+    PyTorch 2.14 corrupts the heap in the strided form when there are few channels and the layout is
+    channels-last.
     """
 
     def forward(self, maps: Tensor) -> Tensor:
@@ -36,7 +37,7 @@ def _convolution(source: int, target: int, kernel: int, stride: int, norm: str) 
 
 
 class Block(Residual):
-    """`source`, `width` and `channels` are those of the network at full width."""
+    """A residual block. `source`, `width` and `channels` are counts at the network's full width."""
 
     def __init__(
         self, source: int, width: int, stride: int, norm: str, bottleneck: bool, share: float = 1

@@ -1,4 +1,4 @@
-"""One copy of a pretrained network for all the models of a run in this process."""
+"""Shares one copy of a pretrained network among all of a run's models in this process."""
 
 import copy
 import hashlib
@@ -15,13 +15,13 @@ Loaded = tuple[Any, TensorAccount | None]
 
 
 class SharedBase:
-    """It loads the network when the first model is built. Pickled, it is empty again."""
+    """Holds the pretrained network, loaded when the first model is built. Pickling empties it."""
 
     def __init__(self) -> None:
         self._loaded: Loaded | None = None
         self._device = torch.device("cpu")
         self.sha256 = ""
-        """Of the tensors as they were loaded."""
+        """The hash of the tensors as they were loaded."""
 
     def __reduce__(self) -> Any:
         return SharedBase, ()
@@ -33,7 +33,10 @@ class SharedBase:
             self._loaded[0].to(device)
 
     def copy(self, load: Callable[[], Loaded]) -> Loaded:
-        """New layers over the same memory. The random generator is left as `load` leaves it."""
+        """Returns a copy of the network that shares its parameters' memory, loading it once.
+
+        The random generator is always left in the state that `load` leaves it in.
+        """
         if self._loaded is None:
             network, _ = self._loaded = load()
             digest = hashlib.sha256()

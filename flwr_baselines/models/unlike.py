@@ -1,4 +1,4 @@
-"""What a client's network gets where it is narrower than the global one, or another altogether."""
+"""Adapts client networks that are narrower than the global one, or of another architecture."""
 
 from dataclasses import dataclass
 
@@ -32,7 +32,10 @@ def add_scalers(model: nn.Module, relative_width: float) -> None:
 
 
 class _PooledFeatures(nn.Module):
-    """Adaptive average pooling as a matrix, which unlike PyTorch's own repeats on a GPU."""
+    """Applies adaptive average pooling to a network's features, as a matrix product.
+
+    Unlike PyTorch's own adaptive pooling, this is deterministic on a GPU.
+    """
 
     def __init__(self, network: nn.Module, given: int, wanted: int) -> None:
         super().__init__()
@@ -46,7 +49,7 @@ class _PooledFeatures(nn.Module):
 
 
 def with_common_features(model: nn.Module, length: int) -> nn.Module:
-    """As in HtFLlib: its features are pooled to that length, and it gets a new head."""
+    """Pools the model's features to `length` and gives it a new head, as HtFLlib does."""
     name, head = linear_head_of(model)
     model.set_submodule(name, nn.Identity())
     pooled = _PooledFeatures(model, head.in_features, length)
