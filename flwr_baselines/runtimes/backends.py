@@ -1,4 +1,4 @@
-"""Where a run's clients are: the interface, and the two simulation engines."""
+"""Defines `Backend`, which decides where clients run, and the backend for simulations."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 
 class Backend(ABC):
     where: str
-    """Ends the sentence "10 of 100 clients a round ..."."""
+    """Where the clients run, as the end of the sentence "10 of 100 clients a round ..."."""
     checkpoint_every: int | None
 
     def assemble(
@@ -35,16 +35,16 @@ class Backend(ABC):
         return assemble(config, device, stored)
 
     def sites_rules(self) -> int | None:
-        """The rules that the sites of a stored run have agreed to read their data by."""
+        """Returns the version of the data-reading rules that a stored run's sites agreed on."""
         return None
 
     def store(self, folder: RunFolder) -> StateStore | None:
-        """Where the clients' states are, if they are kept with the run."""
+        """Returns the store of the clients' states, or None if they are not kept with the run."""
         return None
 
     @abstractmethod
     def connect(self, experiment: Experiment, folder: RunFolder) -> AbstractContextManager[Runtime]:
-        """The runtime, for as long as the run needs its clients."""
+        """Returns a context that provides the runtime while the run needs its clients."""
 
 
 class Simulated(Backend):
@@ -99,7 +99,7 @@ class Simulated(Backend):
         cores, gpus = (int(resources.get(kind, 0)) for kind in ("CPU", "GPU"))
         devices = self._workers[:1]
         if devices[0].type == "cuda":
-            devices = [torch.device("cuda", 0)] * gpus  # Ray shows each worker only its own.
+            devices = [torch.device("cuda", 0)] * gpus  # Ray shows a worker only its own GPU.
             self._cluster_gpus = gpus
         if not devices or cores < self._config.threads:
             raise KeyProblem(

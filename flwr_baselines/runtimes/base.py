@@ -1,4 +1,4 @@
-"""What the server loop asks of a runtime."""
+"""Defines `Runtime`, the interface through which the server loop reaches its clients."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ from strategies.transforms.secure_sum import SecureSum
 
 
 class Absence(Failure):
-    """The client was not there, or not in time. Asking again may help."""
+    """The client was not connected, or answered too late. Asking again may help."""
 
 
 class Runtime(ABC):
@@ -28,20 +28,20 @@ class Runtime(ABC):
 
     @abstractmethod
     def train(self, assignments: Sequence[Assignment]) -> Iterator[Update | Failure]:
-        """One reply for each assignment, in their order."""
+        """Trains the clients, and yields one reply for each assignment, in the same order."""
 
     def can_stack(self, assignments: Sequence[Assignment]) -> bool:
         """Whether `train_in_stacks` would give whole stacks for those assignments."""
         return False
 
     def train_in_stacks(self, assignments: Sequence[Assignment]) -> Iterator[StackReply]:
-        """`train`, with one reply for all clients of a stack."""
+        """Like `train`, but with one reply for all the clients of a stack."""
         return self.train(assignments)
 
     def train_into_sum(
         self, assignments: Sequence[Assignment], total: SecureSum
     ) -> list[Update | Failure]:
-        """`train` under secure aggregation. The replies have no tensors."""
+        """Like `train`, but adds the updates to a secure sum. The replies have no tensors."""
         return total.add_unmasked(assignments, self.train(assignments))
 
     def unscored(self) -> list[int]:
@@ -49,12 +49,12 @@ class Runtime(ABC):
         return []
 
     def adapt(self, server: Server) -> Server:
-        """The server as it is to run with these clients."""
+        """Returns the server, changed if this runtime needs that, for example in its schedule."""
         return server
 
     @abstractmethod
     def ask(self, assignments: Sequence[Assignment]) -> Iterator[Update | Failure]:
-        """Likewise, but with only a client's answer to a question, as extras."""
+        """Like `train`, but each reply holds only the answer to a question, in its extras."""
 
     @abstractmethod
     def assess(self, assignments: Sequence[Assignment]) -> dict[int, dict[str, Tally]]:
@@ -62,27 +62,31 @@ class Runtime(ABC):
 
     @abstractmethod
     def score_holdouts(self, server_round: int, weights: Tensors) -> dict[int, Tally]:
-        """One model's tally on the hold-out of each client that answers."""
+        """Scores one model on the hold-out of each client that answers, and returns the tallies."""
 
     @abstractmethod
     def predict(self, models: Sequence[Tensors], split: str, network: int | None = None) -> Tensor:
-        """Logits, models × examples × classes, on the `server` or the `test` split.
+        """Returns logits (models × examples × classes) on the `server` or the `test` split.
 
-        The models are for the global network, or else for that one of the clients' networks.
+        The models are weights for the global network or, if `network` is given, for the clients'
+        network with that index.
         """
 
     @abstractmethod
     def state_hashes(self, versions: Mapping[int, int]) -> list[str | None]:
-        """Of those clients' states, in their order. None for a client that does not answer."""
+        """Returns the hash of each client's state, in order. None if a client does not answer."""
 
     @abstractmethod
     def keep_states(self, client_id: int, versions: Collection[int]) -> None:
-        """The server will never again ask that client for any other past version."""
+        """Lets the client drop its past states except `versions`. No others will be requested."""
 
     def hand_over(self, assignments: Sequence[Assignment]) -> None:
         """Give each client the final model to keep, if it is another process."""
         return None
 
     def await_return(self, absent: Collection[int], since: float) -> bool:
-        """Whether one of those clients is back in time for a round that began at `since`."""
+        """Waits for an absent client. Returns whether one is back in time for the round.
+
+        `since` is the time at which the round began.
+        """
         return False

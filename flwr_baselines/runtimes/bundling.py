@@ -1,9 +1,9 @@
-"""Cutting a cohort into jobs. A call to a Ray worker costs as much as a few small steps."""
+"""Bundles a cohort into jobs, because a call to a Ray worker costs as much as a few small steps."""
 
 import heapq
 from collections.abc import Sequence
 
-# What a job may bring back, which bounds the memory of results that wait their turn.
+# The most bytes that a job may return. It bounds the memory of results that wait their turn.
 _JOB_BYTES = 16_000_000
 _MOST_PER_JOB = 32
 
@@ -13,7 +13,10 @@ def turns_per_job(bytes_per_turn: int) -> int:
 
 
 def bundle(costs: Sequence[int], workers: int, per_job: int) -> list[list[int]]:
-    """Positions in `costs`, by job. Each window of them is shared out, the longest first."""
+    """Groups the positions in `costs` into jobs of similar total cost.
+
+    Each window of `workers * per_job` positions is shared among the workers, the costliest first.
+    """
     jobs = []
     for start in range(0, len(costs), workers * per_job):
         window = range(start, min(start + workers * per_job, len(costs)))

@@ -1,4 +1,4 @@
-"""The cores and GPUs at hand, and the settings under which every process computes alike."""
+"""Chooses the cores and GPUs to use, and sets every process up to compute the same results."""
 
 import ctypes
 import os
@@ -61,16 +61,19 @@ def place_workers(
 
 
 def _prepare_for_cuda() -> None:
-    """CUDA reads these once, at its first use."""
+    """Sets the environment variables that CUDA reads once, at its first use."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     # By default all streams share eight queues, and lanes in one queue wait for each other.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 
 def _require_kernels(index: int) -> None:
-    """Machine code runs on later GPUs of its own generation, and PTX on all later ones."""
+    """Refuses a GPU for which this build of torch has no kernels.
+
+    Machine code runs on later GPUs of its own generation, and PTX on all later GPUs.
+    """
     built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
-    with warnings.catch_warnings(action="ignore"):  # PyTorch's own word, before it fails later.
+    with warnings.catch_warnings(action="ignore"):  # Hide PyTorch's own warning about this.
         own = torch.cuda.get_device_capability(index)
     if built and not any(
         (int(major), int(minor)) <= own and (kind == "compute" or int(major) == own[0])
@@ -85,26 +88,36 @@ def _require_kernels(index: int) -> None:
 
 
 def keep_freed_memory() -> None:
-    """glibc returns each step's activations to the kernel, and the next step faults them in."""
+    """Tells glibc to keep freed memory for reuse.
+
+    By default glibc returns each step's activations to the kernel, and the next step has to page
+    them in again.
+    """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        # A higher threshold would take in a ResNet's flat vectors: 700 MB for a gain of 1%.
+        # A higher threshold would also keep a ResNet's flat vectors: 700 MB for a gain of 1%.
         libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**29)
 
 
 def compute_alike(threads: int, device: torch.device) -> None:
-    """For this thread. A GPU's numerics depend on the model, and are set with the clients."""
+    """Sets the thread count, allocator and current GPU. Call it in each thread that computes.
+
+    A GPU's TF32 and determinism switches depend on the model, so they are set with the engine.
+    """
     torch.set_num_threads(threads)
     keep_freed_memory()
     if device.type == "cuda":
         _prepare_for_cuda()
-        torch.cuda.set_device(device)  # Triton launches on the current one.
+        torch.cuda.set_device(device)  # Triton launches on the current device.
 
 
 @contextmanager
 def own_device(config: RuntimeConfig) -> Iterator[torch.device]:
-    """This process's device, under `compute_alike`. Settings and generators come back after."""
+    """Yields this process's device, set up by `compute_alike`.
+
+    The caller's settings and random generators are restored afterwards.
+    """
     device = choose_devices(config.device)[0]
     gpus = [device] if device.type == "cuda" else []
     with ExitStack() as stack:

@@ -1,8 +1,8 @@
-"""Clears up after a private Ray, even if the run is killed. It runs as a small script.
+"""A small script that cleans up after a private Ray instance, even if the run is killed.
 
-Its argument is Ray's folder, and its input the ids of Ray's processes. When the input ends,
-which the run's death also brings about, it ends those processes and removes the folder.
-Left to themselves, Ray's agents wait minutes for a head that is gone.
+Its argument is Ray's folder, and its standard input lists the ids of Ray's processes. When the
+input ends, as it also does when the run dies, the script kills those processes and removes the
+folder. Otherwise Ray's agents would wait for minutes for a head node that is gone.
 """
 
 import os
@@ -19,7 +19,7 @@ def main(folder: str) -> None:
         signal.signal(number, signal.SIG_IGN)
     handles = []
     for line in sys.stdin:
-        # A pidfd cannot come to mean another process, as a number can. Only Linux has them.
+        # Unlike a process id, a pidfd cannot be reused for another process. Only Linux has them.
         with suppress(OSError, AttributeError):
             handles.append(os.pidfd_open(int(line)))
     for handle in handles:

@@ -30,7 +30,7 @@ class Surroundings:
     from_main: bytes
     """What the config names in the server's script or notebook, pickled by value."""
     given: bytes
-    """Likewise, the objects that were given in place of names."""
+    """The objects that were given in place of names, also pickled by value."""
 
 
 class _SentModules(MetaPathFinder, SourceLoader):  # type: ignore[misc]
@@ -78,7 +78,8 @@ class Actor:
         self._worker = Worker.from_spec(spec, self._device)
         self._token: int | None = None
         self._frozen: dict[Any, Any] = {}
-        # A full collection would walk all that the imports made, for as long as a small round.
+        # A full garbage collection would scan every object that the imports created, which takes as
+        # long as a small round.
         gc.freeze()
 
     def finish(self) -> None:
@@ -88,7 +89,7 @@ class Actor:
         sys.meta_path.remove(self._modules)
         self._worker.close()
         vars(self).clear()
-        if "torch._dynamo" in sys.modules:  # It compiles only so many forms of one function.
+        if "torch._dynamo" in sys.modules:  # Dynamo limits recompilations of a function.
             torch.compiler.reset()
         gc.unfreeze()
         gc.collect()
@@ -97,7 +98,7 @@ class Actor:
     def run(
         self, method: str, token: int, shared: Any, frozen: list[Any], own: Any, strict: bool
     ) -> Any:
-        """Jobs with one token share `shared`, which then goes onto the device once.
+        """Runs one job. Jobs with the same token reuse `shared`, moved to the device only once.
 
         `strict` is whether the server still insists on deterministic kernels.
         """

@@ -1,4 +1,4 @@
-"""Where Ray is to put each worker."""
+"""Chooses the Ray options that place each worker on a machine and a GPU."""
 
 import math
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ Options = dict[str, Any]
 
 @contextmanager
 def on_this_machine(devices: list[torch.device]) -> Iterator[list[Options]]:
-    """Workers are told their GPU by its index here, so they ask Ray for none."""
+    """Yields the options for local workers. They get a GPU by index, so ask Ray for none."""
     options: Options = {"num_cpus": 0}
     if devices[0].type == "cuda":
         node = ray.get_runtime_context().get_node_id()
@@ -24,7 +24,10 @@ def on_this_machine(devices: list[torch.device]) -> Iterator[list[Options]]:
 
 @contextmanager
 def on_cluster(workers: int, gpus: int, threads: int) -> Iterator[list[Options]]:
-    """Ray packs shares of a GPU onto as few as it can, so each GPU is reserved whole first."""
+    """Yields the options for workers on a cluster, spread evenly over its GPUs.
+
+    Ray packs fractions of a GPU onto as few GPUs as it can, so each GPU is first reserved whole.
+    """
     if not gpus:
         yield [{"num_cpus": threads, "scheduling_strategy": "SPREAD"}] * workers
         return
@@ -32,7 +35,7 @@ def on_cluster(workers: int, gpus: int, threads: int) -> Iterator[list[Options]]
         by_gpu = []
         for gpu in range(min(gpus, workers)):
             count = len(range(gpu, workers, gpus))
-            # A group each, so that one GPU that is taken or lost holds up no other's workers.
+            # One group per GPU, so that a busy or lost GPU does not hold up the others' workers.
             group = ray.util.placement_group([{"GPU": 1, "CPU": count * threads}])
             reserved.callback(ray.util.remove_placement_group, group)
             by_gpu.append(

@@ -27,7 +27,8 @@ from flwr_baselines.runtimes.worker import Done, Job
 _log = logging.getLogger(__name__)
 
 _LOST = (exceptions.RayActorError, exceptions.ObjectLostError, exceptions.OutOfMemoryError)
-# A private Ray has a home of its own, and a caller's Ray hides the GPUs that it has not handed out.
+# The variables that workers copy from the server. A private Ray has its own HOME, and a caller's
+# Ray hides the GPUs that it has not handed out.
 _INHERITED = ("HOME", "CUDA_VISIBLE_DEVICES")
 _ATTEMPTS = 4
 _START_SECONDS = 60
@@ -53,7 +54,8 @@ class RayPool:
         try:
             for slot in range(self.size):
                 self._start(slot, anew=slot not in self._actors)
-            # So that round 1 is timed like any other. A worker that takes longer joins later.
+            # Wait for the workers, so that round 1 is timed like any other. A worker that takes
+            # longer joins later.
             deadline = time.monotonic() + _START_SECONDS
             while self._starting and (left := deadline - time.monotonic()) > 0:
                 for ref in ray.wait(list(self._starting), timeout=left)[0]:
@@ -64,14 +66,17 @@ class RayPool:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """A worker is fit for another run, unless this one broke off in some unknown state."""
+        """Keeps the workers for another run, unless this run broke off in an unknown state."""
         if error is not None and not isinstance(error, Diverged):
             self._team.dismiss()
         for actor in self._actors.values():
             actor.finish.remote()
 
     def map(self, jobs: Sequence[Job]) -> Iterator[Done]:
-        """The longest jobs of each window go first, so that the workers finish together."""
+        """Runs the jobs, and yields their results in order.
+
+        The longest jobs of each window are sent first, so that the workers finish together.
+        """
         window = _WINDOW_PER_WORKER * self.size
         waiting = deque(sorted(range(len(jobs)), key=lambda i: (i // window, -jobs[i].cost)))
         running: dict[Any, tuple[int, int]] = {}
@@ -85,13 +90,13 @@ class RayPool:
             while ready and waiting and waiting[0] // window <= oldest // window + 1:
                 load = Counter(slot for slot, _ in running.values())
                 slot = min(ready, key=load.__getitem__)
-                # A second job in line hides the round trip; the last ones go to whoever is free.
+                # Queueing a second job hides the round trip. The last jobs go to idle workers.
                 if load[slot] >= (2 if len(waiting) >= len(ready) else 1):
                     return
                 job = jobs[index := waiting.popleft()]
                 if id(job.shared) not in shared:
                     packed = wire.pack(job.shared)
-                    # Storing pays only if a worker would else be sent it twice, or it is large.
+                    # Ray's object store pays only if the data is large or would be sent twice.
                     once = len(jobs) > self.size or not self._small_model
                     stored, frozen = ray.put(packed) if once else packed, self._stored_frozen(job)
                     shared[id(job.shared)] = next(self._tokens), stored, frozen
@@ -129,12 +134,16 @@ class RayPool:
                         take_back(running[ref][0], cause)
                 send_jobs(oldest)
             uses_left[key := id(jobs[oldest].shared)] -= 1
-            if not uses_left[key]:  # Where each client has its own model, they would pile up.
+            if not uses_left[key]:  # Otherwise per-client models would pile up.
                 del shared[key]
             yield wire.unpack(finished.pop(oldest), frozen=wire.frozen_of(jobs[oldest].shared))
 
     def _stored_frozen(self, job: Job) -> list[Any]:
-        """Ray does not fetch what a list refers to, so a worker does that only if it is new."""
+        """Stores the job's frozen tensors in Ray, and returns the reference inside a list.
+
+        Ray does not fetch a reference that is in a list, so a worker fetches only tensors that are
+        new to it.
+        """
         if (frozen := wire.frozen_of(job.shared)) is None:
             return []
         if frozen is not self._frozen[0]:
@@ -142,7 +151,7 @@ class RayPool:
         return self._frozen[1]
 
     def _start(self, slot: int, anew: bool = True) -> None:
-        """It does not wait: a cluster that has lost a node may have no room for a long time."""
+        """Starts a worker without waiting, as a cluster that lost a node may long lack room."""
         if anew:
             if slot in self._actors:
                 ray.kill(self._actors[slot])
@@ -181,7 +190,7 @@ def surroundings(
 
 
 def _fetch(ref: Any) -> Any:
-    """An error inside a worker comes out as it would in this process."""
+    """Returns a job's result. A worker's error is raised as if it happened in this process."""
     try:
         return ray.get(ref)
     except exceptions.RayTaskError as error:

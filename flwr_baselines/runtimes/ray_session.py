@@ -1,4 +1,7 @@
-"""A private Ray that makes no outside connection and leaves nothing behind; or a user's cluster."""
+"""Starts a private Ray instance, or joins a user's cluster.
+
+A private instance makes no outside connection and leaves nothing behind.
+"""
 
 import logging
 import os
@@ -42,7 +45,7 @@ _LONGEST_TEMP_ROOT = 20
 
 @contextmanager
 def private_ray(cpus: int) -> Iterator[None]:
-    """A Ray that the caller has already started is used as it is, and left running."""
+    """Runs a private Ray within this context. A Ray that is already running is used and kept."""
     with _environment(_QUIET):
         import ray
     if ray.is_initialized():
@@ -57,11 +60,11 @@ def private_ray(cpus: int) -> Iterator[None]:
         )
         others = psutil.Process().children()
         cleanup.callback(ray.shutdown)
-        # Ray asks cloud metadata hosts who it is, unless this file is in its home.
+        # Ray contacts cloud metadata hosts unless this file is in its home folder.
         (folder / "ray_bootstrap_config.yaml").write_text("{}")
         private = {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}
         with _environment(_QUIET | private), _starting_ray():
-            # Read at import, which a caller may have done long ago.
+            # Ray reads this setting at import, which a caller may have done long ago.
             ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # noqa: SLF001
             ray.init(
                 address="local",
@@ -88,14 +91,14 @@ def private_ray(cpus: int) -> Iterator[None]:
 
 @contextmanager
 def joined_cluster(address: str) -> Iterator[None]:
-    """Meanwhile this process is connected to that cluster."""
+    """Connects this process to the Ray cluster at `address` within this context."""
     with _environment({"RAY_USAGE_STATS_ENABLED": "0"}):
         import ray
     with ExitStack() as cleanup:
         if not ray.is_initialized():
             try:
                 if address != "auto":
-                    # Ray itself would try again for minutes.
+                    # Fail fast if nothing listens there. Ray itself would retry for minutes.
                     host, _, port = address.rpartition("/")[2].rpartition(":")
                     socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
                 cleanup.callback(ray.shutdown)
@@ -119,7 +122,10 @@ def _warn_if_store_on_disk(process: psutil.Process) -> None:
 
 
 def _is_log_monitor(process: psutil.Process) -> bool:
-    """It polls the logs ten times a second for a driver that wants none, and has no switch."""
+    """Whether this is Ray's log monitor, which we kill because it has no off switch.
+
+    It polls the logs ten times a second for a driver that does not want them.
+    """
     return any(argument.endswith("log_monitor.py") for argument in process.cmdline())
 
 
@@ -137,7 +143,7 @@ def _environment(settings: Mapping[str, str]) -> Iterator[None]:
 
 @contextmanager
 def _starting_ray() -> Iterator[None]:
-    """Ray takes SIGTERM over, and would exit without a checkpoint."""
+    """Wraps `ray.init` to restore our SIGTERM handler. Ray's would exit without a checkpoint."""
     from ray._private import ray_constants
 
     # Under `uv run`, Ray would upload the working directory and install the project again.

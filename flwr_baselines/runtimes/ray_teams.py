@@ -1,6 +1,6 @@
-"""A run's Ray and its worker processes, which a sweep keeps from one run to the next.
+"""Manages a run's Ray connection and workers, which a sweep reuses from one run to the next.
 
-A new worker spends several seconds importing torch, which is longer than many a run.
+A new worker spends several seconds importing torch, which is longer than many runs take.
 """
 
 from collections.abc import Iterator
@@ -16,12 +16,12 @@ from flwr_baselines.runtimes.ray_session import joined_cluster, private_ray
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a run wants its workers. Runs with equal placements can have the same ones."""
+    """Where a run wants its workers. Runs with equal placements can reuse the same workers."""
 
     address: str | None
-    """Of a cluster; None for a private Ray on this machine."""
+    """The cluster's address, or None for a private Ray on this machine."""
     devices: tuple[torch.device, ...]
-    """One for each worker."""
+    """The device of each worker."""
     threads: int
     cluster_gpus: int
 
@@ -30,7 +30,7 @@ class Placement:
 class Team:
     devices: tuple[torch.device, ...]
     options: list[dict[str, Any]]
-    """What Ray is told when each worker is started."""
+    """The Ray actor options for each worker."""
     actors: dict[int, Any] = field(default_factory=dict)
     """The workers that are running, by their place in `devices`."""
 
@@ -82,7 +82,7 @@ _keeper: ContextVar[_Keeper | None] = ContextVar("keeper", default=None)
 
 @contextmanager
 def keeping_workers() -> Iterator[_Keeper]:
-    """Meanwhile each run hands its Ray and its workers on to the next."""
+    """Within this context, each run passes its Ray connection and workers on to the next run."""
     if (outer := _keeper.get()) is not None:
         yield outer
         return

@@ -1,4 +1,4 @@
-"""Virtual clients on a pool of workers, in this process or on Ray."""
+"""Simulates clients on a pool of workers, in this process or on Ray."""
 
 import logging
 import math
@@ -44,7 +44,7 @@ class Pool(Protocol):
 
 
 class LocalPool:
-    """One worker in this process. Tensors stay on their device, and no bytes are made."""
+    """A pool of one worker in this process. Tensors stay on their device and are not serialised."""
 
     size = 1
     remote = False
@@ -58,12 +58,15 @@ class LocalPool:
 
 
 class Simulation(Runtime):
-    """Client state travels with each job, so workers need no disk and are interchangeable."""
+    """The runtime that simulates clients by sending jobs to a pool of workers.
+
+    Client state travels with each job, so workers need no disk and are interchangeable.
+    """
 
     def __init__(
         self, engine: Engine, data: ClientData, uplink: Uplink | None, pool: Pool, store: StateStore
     ) -> None:
-        """`engine` is this process's own. It trains only if it is also the pool's."""
+        """`engine` is this process's own engine. It trains only if the pool uses it too."""
         self._engine, self._uplink, self._pool, self._store = engine, uplink, pool, store
         self._shares, self._splits = data.partition.clients, data.splits()
         self._scoring, self._device = engine.factory.scoring, data.pool.labels.device
@@ -80,7 +83,7 @@ class Simulation(Runtime):
         size = self._engine.group_size(len(assignments), self._pool.size)
         results = self._visit("train", assignments, size)
         if (uplink := self._uplink) is not None:
-            # Here and not on the workers, since attackers may have to see the whole cohort.
+            # Transforms run here, not on the workers, since attackers may need the whole cohort.
             results = uplink.send_cohort(assignments, results, self._stored_state)
             if devices.has_graphs(uplink.device):
                 results = _fetched_together(results, size, uplink.device)
@@ -118,7 +121,7 @@ class Simulation(Runtime):
         return {a.client_id: found for a, found in zip(assignments, results, strict=True)}
 
     def score_holdouts(self, server_round: int, weights: Tensors) -> dict[int, Tally]:
-        """In large batches across clients: a dozen examples at a time would waste the device."""
+        """Scores all hold-outs in large shared batches. Small ones would waste the device."""
         if not (holdouts := self._splits["holdout"]):
             return {}
         rows, sizes = self.predict([weights], "holdout")[0], [len(s.holdout) for s in self._shares]
@@ -147,7 +150,7 @@ class Simulation(Runtime):
         self._store.prune(client_id, versions)
 
     def _visit(self, method: str, assignments: Sequence[Assignment], size: int) -> Iterator[Any]:
-        """Each client's result, in the order of the assignments."""
+        """Runs a `Worker` method for each client, and yields the results in assignment order."""
         alike = defaultdict(list)
         for position, assignment in enumerate(assignments):
             alike[id(assignment.instruction)].append(position)
@@ -159,7 +162,7 @@ class Simulation(Runtime):
         yield from self._in_order(sorted(planned, key=lambda job: min(job[1])))
 
     def _mixes(self, assignments: Sequence[Assignment]) -> bool:
-        """Whether a job should have clients of several models: to fill lanes, or to save calls."""
+        """Whether jobs should mix clients with different models, to fill lanes or save calls."""
         options, frozen = self._engine.options, (a.instruction.tensors for a in assignments)
         pays = turns_per_job(self._model_bytes) > 1 if self._pool.remote else options.lanes > 0
         return pays and options.batch_clients == 1 and len({id(frozen_in(t)) for t in frozen}) == 1
@@ -176,8 +179,9 @@ class Simulation(Runtime):
     def _jobs(
         self, method: str, assignments: Sequence[Assignment], alike: list[int], size: int
     ) -> Iterator[Planned]:
-        """For those positions, which share an instruction."""
-        # By id, not by who is free, so that stacks are the same for any number of workers.
+        """Plans the jobs for the positions in `alike`, whose assignments share an instruction."""
+        # Group by id, not by which worker is free, so that stacks are the same for any number of
+        # workers.
         places = [alike[start : start + size] for start in range(0, len(alike), size)]
         groups = [[assignments[position] for position in own] for own in places]
         costs = [sum(len(self._shares[a.client_id].train) for a in group) for group in groups]
@@ -198,7 +202,7 @@ class Simulation(Runtime):
                 due += 1
 
     def _results(self, jobs: Sequence[Job]) -> Iterator[Any]:
-        """Also warns of the engines' setbacks, and adds up the time spent in training."""
+        """Yields the jobs' results, logs the engines' setbacks and adds up the training time."""
         for job, (results, seconds, setbacks) in zip(jobs, self._pool.map(jobs), strict=True):
             for setback in setbacks:
                 if (what := setback.partition(":")[0]) not in self._told:
@@ -225,7 +229,7 @@ class Simulation(Runtime):
 def _fetched_together(
     results: Iterator[Trained], size: int, device: torch.device
 ) -> Iterator[Trained]:
-    """The transforms' states go to the host with one wait for a group, not one for each client."""
+    """Moves the transforms' states to the CPU, waiting for the GPU once per group of clients."""
     while group := list(islice(results, size)):
         fetched = [
             (reply, {name: tensor.to("cpu", non_blocking=True) for name, tensor in state.items()})

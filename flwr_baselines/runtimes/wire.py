@@ -1,4 +1,4 @@
-"""Messages as Ray moves them best: a model as one NumPy array, which it shares without copying."""
+"""Packs messages for Ray: a model becomes one NumPy array, which Ray shares without copying."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -27,7 +27,7 @@ class _Buffers:
     names: list[str]
     parts: list[tuple[Packing, torch.dtype, NDArray[np.uint8]]]
     lacks_frozen: bool
-    """Those travel by themselves, once."""
+    """Whether frozen tensors were left out. They are sent separately, once."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,10 @@ def frozen_of(shared: Instruction | Tensors) -> Frozen | None:
 
 
 def pack(message: Any) -> Any:
-    """From a GPU, each model comes as one pinned buffer, and the host waits once for all."""
+    """Replaces the tensors in a message with NumPy arrays.
+
+    Each model on a GPU is copied as one pinned buffer, and the CPU waits once for all the copies.
+    """
     gpus = set()
 
     def fetched(tensor: Tensor) -> Tensor:
@@ -80,7 +83,10 @@ def unpack(message: Any, device: torch.device = _HOST, frozen: Frozen | None = N
 
 
 def detach_data(spec: ClientSpec, same_machine: bool) -> tuple[ClientSpec, Any]:
-    """The spec without its arrays; and those, unless a worker can map them from the cache."""
+    """Returns the spec without its data, and the dataset's arrays separately.
+
+    The arrays are None if a worker can memory-map them from the cache.
+    """
     dataset = spec.dataset
     arrays = None if same_machine and dataset.home else dict(dataset.arrays)
     return replace(spec, dataset=replace(dataset, arrays={}, columns={}, profile=None)), arrays
@@ -102,7 +108,7 @@ def _all_on_a_gpu(values: dict[Any, Any]) -> bool:
 
 
 def _convert(value: Any, change: Callable[[Any], Any]) -> Any:
-    """`change` gives None for what it leaves alone."""
+    """Applies `change` throughout a nested message. It returns None for values to leave alone."""
     if (changed := change(value)) is not None:
         return changed
     if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""A simulation worker: it holds the data and one model, and plays whichever client it is given."""
+"""A simulation worker: it holds the data and one model, and acts as any client it is given."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -32,9 +32,9 @@ class Job:
 
     method: str
     shared: Any
-    """The same object in many jobs; it travels to a worker once."""
+    """The argument that many jobs have in common. It is sent to a worker only once."""
     own: Callable[[], Any]
-    """Called when the job is sent, so that waiting jobs hold no client state."""
+    """Makes this job's own argument when it is sent, so that waiting jobs hold no client state."""
     cost: int = 0
 
 
@@ -45,7 +45,7 @@ class Worker:
 
     @classmethod
     def from_spec(cls, spec: ClientSpec, device: torch.device) -> "Worker":
-        """In another process than the server's."""
+        """Builds a worker from scratch, in a process other than the server's."""
         maker = build_maker(spec, Network.build(spec.model, device))
         return cls(build_engine(maker, spec.options, spec.dp_sgd), maker.data)
 
@@ -66,7 +66,7 @@ class Worker:
     def train_as_matrix(
         self, instruction: Instruction, groups: Sequence[Tensor]
     ) -> list[StackReply]:
-        """Each group is the ids of one stack's clients."""
+        """Trains stacks of clients. Each group holds the ids of one stack's clients."""
         engine = self._engine
         assert isinstance(engine, StackEngine)
         return [
