@@ -1,3 +1,3 @@
-"""The run folder: what a run writes, and how it survives a kill at any moment."""
+"""Reads and writes the run folder, so that a run survives being killed at any moment."""
 
 __all__: list[str] = []

@@ -1,6 +1,7 @@
-"""Checkpoints: immutable files, and a manifest that is renamed into place last.
+"""Saves and loads checkpoints: immutable files, and a manifest that is renamed into place last.
 
-A file is written once, however many checkpoints name it: so the frozen tensors, and the best model.
+A file is written once, however many checkpoints refer to it. The frozen tensors and the best model
+are shared in this way.
 """
 
 import hashlib
@@ -37,24 +38,27 @@ _MODELS = "client models"
 
 @dataclass(frozen=True)
 class Progress:
-    """A run at the end of a round. Nothing in it is changed afterwards."""
+    """A snapshot of a run at the end of a round. Nothing in it is changed afterwards."""
 
     round: int
     weights: Tensors
     strategy: dict[str, Any]
     seconds: float = 0.0
     scores: dict[str, float] = field(default_factory=dict)
-    """Of this round, if it was evaluated on schedule: a checkpoint fits a run of any length."""
+    """This round's scores, only if it was evaluated on schedule.
+
+    That way a checkpoint does not depend on the length of the run.
+    """
     best: dict[str, Any] | None = None
     """The round and scores of the best evaluation so far, by validation."""
     best_weights: Tensors = field(default_factory=dict)
-    """Empty if their file was lost."""
+    """The weights of the best evaluation. Empty if their file was lost."""
     after_training: NDArray[np.int64] | None = None
     """Clients × (examples, correct answers) × classes, under each client's latest trained model."""
     scored: Tensors | None = None
-    """The model that `scores` are of. No checkpoint holds it, since the strategy can make it."""
+    """The model that `scores` refer to. It is not checkpointed, as the strategy can rebuild it."""
     best_is_apart: bool = False
-    """That `best_weights` are not the `weights` of their round."""
+    """Whether `best_weights` differ from the `weights` of their round, and need their own file."""
 
     @property
     def state_versions(self) -> NDArray[np.int64]:
@@ -72,7 +76,7 @@ class _Held:
 
 
 class Checkpoints:
-    """Writes in the background while the next rounds train. The newest two are kept.
+    """Writes checkpoints in the background while the next rounds train, keeping the newest two.
 
     `store` holds the clients' states, unless they stay at the clients' own sites.
     """
@@ -85,7 +89,7 @@ class Checkpoints:
         self._writing: Future[dict[str, dict[str, str]]] | None = None
 
     def load(self, device: torch.device) -> Progress | None:
-        """The newest checkpoint that is whole, or None if the run has not come that far."""
+        """Returns the newest intact checkpoint, or None if the run has not yet reached one."""
         manifests = sorted(self._folder.glob("manifest-*.json"), reverse=True)
         newest, faults = self._load(manifests, device, needs_best=True)
         if newest is not None:
@@ -107,7 +111,7 @@ class Checkpoints:
     def _load(
         self, manifests: list[Path], device: torch.device, needs_best: bool
     ) -> tuple[Progress | None, list[str]]:
-        """The newest that can be read, and the faults of those after it."""
+        """Returns the newest readable checkpoint, and the faults of any newer checkpoints."""
         newest, faults = None, list[str]()
         for path in manifests:
             try:
@@ -122,7 +126,7 @@ class Checkpoints:
         return newest, faults
 
     def save(self, progress: Progress) -> None:
-        """Start to write. An error of the write before this one is raised here."""
+        """Starts writing a checkpoint. If the previous write failed, its error is raised here."""
         self.wait()
         self._last_saved = time.monotonic()
         if not self._held or self._held[-1].round != progress.round:
@@ -139,7 +143,10 @@ class Checkpoints:
             del self._held[:-2]
 
     def save_if_due(self, progress: Progress) -> None:
-        """By rounds, or else by the clock. An error of a write that has ended is raised here."""
+        """Saves if enough rounds or, without `every`, enough seconds have passed.
+
+        If an earlier write has ended with an error, that error is raised here.
+        """
         waited = time.monotonic() - self._last_saved
         if progress.round % self._every == 0 if self._every else waited >= _SECONDS_BETWEEN:
             self.save(progress)
@@ -195,7 +202,7 @@ class Checkpoints:
         write_whole(self._manifest(progress.round), manifest, durable=True)
 
         manifests = {self._manifest(n).name for n in (progress.round, *(h.round for h in earlier))}
-        # Manifests go first, so that none ever names a file that is gone.
+        # Delete old manifests first, so that no manifest ever names a missing file.
         for path in sorted(self._folder.iterdir(), key=lambda path: path.suffix != ".json"):
             if path.is_file() and path.name not in manifests and path.name not in known:
                 path.unlink()
@@ -212,14 +219,14 @@ class Checkpoints:
         return {"name": name, "sha256": digest.hexdigest()}
 
     def _open(self, name: str, sha256: str) -> ModelFile:
-        """It stays readable after a later checkpoint has removed its name."""
+        """Opens and verifies a model file, which stays readable even if it is later deleted."""
         models = ModelFile(file := (self._folder / name).open("rb"))
         if hashlib.file_digest(file, "sha256").hexdigest() != sha256:
             raise ValueError(f"{name} does not match its checksum")
         return models
 
     def _sync_others(self, versions: NDArray[np.int64], earlier: list[_Held]) -> None:
-        """What the manifest relies on must reach the disk before it does."""
+        """Flushes everything that the manifest relies on to disk, before the manifest itself."""
         if self._run.metrics_file.exists():
             sync(self._run.metrics_file)
         if self._store is not None:

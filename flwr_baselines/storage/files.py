@@ -1,4 +1,4 @@
-"""Files that are either whole or absent."""
+"""Writes files atomically, so that each is complete or absent, and reads and writes JSON."""
 
 import json
 import math
@@ -8,7 +8,7 @@ from typing import Any
 
 
 def write_whole(path: Path, content: bytes | str, *, durable: bool = False) -> None:
-    """`durable` also survives a power cut, at the price of waiting for the disk."""
+    """Writes a file atomically. With `durable` it waits for the disk, to survive a power cut."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
@@ -31,12 +31,12 @@ def sync(path: Path) -> None:
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON and a line end. NaN and infinity, which JSON lacks, become null."""
+    """Returns strict JSON and a newline. NaN and infinity, which JSON lacks, become null."""
     return json.dumps(_finite(value), indent=indent, allow_nan=False) + "\n"
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
-    """The whole lines of a JSON Lines file that may be absent, or in the middle of a write."""
+    """Parses the complete lines of a JSON Lines file that may be absent or half written."""
     lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
     return [json.loads(line) for line in lines]
 

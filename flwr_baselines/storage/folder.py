@@ -19,7 +19,8 @@ from flwr_baselines.storage.files import read_lines, to_json, write_whole
 FORMAT = 2
 SCORES = ("val_", "test_", "personal_", "unseen_")
 ATTACK_SUCCESS = "attack_success"
-# What a strategy has exchanged to make the model to score. It is part of the round's bytes too.
+# The keys for the bytes that a strategy exchanges to build the model that is scored. These bytes
+# also count towards the round's bytes.
 BYTES_TO_SCORE = {way: f"{way}_to_score" for way in ("bytes_up", "bytes_down")}
 
 
@@ -48,7 +49,7 @@ class RunFolder:
 
     @classmethod
     def fresh(cls, name: str, parent: Path = Path("runs")) -> "RunFolder":
-        """A new folder under runs/. It is made at once, so two runs cannot pick the same."""
+        """Returns a new folder under runs/. It is created at once, so no two runs share it."""
         stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
         with writable(parent / stem):
             parent.mkdir(exist_ok=True)
@@ -65,7 +66,10 @@ class RunFolder:
         return self.path / "models" / f"round-{server_round:06d}.safetensors"
 
     def holds_run(self) -> bool:
-        """The lock file comes first, and tells a run's config.yaml from a user's own."""
+        """Whether the folder holds a run, rather than just a user's own config.yaml.
+
+        A run writes its lock file first, so that file tells the two apart from the start.
+        """
         marks = (self.path / ".lock", self.provenance_file, self.checkpoints, self.metrics_file)
         return self.config_file.is_file() and any(path.exists() for path in marks)
 
@@ -104,7 +108,7 @@ class RunFolder:
     def config(self) -> Config:
         self.require_run()
         if self.provenance_file.exists():
-            self.provenance()  # A newer format is a better message than its unknown keys.
+            self.provenance()  # Report a newer format rather than its unknown config keys.
         return load_config(self.config_file)
 
     def provenance(self) -> dict[str, Any]:
@@ -127,7 +131,11 @@ class RunFolder:
             file.write(to_json(line))
 
     def set_last_scores(self, scores: dict[str, float], attacked: bool) -> None:
-        """A round's evaluation depends on whether it is the last, and that can change."""
+        """Replaces the scores in the last line of the metrics.
+
+        Whether a round is evaluated depends on whether it is the last, and a resume can change
+        that.
+        """
         *earlier, last = self.metrics_file.read_bytes().splitlines(keepends=True)
         line = {k: v for k, v in self.metrics()[-1].items() if not k.startswith(SCORES)}
         if attacked:

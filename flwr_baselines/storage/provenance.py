@@ -1,4 +1,4 @@
-"""What a run's result rests on besides its config, and whether that has changed since."""
+"""Records what a run's result depends on besides its config, and checks that on a resume."""
 
 import logging
 import platform

@@ -1,4 +1,4 @@
-"""Letting go of the client states that neither the run nor a checkpoint refers to any more."""
+"""Deletes the client states that neither the run nor a checkpoint refers to any more."""
 
 from collections.abc import Callable, Collection, Iterable
 
@@ -8,7 +8,10 @@ from flwr_baselines.storage.checkpoints import Checkpoints, Progress
 
 
 class StateRetention:
-    """`keep(client_id, versions)` drops that client's other versions, wherever they are stored."""
+    """Decides which versions of each client's state are still needed.
+
+    `keep(client_id, versions)` drops that client's other versions, wherever they are stored.
+    """
 
     def __init__(
         self, checkpoints: Checkpoints, keep: Callable[[int, Collection[int]], None]
@@ -17,7 +20,11 @@ class StateRetention:
         self._stored = checkpoints.state_versions()
 
     def release(self, trained: Iterable[int], progress: Progress) -> None:
-        """Visits only clients that have trained, or that a dropped checkpoint had older."""
+        """Drops the states that are no longer needed.
+
+        It visits only the clients that have trained, or whose state was older in a checkpoint that
+        has since been dropped.
+        """
         stored = self._checkpoints.state_versions()
         needed = [*stored, progress.state_versions]
         clients = set(trained)

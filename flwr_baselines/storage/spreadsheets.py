@@ -1,4 +1,4 @@
-"""Rows as CSV and as Markdown, in which a user's text stays text."""
+"""Writes rows as CSV or Markdown, escaping a user's text so it is not read as formula or markup."""
 
 import csv
 import io
@@ -24,7 +24,7 @@ def csv_lines(rows: Iterable[Iterable[Any]]) -> str:
 
 
 def _inert(value: Any) -> Any:
-    """A spreadsheet takes text that starts like a formula for one; an apostrophe stops that."""
+    """Prefixes an apostrophe to text that a spreadsheet would otherwise run as a formula."""
     if isinstance(value, dict | list | bool):
         value = describe(value)
     formula = isinstance(value, str) and value.lstrip(" ")[:1] in tuple("=+-@\t\r")
@@ -32,7 +32,7 @@ def _inert(value: Any) -> Any:
 
 
 def to_markdown(cells: list[list[str]]) -> str:
-    """The first row is the heading."""
+    """Returns a Markdown table whose heading is the first row."""
     rows = [list(map(as_markdown_text, row)) for row in cells]
     rows.insert(1, ["---"] * len(rows[0]))
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)

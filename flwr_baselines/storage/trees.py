@@ -1,4 +1,4 @@
-"""Nested state as JSON plus a flat dictionary of tensors, so that no pickle is needed."""
+"""Converts nested state to JSON plus a flat dictionary of tensors, so no pickle is needed."""
 
 import hashlib
 from collections.abc import Hashable, Sequence
@@ -92,7 +92,7 @@ def rebuild_tree(
 
 
 def weights_sha256(weights: Tensors) -> str:
-    """Over the contiguous bytes of each tensor, in `state_dict` order."""
+    """Hashes the contiguous bytes of each tensor, in `state_dict` order."""
     digest = hashlib.sha256()
     for tensor in weights.values():
         digest.update(bytes_of(tensor))
