@@ -1,3 +1,3 @@
-"""What a process has and must mind: cores, memory, signals, its terminal and its import path."""
+"""Deals with the process's surroundings: cores, memory, signals, terminal and import path."""
 
 __all__: list[str] = []

@@ -1,4 +1,4 @@
-"""Keeping the warnings that the project logs, so that a run can store them."""
+"""Collects the warnings that the project logs, so that a run can store them."""
 
 import logging
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ def _has_other_handlers(logger: logging.Logger | None) -> bool:
 
 @contextmanager
 def keeping_warnings() -> Iterator[list[str]]:
-    """Yields a list that gains each warning. The user is shown them all the same."""
+    """Yields a list that collects each logged warning. The user still sees the warnings."""
     handler, loggers = _Keeping(), [logging.getLogger(name) for name in LOGGERS]
     for logger in loggers:
         logger.addHandler(handler)

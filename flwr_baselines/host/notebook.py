@@ -1,4 +1,4 @@
-"""Output inside a Jupyter notebook. It needs no widgets, so it also shows in a saved one."""
+"""Shows output in a Jupyter notebook, without widgets, so it also shows in a saved notebook."""
 
 from html import escape
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM as one `KeyboardInterrupt`, after which the run is left to save itself."""
+"""Turns Ctrl-C and SIGTERM into one `KeyboardInterrupt`, then ignores them while the run saves."""
 
 import signal
 import threading

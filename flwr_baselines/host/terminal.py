@@ -1,4 +1,4 @@
-"""Our log on a person's terminal, and times and names as a person reads them."""
+"""Prints our log to the terminal, and formats times and names for people to read."""
 
 import logging
 import sys
@@ -7,7 +7,7 @@ LOGGERS = ("flwr_baselines", "strategies", "clients")
 
 
 class _Notes(logging.Handler):
-    """Looks the stream up each time, because a progress bar swaps it to stay below the text."""
+    """Prints log records. It looks up the stream each time, since a progress bar swaps it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         warns = record.levelno >= logging.WARNING
@@ -23,12 +23,12 @@ def show_own_log() -> None:
 
 
 def readable(text: object) -> str:
-    """A file's name may hold bytes that are no UTF-8. They are spelt out, as in caf\\xe9."""
+    """Spells out bytes that are not UTF-8, which a file's name may hold, as in caf\\xe9."""
     return str(text).encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def printable(text: object) -> str:
-    """For one line of a terminal, a table or a figure."""
+    """Replaces unprintable characters with spaces, for one line of a terminal, table or figure."""
     return "".join(char if char.isprintable() else " " for char in readable(text))
 
 
