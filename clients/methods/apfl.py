@@ -1,13 +1,16 @@
-"""APFL's client (Deng et al. 2020, arXiv 2003.13461). It keeps v_k, which starts as w, and α_k.
-
-Each step takes both gradients on one batch, and then moves all three:
+"""APFL's client (Deng et al. 2020, arXiv 2003.13461). It mixes a local and the global model.
 
     g = ∇F_k(α_k·v_k + (1 − α_k)·w_k)
     w_k ← w_k − η·∇F_k(w_k)
     v_k ← v_k − η·α_k·g
     α_k ← α_k − η·(⟨v_k − w_k, g⟩ + alpha_decay·α_k), held within 0 and 1     if `adaptive`
 
-Its own model is α_k·v_k + (1 − α_k)·w, with batch-norm statistics of its own.
+Client k trains w_k, its copy of the global model w. Between rounds it keeps a local model v_k,
+which starts as w, and a mixing weight α_k, which starts as `alpha`. F_k is the client's loss, η is
+the learning rate, and g is the gradient at the mixed model. Each step takes both gradients on the
+same mini-batch, and then updates w_k, v_k and α_k.
+
+The client's personal model is α_k·v_k + (1 − α_k)·w, with batch-norm statistics of its own.
 """
 
 from dataclasses import dataclass
@@ -31,6 +34,12 @@ class Mixing:
 
 
 class ApflClient(Client):
+    """The client of APFL, whose personal model is a mixture of a local and the global model.
+
+    It takes the arguments of `Client`, and reads `alpha`, `adaptive` and `alpha_decay` from the
+    server's config. It keeps the local model and the mixing weight as its state.
+    """
+
     has_own_model = replayable = True
     uses_model_plainly = True
 

@@ -1,4 +1,12 @@
-"""The one client of the centralised bound. It holds the training data of all."""
+"""The only client of the centralised baseline. It holds the training data of all clients.
+
+    examples in a round = max(round(share · N), 1) · epochs
+
+The client runs ordinary shuffled epochs over all N examples, and each round continues where the
+last one stopped. `share` is the share of the examples that a round's clients hold on average, and
+`epochs` is the number of local epochs. A round therefore sees as many examples as a federated round
+would.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -12,11 +20,15 @@ from clients.protocol import generator
 @dataclass(frozen=True)
 class Quota:
     share: float
-    """Of all examples: as many as a cohort holds, on average."""
+    """The share of all examples that a round's clients hold, on average."""
 
 
 class CentralisedClient(Client):
-    """Ordinary epochs over the union, cut into rounds of as many examples as a cohort sees."""
+    """The client of the centralised baseline, which trains on all clients' examples together.
+
+    It runs ordinary epochs, cut into rounds of as many examples as a federated round would see. It
+    takes the arguments of `Client`, and reads `share` from the server's config.
+    """
 
     holds_all_data = True
     replayable = True
@@ -34,7 +46,7 @@ class CentralisedClient(Client):
         )
 
     def train(self, ctx: Context) -> None:
-        # The local epochs are in the count already.
+        # `before_training` has already multiplied the number of examples by the local epochs.
         once = replace(self.settings, epochs=1)
         ordinary = Client(ctx.model, ctx.data, client_id=0, settings=once)
         ordinary.stepper = self.stepper

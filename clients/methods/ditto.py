@@ -1,8 +1,11 @@
-"""Ditto's client (Li et al., arXiv 2012.04221). Its part in the global model is FedAvg's.
-
-When drawn it also trains its own model v_k, which starts as the global model w, on
+"""Ditto's client (Li et al., arXiv 2012.04221). It trains a personal model beside the global one.
 
     F_k(v) + (λ/2)‖v − w‖²
+
+When client k is drawn, it first trains the global model w as in FedAvg, and that result is what it
+sends. It then trains its personal model v_k by minimising the objective above over v. F_k is the
+client's loss, and λ (`lam`) sets how strongly v_k is pulled towards the w that the client received.
+v_k starts as the global model, and is kept between rounds.
 """
 
 from dataclasses import dataclass
@@ -19,6 +22,12 @@ class Tether:
 
 
 class DittoClient(Client):
+    """The client of Ditto, which also trains a personal model that stays near the global one.
+
+    It takes the arguments of `Client`, and reads `lam` from the server's config. It keeps the
+    personal model as its state, and logs that model's loss as `own_train_loss`.
+    """
+
     has_own_model = True
     replayable = takes_terms = reads_data_in_loss_only = True
     uses_model_plainly = True

@@ -1,7 +1,12 @@
-"""FedDecorr's term (Shi et al. 2023, arXiv 2210.00226), as its authors' code has it.
+"""FedDecorr's term (Shi et al. 2023, arXiv 2210.00226), as in its authors' code.
 
-H = (Z − mean) / √(variance + 1e-8)          Z: the batch's B × d features; unbiased variance
-loss = F_k + β · mean over i ≠ j of (HᵀH)_ij² / B
+    H = (Z − mean) / √(variance + 1e-8)
+    loss = F_k + β · mean over i ≠ j of (HᵀH)_ij² / B
+
+The term penalises correlations between the features, which are the input of the last layer. Z is
+the B × d matrix of the d features of a mini-batch's B examples. H is Z with each column
+standardised by its mean and its unbiased variance over the batch. i and j run over the features,
+F_k is the client's ordinary loss, and β (`beta`) is the weight of the penalty.
 """
 
 from dataclasses import dataclass
@@ -20,9 +25,15 @@ Beta = Annotated[float, Field(ge=0, le=1e30, description="The weight of FedDecor
 
 @dataclass(frozen=True)
 class Decorrelation(Term):
+    """FedDecorr's term, which penalises correlations between the features of a mini-batch.
+
+    A batch of one example, or a model with one feature, gets no penalty.
+    """
+
     name = "feddecorr"
     needs_features = True
     beta: Beta = 0.1
+    """The weight β of the penalty."""
 
     def penalty(
         self, ctx: Context, batch: Batch, logits: Tensor, features: Tensor | None

@@ -3,7 +3,10 @@
     minimise   F_k(θ) − ⟨h_k, θ⟩ + (α/2)‖θ − w‖²
     then       h_k ← h_k − α(w_k − w)
 
-The last term is the ordinary proximal one, so the server sends α as `mu`.
+Client k trains the weights θ, starting from the global model w, and w_k is the result. F_k is its
+loss, and α is the strength of the regularisation. The correction h_k starts at zero, and the client
+keeps it between rounds. The last term of the objective is the ordinary proximal term, so the server
+sends α as `mu`.
 """
 
 import torch
@@ -13,6 +16,12 @@ from clients.context import Context
 
 
 class FedDynClient(Client):
+    """The client of FedDyn, which subtracts a correction of its own from each gradient.
+
+    It takes the arguments of `Client`, and reads α from the server's config as `mu`. It keeps the
+    correction as its state.
+    """
+
     stackable = reads_data_in_loss_only = True
     uses_model_plainly = True
 

@@ -3,7 +3,12 @@
     V = √(C/(C−1)) · U (I − 11ᵀ/C),   U is d×C with orthonormal columns
     logits = β · normalise(project(features)) V
 
-The local loss is WSM. The server averages everything but V.
+The classifier V is a simplex equiangular tight frame (ETF): one unit vector in d dimensions for
+each of the C classes, with equal angles between them. U is drawn at random, I is the identity
+matrix, and 1 is a vector of ones. A linear layer projects the features to d dimensions, and the
+result is normalised to length 1. β is a learnt temperature.
+
+The local loss is the re-weighted softmax (WSM). The server averages everything but V.
 """
 
 import math
@@ -24,6 +29,23 @@ _ALTERNATIONS = 20
 
 
 class EtfHead(nn.Module):
+    """FedETF's last layer, whose classifier is a fixed simplex equiangular tight frame (ETF).
+
+    Args:
+        in_features: The number of features that the layer is given.
+        classes: The number of classes.
+        rng: The generator from which the frame is drawn.
+        dim: The number of dimensions that the features are projected to. The default is `classes`.
+
+    Attributes:
+        projection: The trainable linear layer from `in_features` to `dim`.
+        temperature: The trainable scalar that multiplies the logits. It starts at 1.
+        frame: The frozen classifier, of shape (dim, classes).
+
+    Raises:
+        ValueError: If there are fewer than two classes, or more classes than `dim`.
+    """
+
     def __init__(
         self, in_features: int, classes: int, rng: np.random.Generator, dim: int | None = None
     ) -> None:
@@ -38,12 +60,20 @@ class EtfHead(nn.Module):
         self.frame = nn.Parameter(frame.float().contiguous(), requires_grad=False)
 
     def forward(self, features: Tensor) -> Tensor:
+        """Map features of shape (batch, in_features) to logits of shape (batch, classes)."""
         unit = functional.normalize(self.projection(features), dim=-1)
         return self.temperature * (unit @ self.frame)
 
 
 class FedEtfClient(Client):
-    """Needs a model with `features(x)` and an `EtfHead` as its `head`."""
+    """The client of FedETF, which trains against a fixed classifier and tunes it to personalise.
+
+    It takes the arguments of `Client`. The model needs a method `features(x)`, and an `EtfHead` as
+    its `head`.
+
+    Raises:
+        ValueError: If the model's head is not an `EtfHead`.
+    """
 
     stackable = True
     uses_model_plainly = True
@@ -54,7 +84,10 @@ class FedEtfClient(Client):
             raise ValueError("FedETF needs the etf head")
 
     def personalise(self, ctx: Context) -> None:
-        """After the ordinary update, tune V and the projection in turn, all else frozen."""
+        """Run an ordinary local update, then tune the frame and the projection in turn.
+
+        The two are tuned 20 times each, while the rest of the model is frozen.
+        """
         super().personalise(ctx)
         model: Any = ctx.model.eval()
         with torch.no_grad():

@@ -1,11 +1,14 @@
-"""FedMD's client (Li and Wang 2019, arXiv 1910.03581). Its network never leaves it.
+"""FedMD's client (Li and Wang 2019, arXiv 1910.03581). It never sends its network.
 
     the first time:   it trains on the labelled public examples
     each round:       it fits the consensus, by loss = mean |logits(x) − consensus(x)|
                       it trains on its own examples
                       it sends its logits on the public examples that are drawn for this round
 
-All three phases use the config's local optimiser.
+Clients learn from each other through a public dataset that all of them can see. x is a public
+example, and logits(x) is the client's output for it. The server forms consensus(x) from the logits
+that clients sent in an earlier round. A client skips that phase until there is a consensus. All
+three training phases use the config's local optimiser.
 """
 
 from collections.abc import Callable
@@ -40,6 +43,12 @@ class Digestion:
 
 
 class FedMdClient(Client):
+    """The client of FedMD, which shares its logits on public examples instead of its weights.
+
+    It takes the arguments of `Client`, and needs `public_set`. It reads the extra `consensus` and
+    sends the extra `logits`, both of shape (public examples, classes).
+    """
+
     needs_public_set = needs_classes = replayable = uses_model_plainly = True
 
     def before_training(self, ctx: Context) -> None:
@@ -75,7 +84,7 @@ class FedMdClient(Client):
         return self.public_set
 
     def _drawn(self, ctx: Context, server_round: int) -> NDArray[np.int64]:
-        """Every client draws the same."""
+        """Return the rows of that round's public examples. Every client draws the same rows."""
         shuffled = generator(ctx.seed, "fedmd", server_round).permutation(own_rows(self._public))
         return shuffled[: ctx.config_as(Digestion).public_examples]
 

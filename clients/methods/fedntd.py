@@ -2,7 +2,11 @@
 
     loss = F_k + β·τ²·KL(q_global ‖ q_local)
 
-q = softmax(z/τ) over all classes but the true one. The global model is in evaluation mode.
+The term keeps the local model's predictions for the wrong classes close to the global model's. q =
+softmax(z/τ), where z are an example's logits for all classes but the true one. q_global comes from
+the global model, which is in evaluation mode, and q_local from the model in training. F_k is the
+client's ordinary loss, KL is the Kullback-Leibler divergence, τ (`tau`) is the temperature, and β
+(`beta`) is the weight of the term.
 """
 
 from dataclasses import dataclass
@@ -23,10 +27,14 @@ Tau = Annotated[float, Field(gt=0, le=1e30, description="FedNTD's temperature.")
 
 @dataclass(frozen=True)
 class Distillation(Term):
+    """FedNTD's term, which distils the global model's predictions for all but the true class."""
+
     name = "fedntd"
     needs_classes = per_example = True
     beta: Beta = 1.0
+    """The weight β of the distillation loss."""
     tau: Tau = 1.0
+    """The temperature τ of the softmax."""
 
     def before_training(self, ctx: Context) -> None:
         ctx.frozen_copy("fedntd", ctx.received)

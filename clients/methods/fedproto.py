@@ -1,10 +1,15 @@
-"""FedProto's client (Tan et al. 2022, arXiv 2105.00243). Its model never leaves it.
+"""FedProto's client (Tan et al. 2022, arXiv 2105.00243). It never sends its model.
 
     loss = F_k + λ · mean over the batch and the d features of (z − P_y)²
     it sends P_ck = the mean of its features z, for each class c that it has
 
-A class without a global prototype P_c adds nothing. It predicts the nearest P_c among its own
-classes; until one of those has a prototype, by its head.
+z are an example's d features (the input of the last layer), and y is its class. P_c is the server's
+prototype of class c, and P_ck is client k's. F_k is the client's ordinary loss, and λ (`lam`) sets
+how strongly features are pulled towards their class's prototype. An example whose class has no
+global prototype yet adds nothing to that term.
+
+The client predicts the class with the nearest P_c, among the classes that it has. Until one of its
+classes has a prototype, it predicts with its last layer.
 """
 
 from dataclasses import dataclass
@@ -17,7 +22,8 @@ from clients.client import Client
 from clients.context import Context
 from clients.features import features_and_logits, features_by_class
 
-# A class that it would never predict lies this far below the others, so that a loss stays finite.
+# A class that the client would never predict gets a logit this far below the lowest one. With −inf,
+# the loss would not be finite.
 _RULED_OUT = 20
 
 
@@ -27,6 +33,13 @@ class Attraction:
 
 
 class FedProtoClient(Client):
+    """The client of FedProto, which shares a mean feature vector (a prototype) for each class.
+
+    It takes the arguments of `Client`, and reads `lam` from the server's config. It reads the
+    extras `prototypes`, of shape (classes, features), and `known`, which marks the classes that
+    have a prototype. It sends `prototype/C` for each class C that it has.
+    """
+
     has_own_model = replayable = needs_features = takes_terms = True
     uses_model_plainly = True
     needs_classes = True
@@ -46,6 +59,10 @@ class FedProtoClient(Client):
         return known & (ctx.data.own_labels.bincount(minlength=len(known)) > 0)
 
     def own_outputs(self, ctx: Context, batch: Batch) -> Tensor:
+        """Score each class by minus the mean squared distance of the features to its prototype.
+
+        Until a class that the client may predict has a prototype, it returns the model's logits.
+        """
         z, logits = features_and_logits(ctx.model, batch.inputs)
         prototypes, among = ctx.extras["prototypes"], self.classes_to_predict(ctx)
         if not among.any():

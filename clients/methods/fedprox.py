@@ -1,6 +1,11 @@
-"""FedProx's term (Li et al., arXiv 1812.06127), which any method may add: (μ/2)‖w_k − w‖².
+"""FedProx's proximal term (Li et al., arXiv 1812.06127), which any method may add.
 
-Its gradient is μ(w_k − w), where w is the model that the client received.
+    term = (μ/2)‖w_k − w‖²
+    gradient = μ(w_k − w)
+
+The term keeps the weights w_k that client k is training close to the model w that it received. μ
+(`mu`) is the weight of the term. The client adds the gradient directly in each step, so the term is
+not part of the logged loss.
 """
 
 from dataclasses import dataclass
@@ -16,9 +21,15 @@ Mu = Annotated[float, Field(ge=0, le=1e30, description="The weight of the proxim
 
 @dataclass(frozen=True)
 class Proximal(Term):
+    """FedProx's term (μ/2)‖w_k − w‖², which keeps the weights w_k near the received model w.
+
+    Its gradient is added directly, so the term is not part of the logged loss.
+    """
+
     name = "fedprox"
     stackable = per_example = True
     mu: Mu = 0.1
+    """The weight μ of the term."""
 
     def add_gradient(self, ctx: Context) -> None:
         for name, w_k, gradient in ctx.gradients():

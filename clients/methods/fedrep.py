@@ -1,9 +1,13 @@
-"""FedRep's client (Collins et al. 2021, arXiv 2102.07078). Its head h_k is the local tensors.
+"""FedRep's client (Collins et al. 2021, arXiv 2102.07078). It trains head and body in turn.
 
-h_k ← `head_epochs` on F_k(φ, h), with the body φ fixed
-φ_k ← the ordinary local epochs on F_k(φ, h_k), with the head fixed
+    h_k ← `head_epochs` on F_k(φ, h), with the body φ fixed
+    φ_k ← the ordinary local epochs on F_k(φ, h_k), with the head fixed
 
-With `refit_heads`, the first step is also taken before a client is scored, and is not kept.
+The head h_k is the model's local tensors, which stay on client k. The body φ is the shared rest,
+and F_k is the client's loss. Each round the client first trains its head for `head_epochs` epochs.
+It then trains the body, and sends the result φ_k.
+
+With `refit_heads`, the head is also trained before a client is scored. That head is not kept.
 """
 
 from dataclasses import dataclass
@@ -21,6 +25,15 @@ class Alternation:
 
 
 class FedRepClient(Client):
+    """The client of FedRep, which trains its local head and then the shared body.
+
+    It takes the arguments of `Client`, and reads `head_epochs` and `refit_heads` from the server's
+    config. The head is the parameters that `layout` marks as local.
+
+    Raises:
+        ValueError: If the model does not have both local and shared trainable parameters.
+    """
+
     replayable = takes_terms = True
     uses_model_plainly = True
 

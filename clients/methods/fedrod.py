@@ -3,7 +3,10 @@
     z = the features,   G = the shared head,   P_k = the client's own, which starts at 0
     loss = WSM(G(z)) + cross-entropy(G(z) + P_k(z))          the second part trains P_k alone
 
-Its own model gives G(z) + P_k(z).
+The model has two heads (last layers) on the same features z. The shared model is trained with WSM,
+the re-weighted softmax loss, which corrects for the client's class shares. Client k's personal head
+P_k learns an addition to the shared logits, and stays on the client. The client's personal model
+outputs G(z) + P_k(z).
 """
 
 from typing import Any
@@ -20,6 +23,15 @@ from clients.vector import Tensors, copy_into
 
 
 class FedRodClient(Client):
+    """The client of FedRoD, which trains a personal linear head beside the shared head.
+
+    It takes the arguments of `Client`, and keeps the personal head as its state. The shared head is
+    trained with WSM if `settings.wsm` is on, as it is by default for the method `fedrod`.
+
+    Raises:
+        ValueError: If the model's head is not a linear layer.
+    """
+
     has_own_model = replayable = needs_features = takes_terms = True
     uses_model_plainly = needs_classes = True
 

@@ -1,6 +1,10 @@
 """FedRS's restricted softmax (Li and Zhan, KDD 2021).
 
-loss = cross-entropy(s_c·z_c)        s_c = 1 for a class that the client has, and else α
+    loss = cross-entropy(s_c·z_c)        s_c = 1 for a class that the client has, and else α
+
+z_c is the logit of class c, and s_c is its scale. During training, the logits of the classes that
+the client lacks are multiplied by α (`alpha`), which is between 0 and 1. That limits how far the
+client changes the last layer's weights for those classes.
 """
 
 from dataclasses import dataclass
@@ -20,9 +24,12 @@ Alpha = Annotated[float, Field(ge=0, le=1, description="FedRS's scale for absent
 
 @dataclass(frozen=True)
 class Restriction(Term):
+    """FedRS's term, which scales down the logits of the classes that the client lacks."""
+
     name = "fedrs"
     needs_classes = stackable = True
     alpha: Alpha = 0.5
+    """The factor α on those logits, from 0 to 1. With 1 the loss is unchanged."""
 
     def before_training(self, ctx: Context) -> None:
         ctx.constants["fedrs/counts"] = counts_of_all_classes(ctx.data)

@@ -3,7 +3,10 @@
     g = ∇F_k(w_k; batch)
     each step uses   ∇F_k(w_k + ρ·g/‖g‖; the same batch)
 
-Only the first pass moves batch-norm statistics.
+This is sharpness-aware minimisation, with two passes over each mini-batch. The first finds the
+gradient g of client k's loss F_k at its weights w_k. The second takes the gradient at a point that
+is the distance ρ (`rho`) away in the direction of g. The optimiser applies that second gradient to
+w_k. Only the first pass updates batch-norm statistics.
 """
 
 from dataclasses import dataclass
@@ -22,9 +25,15 @@ Rho = Annotated[float, Field(ge=0, le=1e30, description="FedSAM's radius.")]
 
 @dataclass(frozen=True)
 class Sharpness(Term):
+    """FedSAM's term, which takes each step's gradient a short distance uphill from the weights.
+
+    Each step then needs two forward and backward passes.
+    """
+
     name = "fedsam"
     stackable = True
     rho: Rho = 0.1
+    """The distance ρ of the uphill move. With 0, a step is an ordinary one."""
 
     def backward(self, ctx: Context, batch: Batch, backward: Backward) -> Tensor:
         if not self.rho:  # A second pass would still draw other dropout masks.

@@ -2,8 +2,11 @@
 
     masked loss:   logit_c ← 0 for each class c that the client does not have
 
-It tells the server which classes it has. Asked, it gives the statistics of the batch norms over
-its examples: each batch's mean and variance, averaged over the batches.
+The client trains the network that the server sends it. With `masked_loss`, it sets the logits of
+the classes that it lacks to zero before the loss, and tells the server which classes it has.
+
+When the server asks, the client sends the statistics of the batch-norm layers over its examples.
+These are each mini-batch's mean and variance, averaged over the mini-batches.
 """
 
 from dataclasses import dataclass
@@ -36,6 +39,12 @@ def batch_norms(model: nn.Module) -> dict[str, _BatchNorm]:
 
 
 class HeteroFlClient(Client):
+    """The client of HeteroFL and FedRolex, which can mask the logits of classes that it lacks.
+
+    It takes the arguments of `Client`, and reads `masked_loss` from the server's config. With that
+    on, it sends the extra `has_class`, which has one Boolean for each class.
+    """
+
     replayable = takes_terms = uses_model_plainly = True
 
     def before_training(self, ctx: Context) -> None:
@@ -54,6 +63,10 @@ class HeteroFlClient(Client):
 
     @torch.no_grad()
     def answer_question(self, ctx: Context) -> None:
+        """Send each batch-norm layer's mean and variance, averaged over the client's batches.
+
+        The reply also holds the number of batches, as `batches`. A batch of one example is skipped.
+        """
         norms, count = batch_norms(ctx.model), 0
         momenta = {layer: layer.momentum for layer in norms.values()}
         with evaluating(ctx.model):

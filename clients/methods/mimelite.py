@@ -1,8 +1,12 @@
-"""MimeLite's client (Karimireddy et al. 2021, arXiv 2008.03606). m stays fixed for the round.
+"""MimeLite's client (Karimireddy et al. 2021, arXiv 2008.03606). It uses the server's momentum.
 
     w_k ← w_k − η·((1 − β)·∇F_k(w_k; batch) + β·m)
 
-It also sends ∇F_k(w), over all of its examples.
+Each local step mixes the mini-batch's gradient with the server's momentum m, which stays fixed for
+the round. w_k are client k's weights, F_k is its loss, η is the learning rate, and β is the
+momentum coefficient.
+
+The client also sends ∇F_k(w), the gradient over all of its examples at the global model w.
 """
 
 from dataclasses import dataclass
@@ -19,6 +23,13 @@ class Damping:
 
 
 class MimeLiteClient(Client):
+    """The client of MimeLite, which mixes the server's momentum into each step's gradient.
+
+    It takes the arguments of `Client`. It reads the coefficient `momentum` from the server's
+    config, and the server's momentum from the extras. Its own extras are the gradient over all of
+    its examples at the global model, by parameter name.
+    """
+
     stackable = True
     uses_model_plainly = True
 

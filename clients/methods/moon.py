@@ -2,8 +2,13 @@
 
     loss = F_k + μ · cross-entropy([cos(z, z_global), cos(z, z_previous)] / τ, the first)
 
-z are a batch's features under the model in training, the global one, and the client's own last
-one. In a client's first round that is the global one too, and the term has no gradient.
+The contrastive term pulls an example's features towards the global model's, and away from those of
+the client's previous model. z, z_global and z_previous are the features under the model in
+training, the global model, and the model that the client last trained. cos is the cosine
+similarity, and the cross-entropy takes the first of the two similarities as the right answer. F_k
+is the client's ordinary loss, μ (`mu`) is the weight of the term, and τ (`tau`) is the temperature.
+
+In a client's first round, the previous model is the global model, so the term has no gradient.
 """
 
 from dataclasses import dataclass
@@ -26,6 +31,15 @@ class Contrast:
 
 
 class MoonClient(Client):
+    """The client of MOON, which adds a contrastive loss on the model's features.
+
+    It takes the arguments of `Client`, and reads the loss's weight `contrast` and its temperature
+    `tau` from the server's config. It keeps its last trained model as its state.
+
+    Raises:
+        ValueError: If the model lacks `features(x)` or `head`.
+    """
+
     replayable = takes_terms = reads_data_in_loss_only = True
     uses_model_plainly = needs_output_rows = True
 

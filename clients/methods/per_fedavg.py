@@ -3,7 +3,11 @@
     w_k ← w_k − η·∇F_k(w_k − α·∇F_k(w_k; D); D′)         D and D′: the halves of the batch
     its own model = w − α·∇F_k(w; a batch)
 
-A batch of one example is both halves.
+Each step adapts client k's weights w_k by a trial step of size α (`alpha`) on the first half of the
+mini-batch. It takes the gradient of the loss F_k at the adapted weights on the second half, and
+applies that gradient to w_k with the learning rate η. A batch of one example serves as both halves.
+
+The client's personal model is the global model w after one step of size α on one mini-batch.
 """
 
 from dataclasses import dataclass
@@ -22,6 +26,12 @@ class Adaptation:
 
 
 class PerFedAvgClient(Client):
+    """The client of first-order Per-FedAvg, which trains a model to be personalised in one step.
+
+    It takes the arguments of `Client`, and reads the size `alpha` of that step from the server's
+    config.
+    """
+
     has_own_model = replayable = True
     uses_model_plainly = True
 

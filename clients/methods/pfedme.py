@@ -1,9 +1,14 @@
-"""pFedMe's client (Dinh et al. 2020, arXiv 2006.08848). Each round θ and w_k start as w.
+"""pFedMe's client (Dinh et al. 2020, arXiv 2006.08848).
 
     for each batch, `inner_steps` times   θ ← θ − personal_lr·(∇F_k(θ; batch) + λ(θ − w_k))
     and then                              w_k ← w_k − η·λ(w_k − θ)
 
-It sends w_k. Its own model is its last θ.
+Client k has personal weights θ and a local copy w_k of the global model w. Both start each round as
+w. On each mini-batch, θ takes several steps on the loss F_k while it is pulled towards w_k, and
+then w_k takes one step towards θ. λ (`lam`) is the strength of the pull, and η is the ordinary
+learning rate.
+
+The client sends w_k. Its personal model is its last θ.
 """
 
 from dataclasses import dataclass
@@ -25,6 +30,12 @@ class Envelope:
 
 
 class PFedMeClient(Client):
+    """The client of pFedMe, which trains personal weights and moves the shared ones towards them.
+
+    It takes the arguments of `Client`, and reads `lam`, `personal_lr` and `inner_steps` from the
+    server's config. It keeps the personal weights as its state.
+    """
+
     has_own_model = replayable = True
     uses_model_plainly = True
 
