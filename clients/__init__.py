@@ -65,7 +65,7 @@ from clients.update_stack import UpdateStack
 from clients.weights import Layout, Role
 
 Passage = TransformContext
-"""The name that `TransformContext` was released under."""
+"""Another name for `TransformContext`, which programs may also import."""
 
 __all__ = [
     "Alie",
@@ -154,6 +154,6 @@ __all__ = [
     "features_by_class",
 ]
 
-# Programs and saved configs may name the modules that these were first released in.
+# Programs and saved configs may import these methods as `clients.NAME`, so those names work too.
 _MOVED = """centralised ditto feddyn fedetf fednova moon scaffold"""
 _sys.modules |= {f"{__name__}.{name}": _sys.modules[__name__] for name in _MOVED.split()}

@@ -15,11 +15,22 @@ from clients.vector import send
 
 
 class Crop:
-    """Pad with black or a reflection, then cut each image back to its size at a random place."""
+    """An augmentation that pads each image, then crops it back to its size at a random place.
+
+    Call it as `crop(images, rng)`, with images of shape (N, C, H, W) and a NumPy generator.
+
+    Args:
+        padding: The number of pixels that are added on each side.
+        reflect: Whether to pad with a reflection of the image. Otherwise the padding is black.
+
+    Raises:
+        ValueError: If `padding` is negative.
+    """
 
     reflect = False
+    """Whether the padding is a reflection of the image instead of black."""
     per_example = True
-    """Whether it changes each image by itself, so that DP-SGD may pass it many at once."""
+    """Whether each image is changed independently, so that DP-SGD may augment many at once."""
 
     def __init__(
         self, padding: Annotated[int, Field(ge=0, le=1000)] = 4, reflect: bool = False
@@ -34,12 +45,26 @@ class Crop:
     def with_masks(
         self, images: Tensor, masks: Tensor, rng: np.random.Generator
     ) -> tuple[Tensor, Tensor]:
-        """The same, and each N×H×W or N×C×H×W mask moves with its image. Its padding is 0."""
+        """Augment images, and move each image's mask in the same way.
+
+        A mask is padded as its image is, with 0 or with a reflection.
+
+        Args:
+            images: The images, of shape (N, C, H, W).
+            masks: Their masks, of shape (N, H, W) or (N, channels, H, W).
+            rng: The source of the random draws.
+
+        Returns:
+            The new images and masks, in the same shapes.
+        """
         return _cut_alike(images, masks, self, rng)
 
 
 class CropFlip(Crop):
-    """`Crop`, then mirror each image with probability one half."""
+    """An augmentation that applies `Crop`, then mirrors each image with probability one half.
+
+    It takes the same arguments as `Crop`. The mirroring swaps left and right.
+    """
 
     per_example = True
 
@@ -134,7 +159,20 @@ def _select(tensor: Tensor, rows: NDArray[np.int64]) -> Tensor:
 
 
 class Normalise:
-    """Bytes to floats: (x/255 − mean)/std, per channel. What is no image is only cast."""
+    """A preparation that turns images of bytes into normalised floating-point images.
+
+    Called on images x of shape (N, C, H, W), it computes for each channel::
+
+        (x/255 − mean) / std
+
+    Other inputs are not normalised. Their floating-point tensors are only cast to `dtype`.
+
+    Args:
+        mean: The mean of each channel, on a scale from 0 to 1.
+        std: The standard deviation of each channel, on the same scale.
+        dtype: The dtype of the result. The default is torch's default dtype.
+        channels_last: Whether the result has the channels-last memory format.
+    """
 
     def __init__(
         self,
@@ -159,5 +197,6 @@ class Normalise:
         rows = rows.to(self._scale.dtype, copy=True)
         rows.mul_(self._scale.repeat(width)).add_(self._shift.repeat(width))
         maps = rows.view(count, height, width, channels).permute(0, 3, 1, 2).to(self._dtype)
-        # `contiguous` would leave a single channel's strides, which a convolution goes by.
+        # With one channel, `contiguous` would keep the channels-last strides, and a convolution
+        # chooses its memory format by the strides.
         return maps if self._channels_last else maps.clone(memory_format=torch.contiguous_format)

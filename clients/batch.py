@@ -8,16 +8,28 @@ import torch
 from torch import Tensor
 
 Inputs = Any
-"""A tensor, or a dictionary of them. Most code knows which it has."""
+"""A model's inputs, which are a tensor or a dictionary of tensors."""
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Inputs and labels. Stacked clients add a leading axis, and a mask if sizes differ."""
+    """A mini-batch of B examples, with their inputs and labels.
+
+    When K clients train together in a stack, every tensor has a further leading axis of size K.
+    """
 
     inputs: Inputs
+    """The model's input, as a tensor of shape (B, ...) or a dictionary of such tensors.
+
+    Images have the shape (B, channels, height, width).
+    """
     labels: Tensor
+    """The targets. In classification, class indices of shape (B,). See `Task.targets`."""
     mask: Tensor | None = None
+    """Booleans of shape (K, B) that are true for real examples and false for padding.
+
+    It is None unless clients train in a stack and their batches differ in size.
+    """
 
 
 def for_each(inputs: Inputs, change: Callable[..., Any], *arguments: Any) -> Inputs:

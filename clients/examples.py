@@ -23,44 +23,71 @@ from clients.vector import send
 E = TypeVar("E")
 Augmentation = Callable[[Tensor, np.random.Generator], Tensor]
 
-# Batches are prepared this many input values at a time: few calls, and bounded memory.
+# Several batches (a "bulk") are prepared at once, up to about this many input values. That takes
+# few calls and bounded memory.
 _BULK_VALUES = 2**20
-# Fetching a dataset's labels from a GPU for each client would be a wait each time.
+# Host copies of labels that are on a GPU. Fetching them for each client would wait for the GPU.
 _FETCHED_LABELS = WeakTensorKeyDictionary()
 
 
 @dataclass(frozen=True)
 class Examples:
-    """The rows `indices` (default: all) of a dataset that many clients may share.
+    """A set of examples, given as rows of a dataset that many clients may share.
 
-    In training a batch passes `augment`, then `prepare`; in evaluation only `prepare`.
-    Batches are made on the device of `labels`, so large `inputs` may stay on the host.
+    `len(examples)` is the number of selected rows. In training, a batch goes through `augment` and
+    then `prepare`. In evaluation, it goes only through `prepare`. Batches are made on the device of
+    `labels`, so large `inputs` may stay on the host.
     """
 
     inputs: Inputs
+    """The inputs of the whole dataset, as a tensor of shape (N, ...) or a dictionary of them."""
     labels: Tensor
+    """The targets of the whole dataset, of shape (N, ...). See also `own_labels`."""
     indices: NDArray[np.int64] | None = None
+    """The rows of the dataset that belong to this set, or None for all N rows."""
     prepare: Callable[[Inputs], Inputs] | None = None
+    """A function that turns a batch of stored inputs into the model's, such as `Normalise`."""
     augment: Augmentation | None = None
+    """A function `augment(inputs, rng)` that changes training inputs at random, such as `Crop`."""
     task: Task = field(default_factory=Classification)
+    """The task, which defines the loss and the scores. The default is classification."""
     lengths: NDArray[np.int64] | None = None
-    """Of each row of padded sequences. A batch is then cut to its longest."""
+    """The true length of each of the N rows, if the inputs are padded sequences.
+
+    Each batch is then cut to the length of its longest sequence.
+    """
 
     def __len__(self) -> int:
         return len(self.labels if self.indices is None else self.indices)
 
     @property
     def own_labels(self) -> Tensor:
+        """The labels of the selected rows only, in the order of `indices`."""
         return self.labels if self.indices is None else self.labels[torch.tensor(self.indices)]
 
     def in_order(self, batch_size: int) -> Iterator[Batch]:
-        """Every example once, not augmented."""
+        """Iterate over every example once, in order and without augmentation.
+
+        Args:
+            batch_size: The number of examples in a batch. The last batch may be smaller.
+
+        Yields:
+            The batches.
+        """
         rows = own_rows(self)
         for start in range(0, len(self), batch_size):
             yield self.batch_of_rows(rows[start : start + batch_size], None)
 
     def shuffled(self, settings: LocalTraining, rng: np.random.Generator) -> Iterator[Batch]:
-        """The batches of one round of local training. The short last batch of an epoch is kept."""
+        """Iterate over the shuffled and augmented mini-batches of one round of local training.
+
+        Args:
+            settings: Gives `batch_size`, `epochs` and `max_steps`.
+            rng: The source of the order and of the augmentation.
+
+        Returns:
+            An iterator of batches. The last batch of an epoch is kept even if it is smaller.
+        """
         return islice(self._epochs(settings, rng), settings.max_steps)
 
     def _epochs(self, settings: LocalTraining, rng: np.random.Generator) -> Iterator[Batch]:
@@ -77,7 +104,7 @@ class Examples:
             yield from map(Batch, map(_aligned, taken.inputs.split(size)), taken.labels.split(size))
 
     def batch_of_rows(self, indices: NDArray[np.int64], rng: np.random.Generator | None) -> Batch:
-        """Those rows of the whole dataset. They are augmented if there is a generator."""
+        """Make a batch of these rows of the whole dataset. It is augmented if `rng` is given."""
         device = self.labels.device
         rows = send(on_host := torch.from_numpy(indices), device)
         labels = self.labels.index_select(0, rows)
@@ -101,7 +128,7 @@ class Examples:
 
 
 def batches_in_order(examples: Examples, batch_size: int = 250) -> Iterator[Batch]:
-    """`ServerSet.batches`, once it is given the examples."""
+    """Iterate over the examples. Bound to the server's examples, this is `ServerSet.batches`."""
     return examples.in_order(batch_size)
 
 
@@ -111,7 +138,7 @@ def as_in_a_batch(labels: Tensor) -> Tensor:
 
 
 def with_labels_on(device: torch.device | None, examples: E) -> E:
-    """Examples on the host, changed so that their batches come on that GPU."""
+    """Return the examples with their labels on that GPU, so that batches are made there."""
     if device is None or device.type == "cpu":
         return examples
     if not isinstance(examples, Examples) or not examples.labels.is_cpu:
@@ -135,9 +162,9 @@ def has_target_maps(examples: Examples) -> bool:
 
 
 def has_known_pipeline(examples: Examples) -> bool:
-    """Whether its batches can be drawn ahead, and then made in other ways with the same result.
+    """Whether the random draws can be made ahead, so that an engine can build the same batches.
 
-    A user's augmentation or preparation is code that must run for each batch.
+    That is not so with a user's augmentation or preparation, whose code must run for each batch.
     """
     return (
         type(examples) is Examples
@@ -156,7 +183,7 @@ def predict_by_batch(
     if lengths is None or (task.target_kind.follows_text and task.targets != "response"):
         batches = examples.in_order(batch_size)
         return torch.cat([task.condense_outputs(predict(batch), batch.labels) for batch in batches])
-    # Most of a batch of texts would be padding, so each goes in pieces of like length.
+    # Most of a batch of texts would be padding, so it is split into pieces of similar length.
     rows, pieces = own_rows(examples), []
     for own in np.split(rows, range(batch_size, len(rows), batch_size)):
         order = np.argsort(lengths[own], kind="stable")
@@ -189,19 +216,19 @@ def own_rows(examples: Examples) -> NDArray[np.int64]:
 
 
 def class_counts(examples: Examples) -> Tensor:
-    """On the host, and up to the highest class among them."""
+    """Count the examples of each class, up to the highest class present, on the host."""
     return torch.from_numpy(np.bincount(_labels_on_host(examples)[_rows(examples, slice(None))]))
 
 
 def counts_of_all_classes(examples: Examples) -> Tensor:
-    """Beside the labels, and of one length for all who share the dataset."""
+    """Count the examples of each of the dataset's classes, on the device of the labels."""
     counts = class_counts(examples)
     padded = functional.pad(counts, (0, class_count(examples) - len(counts)))
     return send(padded, examples.labels.device)
 
 
 def class_count(examples: Examples) -> int:
-    """Of the whole dataset, whichever rows these are."""
+    """Return the number of classes in the whole dataset, not only in the selected rows."""
     return int(_labels_on_host(examples).max()) + 1
 
 
@@ -218,7 +245,10 @@ def _rows(examples: Examples, positions: Any) -> Any:
 
 
 def _aligned(inputs: Tensor) -> Tensor:
-    """A GPU's libraries choose kernels by alignment, and a batch cut alone always has it."""
+    """Copy a batch whose address is not aligned as a freshly allocated batch's would be.
+
+    A GPU's libraries choose their kernels by alignment.
+    """
     return inputs.clone() if inputs.is_cuda and inputs.data_ptr() % 256 else inputs
 
 

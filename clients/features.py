@@ -16,7 +16,7 @@ _HEAD = "_name_of_head"
 
 
 def note_head(model: nn.Module, name: str) -> None:
-    """For a model that has no layer of the name `head`."""
+    """Record which layer is the head, for a model that has no layer named `head`."""
     vars(model)[_HEAD] = name
 
 
@@ -35,8 +35,22 @@ def linear_head_of(model: nn.Module) -> tuple[str, nn.Linear]:
 
 
 def features_and_logits(model: Any, inputs: Inputs) -> tuple[Tensor, Tensor]:
-    """By one pass. The features are what the head is given."""
-    # Another's `features` may be a mere stage of its `forward`, as torchvision's are.
+    """Compute a model's features and its logits in one forward pass.
+
+    The features are the input of the model's head, which is its last layer.
+
+    Args:
+        model: The model. Its head is the layer named `head`, or the one that the run has found.
+        inputs: The inputs of a batch.
+
+    Returns:
+        The features and the logits. For a classifier with a linear head, their shapes are (batch,
+        features) and (batch, classes).
+
+    Raises:
+        ValueError: If the model has no known head.
+    """
+    # In other models, such as torchvision's, `features` may be only an early stage of `forward`.
     if declares(type(model), "is_head_of_features"):
         features = model.features(inputs)
         return features, model.head(features)
@@ -48,7 +62,7 @@ def features_and_logits(model: Any, inputs: Inputs) -> tuple[Tensor, Tensor]:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Afterwards each layer is in the mode that it had."""
+    """Put the model in evaluation mode, and afterwards give each layer its old mode back."""
     modes = {layer: layer.training for layer in model.modules()}
     try:
         model.eval()
@@ -60,7 +74,18 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 @torch.no_grad()
 def features_by_class(model: nn.Module, examples: Examples, batch_size: int) -> dict[int, Tensor]:
-    """Of each class among the examples: in float64, in evaluation mode and not augmented."""
+    """Compute the features of all the examples, and group them by class.
+
+    The model runs in evaluation mode, without gradients and without augmentation.
+
+    Args:
+        model: A model that `features_and_logits` accepts.
+        examples: Examples with one class each.
+        batch_size: The number of examples in a forward pass.
+
+    Returns:
+        For each class that occurs, a float64 tensor with one row for each of its examples.
+    """
     with evaluating(model):
         batches = examples.in_order(batch_size)
         features = torch.cat([features_and_logits(model, each.inputs)[0] for each in batches])

@@ -11,29 +11,53 @@ from torch import Tensor
 
 
 class Metric(ABC):
+    """A score that is reported beside the task's own, such as the macro F1 score.
+
+    A metric is computed in two steps, so that no prediction has to leave a client. `statistics`
+    reduces some examples to an array. The arrays of all clients are added, and `value` turns their
+    sum into the score.
+    """
+
     name: ClassVar[str]
-    """Reported as val_NAME, test_NAME and so on."""
+    """The metric's name. Its scores are reported as `val_NAME`, `test_NAME` and so on."""
     lower_is_better: ClassVar[bool] = False
+    """Whether a lower value is the better one."""
 
     @abstractmethod
     def statistics(self, logits: Tensor, labels: Tensor) -> NDArray[Any]:
-        """An array whose shape depends only on the classes, and that may be summed over clients."""
+        """Reduce the predictions for N examples to an array that can be summed over clients.
+
+        Args:
+            logits: The model's outputs, in float64 on the CPU. In classification their shape is (N,
+                classes).
+            labels: The targets. In classification, class indices of shape (N,).
+
+        Returns:
+            An array whose shape may depend on the number of classes, but not on N.
+        """
 
     @abstractmethod
     def value(self, summed: NDArray[Any]) -> float:
-        """The score. NaN if these examples do not define one."""
+        """Compute the score from summed statistics.
+
+        Args:
+            summed: The sum of the arrays that `statistics` returned.
+
+        Returns:
+            The score, or NaN if it is not defined for these examples.
+        """
 
 
 class _FromCounts(Metric):
     def statistics(self, logits: Tensor, labels: Tensor) -> NDArray[Any]:
-        """Per class: examples, predictions, and right predictions."""
+        """Count each class's examples, predictions and right predictions, as (3, classes)."""
         predicted = logits.argmax(1)
         groups = labels, predicted, labels[predicted == labels]
         return np.stack([np.bincount(group, minlength=logits.shape[1]) for group in groups])
 
 
 class MacroF1(_FromCounts):
-    """Over the classes that occur or are predicted."""
+    """The metric `macro_f1`, the mean F1 score of the classes that occur or are predicted."""
 
     name = "macro_f1"
 
@@ -43,7 +67,7 @@ class MacroF1(_FromCounts):
 
 
 class BalancedAccuracy(_FromCounts):
-    """The mean recall of the classes that occur."""
+    """The metric `balanced_accuracy`, the mean recall of the classes that occur."""
 
     name = "balanced_accuracy"
 
@@ -54,12 +78,6 @@ class BalancedAccuracy(_FromCounts):
 
 class _Rate(_FromCounts):
     def __init__(self, positive: int | None = None) -> None:
-        """Choose the class that counts as positive.
-
-        Args:
-            positive: Its index. By default it is the second of two classes. Of more classes, each
-                is taken against the rest in turn, and the score is their mean.
-        """
         self.positive = positive
 
     def statistics(self, logits: Tensor, labels: Tensor) -> NDArray[Any]:
@@ -74,7 +92,12 @@ class _Rate(_FromCounts):
 
 
 class Sensitivity(_Rate):
-    """The share of the positive examples that are predicted to be positive."""
+    """The metric `sensitivity`, the share of positive examples that are predicted positive.
+
+    Args:
+        positive: The index of the positive class. With two classes the default is the second. With
+            more, the default is to take each class against the rest and average the scores.
+    """
 
     name = "sensitivity"
 
@@ -84,7 +107,12 @@ class Sensitivity(_Rate):
 
 
 class Specificity(_Rate):
-    """The share of the negative examples that are predicted to be negative."""
+    """The metric `specificity`, the share of negative examples that are predicted negative.
+
+    Args:
+        positive: The index of the positive class. With two classes the default is the second. With
+            more, the default is to take each class against the rest and average the scores.
+    """
 
     name = "specificity"
 
@@ -106,7 +134,7 @@ class CalibrationError(Metric):
     _BINS = 15
 
     def statistics(self, logits: Tensor, labels: Tensor) -> NDArray[Any]:
-        """Per bin: examples, right predictions, and the summed probability."""
+        """Sum the examples, right predictions and probabilities in each bin, as (3, 15)."""
         confidence, predicted = logits.softmax(1).nan_to_num(0).max(1)
         bins = ((confidence * self._BINS).ceil() - 1).clamp(0, self._BINS - 1).long()
         columns = torch.ones_like(confidence), (predicted == labels).double(), confidence
@@ -118,10 +146,12 @@ class CalibrationError(Metric):
 
 
 class Auroc(Metric):
-    """One class against the rest, averaged over the classes, from histograms of log-odds.
+    """The metric `auroc`, the area under the ROC curve.
 
-    A pair that shares a bin counts as a tie. Bins are finest around the odds of a blind guess,
-    where the scores of an untrained model crowd.
+    Each class is taken against the rest, and the areas are averaged over the classes. They are
+    computed from histograms of the log-odds, so a positive and a negative example in the same bin
+    count as a tie. The bins are finest around the odds of a blind guess, where the scores of an
+    untrained model crowd together.
     """
 
     name = "auroc"

@@ -1,4 +1,4 @@
-"""What a server and its clients agree on: messages and seeding."""
+"""The messages between a server and its clients, their Flower form, and the seeding of draws."""
 
 import io
 import json
@@ -41,9 +41,11 @@ _BFLOAT16 = "bfloat16_arrays"
 def generator(
     seed: int, purpose: str, server_round: int = 0, client_id: int = 0, child: int | None = None
 ) -> np.random.Generator:
-    """The source of every random draw. Nothing is shared, so order of execution cannot matter.
+    """Return the random generator for a seed, a purpose, a round and a client.
 
-    With `child`, it is the generator that `spawn` would give in that place, made in one go.
+    Every random draw starts here. No generator is shared, so the order of execution cannot change a
+    result. With `child`, the result equals the generator that `spawn` would give at that index,
+    without making the parent first.
     """
     key: tuple[int, ...] = (zlib.crc32(purpose.encode()), server_round, client_id)
     if child is not None:
@@ -52,7 +54,7 @@ def generator(
 
 
 def seed_globals(rng: np.random.Generator, device: torch.device) -> None:
-    """Seed the generators that take no argument: dropout's, and those of a user's code."""
+    """Seed the global random generators, which dropout and a user's code draw from."""
     seed_host_generators(seed := draw_seed(rng))
     seed_gpu_generator(seed, device)
 
@@ -76,23 +78,58 @@ def seed_gpu_generator(seed: int, device: torch.device) -> None:
 
 @dataclass(frozen=True)
 class Instruction:
-    """Server to client. One object serves a whole cohort, so nobody may change its tensors."""
+    """The message that the server sends to a client: a model, further tensors and settings.
+
+    One object may serve a whole cohort (the clients of a round), so nobody may change its tensors.
+    """
 
     round: int
+    """The number of the round. The first round is 1."""
     tensors: Tensors
+    """The model's shared tensors, with the names and shapes of its `state_dict`.
+
+    The client's hooks see them as `ctx.received`.
+    """
     extras: Tensors = field(default_factory=dict)
+    """Further named tensors of any shape, such as SCAFFOLD's control variate.
+
+    The client's hooks see them as `ctx.extras`.
+    """
     config: dict[str, Scalar] = field(default_factory=dict)
+    """Plain values, such as hyperparameters. The client's hooks see them as `ctx.config`."""
     network: int | None = None
-    """Where clients have unlike networks, which of them the tensors are for: a place in the
-    strategy's `client_networks`, or `GLOBAL_NETWORK`. By default it is the client's own."""
+    """The network that the tensors are for, in a run whose clients have different networks.
+
+    It is an index into the strategy's `client_networks`, or `GLOBAL_NETWORK` (-1) for the global
+    network. None means the client's own network.
+    """
 
     def to_flower(self) -> tuple[NDArrays, dict[str, Scalar]]:
+        """Convert the instruction to the arguments of Flower's `NumPyClient.fit`.
+
+        Returns:
+            The arrays (the model's tensors, then the extras) and the config. The config also holds
+            the round and the names of the extras.
+        """
         return _instruction_to_flower(self, {})
 
     @classmethod
     def from_flower(
         cls, arrays: NDArrays, config: Mapping[str, Scalar], layout: Layout
     ) -> "Instruction":
+        """Build an instruction from the arguments of Flower's `NumPyClient.fit`.
+
+        Args:
+            arrays: The model's shared tensors in the order of `layout`, then the extras.
+            config: Flower's config. If it names no round, the instruction's round is 0.
+            layout: The model's layout, which gives the arrays their names.
+
+        Returns:
+            The instruction.
+
+        Raises:
+            ValueError: If there are too many or too few arrays.
+        """
         rest = dict(config)
         tensors, extras = _from_arrays(arrays, layout, rest)
         rest.pop(NETWORK, None)
@@ -106,16 +143,25 @@ def network_in(config: Mapping[str, Scalar]) -> int | None:
 
 @dataclass(frozen=True)
 class Assignment:
-    """An instruction for one client, and the round whose state it starts from (0 for none)."""
+    """An instruction addressed to one client, with the stored state that the client starts from."""
 
     client_id: int
+    """The id of the client that gets the instruction."""
     instruction: Instruction
+    """The message for the client. Many assignments may share one instruction."""
     state_version: int = 0
+    """The round whose stored state the client starts from, or 0 for an empty state."""
     shortcut: Instruction | None = None
-    """What travels in its place, if the client can work it out from a model that it has."""
+    """A smaller message that is sent in place of `instruction`, or None.
+
+    Downlink compression sets it when the client can rebuild the instruction from a model that it
+    already has.
+    """
     download_bytes: int | None = None
-    """What the client must receive, if the strategy knows that to be less or more than the
-    instruction's tensors."""
+    """The number of bytes that the client must receive, or None to count the message's tensors.
+
+    A strategy sets it when it knows the download to be smaller or larger than those tensors.
+    """
 
     def bytes_to_receive(self, layout: Layout) -> int:
         if self.download_bytes is not None:
@@ -125,34 +171,59 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Update:
-    """Client to server."""
+    """The message that a client sends to the server after local training."""
 
     client_id: int
+    """The id of the client that sent the update."""
     tensors: Tensors
+    """The client's trained model, with the names and shapes of its `state_dict`.
+
+    These are the weights themselves, not their change. Local tensors are left out. In the answer to
+    a question (`ask_clients`), the dictionary is empty.
+    """
     examples: int
+    """The number of the client's training examples, or `ctx.counted_examples` if a hook set it.
+
+    This is the update's weight when the server averages by size.
+    """
     extras: Tensors = field(default_factory=dict)
+    """Further named tensors of any shape, which the client's hooks put into `ctx.reply`."""
     logs: dict[str, float] = field(default_factory=dict)
+    """The mean of the values that the client logged under each name, such as `train_loss`."""
     has_state: bool = False
+    """Whether the client has state from this round, which its next round must start from."""
 
     def to(self, device: torch.device) -> "Update":
+        """Return an update whose tensors and extras are on `device`.
+
+        Tensors that are already there are not copied.
+        """
         return replace(
             self, tensors=to_device(self.tensors, device), extras=to_device(self.extras, device)
         )
 
     def to_flower(self) -> tuple[NDArrays, int, dict[str, Scalar]]:
+        """Convert the update to what Flower's `NumPyClient.fit` returns.
+
+        Returns:
+            The arrays (the model's tensors, then the extras), the number of examples, and the
+            metrics. The metrics hold the logs, the client's id and the names of the extras.
+        """
         return _update_to_flower(self, {})
 
 
 @dataclass(frozen=True)
 class Failure:
-    """Stands in for the answer of a client that gave none that can be used."""
+    """A record that a client gave no usable answer. It takes the place of the client's `Update`."""
 
     client_id: int
+    """The id of the client that failed."""
     reason: str
+    """A description of what went wrong, for the user to read."""
 
 
 def bytes_in(message: Instruction | Update, layout: Layout) -> int:
-    """The size of a message's tensors. Frozen ones do not travel, and tied ones travel once."""
+    """Count a message's bytes. Frozen tensors are not sent, and tied tensors are sent once."""
     return model_bytes(message.tensors, layout) + sum(t.nbytes for t in message.extras.values())
 
 
@@ -165,12 +236,12 @@ def model_bytes(tensors: Tensors, layout: Layout) -> int:
 def to_messages(
     assignments: Iterable[Assignment], for_sites: Layout | None = None
 ) -> Iterator[tuple[Parameters, dict[str, Scalar]]]:
-    """Flower's form of each assignment. A shared instruction is serialised once.
+    """Convert each assignment to Flower's form. A shared instruction is serialised once.
 
     Args:
         assignments: What to send.
-        for_sites: The model's layout, if the messages go to our own sites. Those get the frozen
-            tensors by themselves, and a tied tensor under one of its names. Any other Flower
+        for_sites: The model's layout, if the messages go to our own sites. A site gets the frozen
+            tensors separately, and a tied tensor under only one of its names. Any other Flower
             client expects one array for each name.
     """
     instruction = None
@@ -192,23 +263,27 @@ def to_messages(
 def reply_to_flower(
     update: Update, layout: Layout, asked: Mapping[str, Scalar]
 ) -> tuple[NDArrays, int, dict[str, Scalar]]:
-    """A client's reply to a message with that config, without what the server has already."""
+    """Convert a reply to Flower's form, leaving out the tensors that the server already has.
+
+    `asked` is the config of the message that the client is answering.
+    """
     held = layout.held or ()
     sent = replace(update, tensors={n: t for n, t in update.tensors.items() if n not in held})
     return _update_to_flower(sent, layout.copies if _TIED_ONCE in asked else {})
 
 
 def with_settings_restored(config: dict[str, Scalar]) -> dict[str, Scalar]:
-    """The config, with each of the strategy's settings under its plain name.
+    """Return the config with each of the strategy's settings under its plain name.
 
-    On the way, a key of the protocol may have had the same name as a setting.
+    The settings also travel under a prefix, because a key of the protocol with the same name may
+    overwrite a setting on the way.
     """
     own = {k.removeprefix(SETTINGS): v for k, v in config.items() if k.startswith(SETTINGS)}
     return config | own if own else config
 
 
 def read_reply(client_id: int, result: FitRes, layout: Layout) -> Update | Failure:
-    """The update in one of Flower's replies. Nothing in it is trusted, or unpickled."""
+    """Read the update in a Flower reply. The reply is not trusted, and nothing is unpickled."""
     if result.status.code != common.Code.OK:
         return Failure(client_id, result.status.message)
     metrics = dict(result.metrics)
@@ -225,7 +300,7 @@ def read_reply(client_id: int, result: FitRes, layout: Layout) -> Update | Failu
 
 
 def array_names(notes: Mapping[str, Scalar], layout: Layout) -> list[str]:
-    """Of the arrays in a reply with those metrics, in their order."""
+    """Return the names of a reply's arrays, in order. `notes` is the reply's metrics."""
     repeated = {position for position, _ in json.loads(str(notes.get(_REPEATED, "[]")))}
     shared = (name for name in layout.shared if name not in (layout.held or ()))
     sent = [name for position, name in enumerate(shared) if position not in repeated]
@@ -233,7 +308,7 @@ def array_names(notes: Mapping[str, Scalar], layout: Layout) -> list[str]:
 
 
 def _require_as_large_as_stated(raw: bytes) -> None:
-    """NumPy would allocate whatever the header asks for."""
+    """Refuse an array whose header claims more bytes than it has. NumPy would allocate them."""
     npy, stream = np.lib.format, io.BytesIO(raw)
     first = npy.read_magic(stream) == (1, 0)
     shape, _, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(stream)
@@ -242,32 +317,32 @@ def _require_as_large_as_stated(raw: bytes) -> None:
 
 
 def without_notes(config: Mapping[str, Scalar]) -> dict[str, Scalar]:
-    """Without what describes a message's arrays."""
+    """Return the config without the keys that describe a message's arrays."""
     return {
         key: value for key, value in config.items() if key not in (_EXTRAS, _BFLOAT16, _REPEATED)
     }
 
 
 def without_logs(metrics: Mapping[str, Scalar]) -> dict[str, Scalar]:
-    """Of a reply's metrics, only what the protocol itself needs."""
+    """Return only the metrics of a reply that the protocol itself needs."""
     needed = (CLIENT_ID, _HAS_STATE, _EXTRAS, _BFLOAT16, _REPEATED)
     return {key: value for key, value in metrics.items() if key in needed}
 
 
 def without_transforms(state: Tensors) -> Tensors:
-    """The part of a client's state that is its method's."""
+    """Return a client's state without the tensors that transforms keep in it."""
     if not any(name.startswith(TRANSFORM_STATE) for name in state):
         return state
     return {name: t for name, t in state.items() if not name.startswith(TRANSFORM_STATE)}
 
 
 def holding(layout: Layout, frozen: Frozen | None) -> Layout:
-    """The layout by which to read messages that leave those tensors out."""
+    """Return the layout for reading messages that leave out the tensors in `frozen`."""
     return replace(layout, held=frozen)
 
 
 def to_arrays(*groups: Tensors) -> NDArrays:
-    """NumPy has no bfloat16; float32 holds it exactly."""
+    """Convert tensors to arrays. NumPy has no bfloat16, so that becomes float32, which is exact."""
     tensors = (tensor.detach().cpu() for group in groups for tensor in group.values())
     return [(t.float() if t.dtype is torch.bfloat16 else t).numpy() for t in tensors]
 
@@ -296,7 +371,8 @@ def _to_arrays(
     each = enumerate([*tensors.values(), *extras.values()])
     if widened := [position for position, tensor in each if tensor.dtype is torch.bfloat16]:
         notes[_BFLOAT16] = json.dumps(widened)
-    # A strategy that adds noise name by name has parted the two, and then both must travel.
+    # A tied tensor is left out only if it still equals its original. A strategy that adds noise
+    # name by name makes the two differ, and then both must be sent.
     repeated = [
         name
         for name in tensors
@@ -311,7 +387,7 @@ def _to_arrays(
 def _from_arrays(
     arrays: NDArrays, layout: Layout, notes: dict[str, Scalar]
 ) -> tuple[Tensors, Tensors]:
-    """It takes its own keys out of `notes`."""
+    """Split arrays into the model's tensors and the extras. Removes the keys used from `notes`."""
     extras, widened = (json.loads(str(notes.pop(key, "[]"))) for key in (_EXTRAS, _BFLOAT16))
     repeated = json.loads(str(notes.pop(_REPEATED, "[]")))
     shared = [name for name in layout.shared if name not in (layout.held or ())]

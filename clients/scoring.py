@@ -1,4 +1,4 @@
-"""Scores as sums, which add up over clients without any prediction leaving one."""
+"""Scores kept as sums, which add up over clients, so that no prediction has to leave a client."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,32 +14,61 @@ from clients.metrics import Metric
 
 @dataclass(frozen=True, kw_only=True)
 class Scoring:
-    """How a client scores a model."""
+    """The settings by which a client scores a model."""
 
     batch_size: int = 250
+    """The number of examples in a batch during scoring."""
     metrics: Sequence[Metric] = ()
+    """The metrics to compute besides the task's own scores."""
     after_training: bool = False
-    """Also score the model that has just been trained, on the hold-out."""
+    """Whether the client also scores the model that it has just trained, on its hold-out."""
 
 
 @dataclass(frozen=True)
 class Tally:
-    """Examples and correct answers per class, the summed loss, and each metric's statistics."""
+    """The counts and sums from which scores are computed. Tallies add up over clients."""
 
     examples: NDArray[np.int64]
+    """The number of examples of each class, of shape (classes,).
+
+    A task without classes has a single entry, which counts its examples or its tokens.
+    """
     correct: NDArray[np.int64]
+    """The number of correct predictions for each class, in the shape of `examples`."""
     summed_loss: float
+    """The sum of the examples' losses."""
     statistics: dict[str, NDArray[Any]] = field(default_factory=dict)
+    """Each metric's statistics under its name, and the task's `sums` under `task/NAME`."""
 
     @classmethod
     def of(cls, logits: Tensor, labels: Tensor, metrics: Sequence[Metric] = ()) -> "Tally":
+        """Tally a classifier's predictions, with cross-entropy as the loss.
+
+        Args:
+            logits: The model's outputs, of shape (N, classes).
+            labels: The class indices, of shape (N,).
+            metrics: The metrics whose statistics to include.
+
+        Returns:
+            The tally of all N examples.
+        """
         return cls.per_group(logits, labels, [len(labels)], metrics)[0]
 
     @classmethod
     def per_group(
         cls, logits: Tensor, labels: Tensor, sizes: list[int], metrics: Sequence[Metric] = ()
     ) -> list["Tally"]:
-        """One tally for each run of `sizes` examples. The first carries the statistics of all."""
+        """Tally a classifier's predictions for consecutive groups of examples, such as clients.
+
+        Args:
+            logits: The model's outputs, of shape (N, classes).
+            labels: The class indices, of shape (N,).
+            sizes: The number of examples in each group. They sum to N.
+            metrics: The metrics whose statistics to include.
+
+        Returns:
+            One tally for each group. The first holds the metrics' statistics of all the groups.
+        """
         logits, labels = logits.cpu().double(), labels.cpu()
         losses = functional.cross_entropy(logits, labels, reduction="none").numpy()
         right = (logits.argmax(1) == labels).numpy()
@@ -54,6 +83,7 @@ class Tally:
 
     @classmethod
     def total(cls, tallies: Iterable["Tally"]) -> "Tally":
+        """Return the sum of the given tallies."""
         each = list(tallies)
         statistics: dict[str, Any] = {}
         for name, values in (pair for tally in each for pair in tally.statistics.items()):
@@ -67,25 +97,38 @@ class Tally:
 
     @property
     def count(self) -> int:
+        """The number of examples, over all classes."""
         return int(self.examples.sum())
 
     @property
     def accuracy(self) -> float:
+        """The share of correct predictions, from 0 to 1."""
         return int(self.correct.sum()) / self.count
 
     @property
     def loss(self) -> float:
+        """The mean loss of the examples."""
         return self.summed_loss / self.count
 
     def to_plain(self) -> list[object]:
+        """Return the four fields as a list of plain values, which can be written as JSON."""
         statistics = {name: values.tolist() for name, values in self.statistics.items()}
         return [self.examples.tolist(), self.correct.tolist(), self.summed_loss, statistics]
 
     @classmethod
     def from_plain(cls, plain: Any, like: "Tally", optional: Collection[str] = ()) -> "Tally":
-        """Raises `ValueError` unless it is a possible tally, of the same form as `like`.
+        """Rebuild a tally from the result of `to_plain`, and check that it is possible.
 
-        It may lack the statistics that `optional` names.
+        Args:
+            plain: The plain values, as a client sent them.
+            like: A tally with the expected shapes and statistics.
+            optional: The names of statistics that may be missing.
+
+        Returns:
+            The tally.
+
+        Raises:
+            ValueError: If a shape differs from that in `like`, or the counts are impossible.
         """
         examples, correct, loss, given = plain
         names = [name for name in like.statistics if name in given or name not in optional]

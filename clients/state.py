@@ -16,18 +16,38 @@ from clients.vector import Tensors, bytes_on_host
 
 
 class StateStore:
-    """Versions are rounds, so a retry or a resumed server can name the one to go back to."""
+    """A folder that holds the clients' state, with one file for each client and version.
+
+    A version is the round in which the state was saved. A retry or a resumed server can therefore
+    name the state to go back to.
+
+    Args:
+        folder: The folder for the files. It is created by the first save.
+        durable: Whether each save waits for the disk, so that the state survives a power cut.
+    """
 
     def __init__(self, folder: str | os.PathLike[str], *, durable: bool = False) -> None:
-        """`durable` makes each save wait for the disk, so that it survives a power cut."""
         self.folder = Path(folder)
         self._durable = durable
 
     def path(self, client_id: int, version: int) -> Path:
+        """Return the path of the file for that client and version, whether or not it exists."""
         return self.folder / str(client_id) / f"{version}.safetensors"
 
     def load(self, client_id: int, version: int) -> Tensors:
-        """Version 0 is the empty state of a client that has not trained yet."""
+        """Read a client's state.
+
+        Args:
+            client_id: The client's id.
+            version: The round in which the state was saved. Version 0 is the empty state of a
+                client that has not trained yet.
+
+        Returns:
+            The tensors by name, on the CPU.
+
+        Raises:
+            OSError: If the file is missing or damaged.
+        """
         if version == 0:
             return {}
         path = self.path(client_id, version)
@@ -43,6 +63,13 @@ class StateStore:
         return state
 
     def save(self, client_id: int, version: int, state: Tensors) -> None:
+        """Write a client's state with a checksum. The file appears only once it is complete.
+
+        Args:
+            client_id: The client's id.
+            version: The round that produced the state.
+            state: The tensors by name, on any device.
+        """
         path = self.path(client_id, version)
         path.parent.mkdir(parents=True, exist_ok=True)
         own = {
@@ -54,12 +81,12 @@ class StateStore:
         if self._durable:
             sync(partial)
         partial.replace(path)
-        # A name is kept by the folder that it is in, and any of these may be new.
+        # A new file or folder is durable only once its parent folder is synced too.
         for folder in path.absolute().parents[:3] if self._durable else ():
             sync(folder)
 
     def versions(self, client_id: int) -> list[int]:
-        """Those that are there and intact."""
+        """Return the client's versions whose files exist and are intact, in ascending order."""
         found = []
         for path in (self.folder / str(client_id)).glob("*.safetensors"):
             with suppress(OSError, ValueError):
@@ -68,6 +95,11 @@ class StateStore:
         return sorted(found)
 
     def sha256(self, client_id: int, version: int) -> str:
+        """Return the hexadecimal SHA-256 of the names and values in that version of the state.
+
+        Raises:
+            OSError: If the file is missing or damaged.
+        """
         digest = hashlib.sha256()
         for name, tensor in sorted(self.load(client_id, version).items()):
             digest.update(name.encode() + bytes_on_host(tensor))

@@ -1,4 +1,4 @@
-"""A change to the local objective that any method can take on, beside any other.
+"""Terms: changes to the local objective that can be added to any method, and combined.
 
 The server names its terms in each instruction, so the ordinary client computes them all.
 """
@@ -21,35 +21,86 @@ _KEY = "loss_terms"
 
 @dataclass(frozen=True)
 class Term:
-    """A frozen dataclass of plain values. Its hooks may read what a `replayable` client's may."""
+    """A change to the local objective, such as FedProx's, that can be added to any method.
+
+    Write a subclass as a frozen dataclass, and override the hooks that it needs. Its fields are its
+    hyperparameters. They must be plain values, because the server sends them as JSON. The hooks
+    that run during a step may read only what `Client.replayable` allows.
+    """
 
     name: ClassVar[str] = ""
+    """The name under which the term is sent. If a class sets none, it is `module:Class`."""
     needs_classes: ClassVar[bool] = False
+    """Whether the term needs a task with one class for each example."""
     needs_features: ClassVar[bool] = False
+    """Whether `penalty` needs the features, which are the input of the model's head."""
     stackable: ClassVar[bool] = False
-    """Whether its hooks take a leading axis of clients, and use no frozen copy."""
+    """Whether the hooks handle a leading axis of clients and use no frozen copy, as stacks need."""
     per_example: ClassVar[bool] = False
     """Whether an example's gradient depends on no other example, as DP-SGD needs."""
 
     def before_training(self, ctx: Context) -> None:
-        """The model holds the global weights."""
+        """Prepare for a round, for example by filling `ctx.constants`. By default it does nothing.
+
+        The model holds the global weights. It is called before the client's `before_training`.
+
+        Args:
+            ctx: The context of this round.
+        """
 
     def calibrate(self, ctx: Context, logits: Tensor) -> Tensor:
-        """The logits that the task's loss is to see."""
+        """Change the logits before the task's loss is computed. By default they stay unchanged.
+
+        Args:
+            ctx: The context of this round.
+            logits: The logits after any earlier terms, of shape (batch, classes) in classification.
+
+        Returns:
+            New logits of the same shape.
+        """
         return logits
 
     def penalty(
         self, ctx: Context, batch: Batch, logits: Tensor, features: Tensor | None
     ) -> Tensor | None:
-        """What is added to the loss. The logits are the model's own."""
+        """Compute a penalty to add to the loss of a mini-batch.
+
+        Args:
+            ctx: The context of this round.
+            batch: The mini-batch.
+            logits: The model's own outputs, before any `calibrate`.
+            features: The input of the model's head, with one row for each example. It may be None
+                unless the term sets `needs_features`.
+
+        Returns:
+            A scalar tensor (of shape (K,) in a stack of K clients), or None to add nothing.
+        """
         return None
 
     def backward(self, ctx: Context, batch: Batch, backward: Backward) -> Tensor:
-        """Stands in for `backward(batch)`, and may move the weights meanwhile."""
+        """Run a step's forward and backward pass. By default it calls `backward(batch)`.
+
+        Override it to take the gradient at other weights, as FedSAM does with `ctx.detour()`.
+
+        Args:
+            ctx: The context of this round.
+            batch: The mini-batch.
+            backward: A function that takes a batch, adds the gradients of the loss to the
+                parameters' `grad`, and returns the loss.
+
+        Returns:
+            The loss of the batch.
+        """
         return backward(batch)
 
     def add_gradient(self, ctx: Context) -> None:
-        """Add the term's own gradient to `ctx.gradients()`, in place and before any clipping."""
+        """Add the term's own gradient to the step's gradients, in place and before any clipping.
+
+        By default it does nothing.
+
+        Args:
+            ctx: The context of this round. `ctx.gradients()` gives the gradients.
+        """
 
 
 def gradient_terms(ctx: Context) -> list[Term]:
@@ -81,7 +132,10 @@ def as_config(terms: Iterable[Term]) -> dict[str, Scalar]:
 
 
 def terms_in(config: Mapping[str, Scalar]) -> tuple[Term, ...]:
-    """Only among the classes that this process has: nothing is imported on a server's word."""
+    """Build the terms that a config names.
+
+    Only classes that this process has already imported count. A server cannot cause an import.
+    """
     if _KEY not in config:
         return ()
     kinds, named = {_name(kind): kind for kind in known_terms()}, json.loads(str(config[_KEY]))

@@ -12,14 +12,34 @@ from clients.metrics import Metric
 
 
 class TextMetric(Metric):
-    """The mean of `compare` over the examples. It makes the task `instruction` generate text."""
+    """A metric of generated text, which is the mean of `compare` over the examples.
+
+    A subclass sets `name` and implements `compare`. With such a metric, the task `instruction`
+    generates an answer for each example that it scores.
+    """
 
     @abstractmethod
     def compare(self, generated: str, reference: str) -> float:
-        """The score of one answer."""
+        """Score one generated answer.
+
+        Args:
+            generated: The model's answer.
+            reference: The response in the data.
+
+        Returns:
+            The answer's score.
+        """
 
     def statistics(self, generated: Any, references: Any) -> NDArray[Any]:
-        """The summed score and the number of answers, from two lists of texts."""
+        """Score some answers, and reduce the scores to an array that can be summed over clients.
+
+        Args:
+            generated: The model's answers, as a list of strings.
+            references: The responses in the data, in the same order.
+
+        Returns:
+            An array of two numbers, the sum of the scores and the number of answers.
+        """
         scores = list(map(self.compare, generated, references))
         return np.array([sum(scores), len(scores)], float)
 
@@ -28,7 +48,10 @@ class TextMetric(Metric):
 
 
 class ExactMatch(TextMetric):
-    """The share of answers that equal the response, apart from spaces at their ends."""
+    """The metric `exact_match`, the share of answers that equal the response in the data.
+
+    White space at the start and the end is ignored.
+    """
 
     name = "exact_match"
 
@@ -37,10 +60,15 @@ class ExactMatch(TextMetric):
 
 
 class RougeL(TextMetric):
-    """ROUGE-L (Lin 2004): 2L / (the words of both), where L is their longest common subsequence.
+    """The metric `rouge_l`, ROUGE-L (Lin 2004).
 
-    As in Google's scorer, a word is a run of a to z and 0 to 9 in lower case, and is not stemmed.
-    A response without any such word, as in another script, is compared by runs of any letters.
+    With L the length of the longest common subsequence of the words of both texts::
+
+        score = 2L / (words in the answer + words in the response)
+
+    As in Google's scorer, the texts are put in lower case, a word is a run of a to z and 0 to 9,
+    and words are not stemmed. If the response has no such word, as in another script, a word is a
+    run of any letters.
     """
 
     name = "rouge_l"

@@ -1,4 +1,4 @@
-"""The updates of many clients as one object, so that the server needs no Python for each."""
+"""The updates of many clients as one object, so that the server need not loop over them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,16 +13,20 @@ from clients.weights import Layout, pack
 
 @dataclass(frozen=True)
 class UpdateStack:
-    """Row k of each tensor and entry k of each list belong to one client, in no special order.
+    """The updates of K clients that trained together, held as one object.
 
-    These clients send no extras and keep no state.
+    Row k of each tensor and entry k of each list belong to the same client. The clients are in no
+    special order. They send no extras and keep no state. `len(stack)` is K.
     """
 
     client_ids: list[int]
+    """The id of each client."""
     tensors: Tensors
-    """The model's tensors, except the frozen ones, each with a leading axis of clients."""
+    """The trained models' tensors, except the frozen ones, each of shape (K, ...)."""
     examples: list[int]
+    """Each client's number of training examples."""
     logs: list[dict[str, float]]
+    """Each client's logs, as in `Update.logs`."""
 
     def __len__(self) -> int:
         return len(self.client_ids)

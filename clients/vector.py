@@ -1,9 +1,9 @@
 """Named tensors as views of one flat vector per dtype, so that a whole model is one operation.
 
-A `Vector` is an ordinary dictionary to whoever does not know better. The functions here take any
-dictionary, and go name by name where it is not packed. Both ways give the same bits.
+A `Vector` can be used as an ordinary dictionary. The functions here take any dictionary, and work
+tensor by tensor if it is not packed into flat vectors. Both ways give the same bits.
 
-Frozen tensors lie apart, in one `Frozen` that all of a process's vectors refer to.
+Frozen tensors are kept separately, in one `Frozen` that all of a process's vectors refer to.
 """
 
 import hashlib
@@ -21,9 +21,10 @@ from clients.packing import Packing, packing_of
 
 T = TypeVar("T")
 Tensors = dict[str, Tensor]
+"""A dictionary of tensors by name, such as a model's `state_dict`."""
 Rule = Callable[..., Sequence[Tensor]]
 
-# A CPU is bound by memory, not by launches, so it goes in blocks that stay in its cache.
+# A CPU is limited by memory, not by kernel launches, so it works in blocks that fit its cache.
 _CPU_BLOCK = 2**16
 
 
@@ -57,7 +58,7 @@ class Vector(dict[str, Tensor]):
         self._finite_at: list[int] | None = None
 
     def __reduce__(self) -> Any:
-        """Saved or deep-copied, it is a dictionary that `torch.load` accepts."""
+        """Pickle or deep-copy the vector as a plain dictionary, which `torch.load` accepts."""
         return OrderedDict, (), None, None, iter(self.items())
 
     @classmethod
@@ -73,7 +74,7 @@ class Vector(dict[str, Tensor]):
     def copy_of(
         cls, tensors: Mapping[str, Tensor], rank: Callable[[str], int] | None = None
     ) -> Self:
-        """Tensors of one `rank` follow one another, and so form a range."""
+        """Pack a copy of the tensors. Tensors with the same `rank` are adjacent in memory."""
         if rank is None and (packed := as_vector(tensors)) is not None and not packed.frozen:
             return cls.over(packed, [(packing, flat.clone()) for packing, flat in packed.parts])
         kinds = defaultdict(list)
@@ -90,13 +91,13 @@ class Vector(dict[str, Tensor]):
 
     @classmethod
     def clone_of(cls, tensors: Mapping[str, Tensor]) -> "Vector":
-        """A copy to write to, which shares only a `Frozen`."""
+        """Return a copy that may be written to. Only the frozen tensors are shared."""
         packed = as_vector(tensors)
         return cls.copy_of(tensors) if packed is None else packed.map(torch.clone)
 
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor]) -> "Vector":
-        """The tensors themselves if all are in its parts, and else a packed copy."""
+        """Return `tensors` itself if it is packed and has no frozen part, or else a packed copy."""
         packed = as_vector(tensors)
         return cls.copy_of(tensors) if packed is None or packed.frozen else packed
 
@@ -105,7 +106,7 @@ class Vector(dict[str, Tensor]):
         return self._parts
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Vector":
-        """The same names over what `change` makes of each flat vector. Frozen ones stay."""
+        """Apply `change` to each flat vector, keeping the names. Frozen tensors stay unchanged."""
         parts = [(packing, change(flat)) for packing, flat in self._parts]
         return Vector.over(self, parts, self.frozen)
 
@@ -113,7 +114,7 @@ class Vector(dict[str, Tensor]):
         return self.map(lambda t: torch.zeros_like(t, dtype=torch.promote_types(t.dtype, at_least)))
 
     def only(self, names: Collection[str]) -> "Vector":
-        """Those of the tensors that are not frozen, over the same memory."""
+        """Select the named tensors, except frozen ones, without copying them."""
         wanted = set(names).difference(self.frozen or ())
         parts = [
             (run, flat if run is packing else flat[packing.range_of(run)])
@@ -123,11 +124,14 @@ class Vector(dict[str, Tensor]):
         return Vector.over(filter(wanted.__contains__, self), parts)
 
     def inexact_names(self) -> set[str]:
-        """Of the floating-point and complex tensors that are not frozen."""
+        """Return the names of the floating-point and complex tensors that are not frozen."""
         return {name for packing, flat in self._parts if is_inexact(flat) for name in packing.slots}
 
     def note_finite(self) -> None:
-        """Spares the next check a wait for the device, unless a value is written meanwhile."""
+        """Record that all values are finite, so that the next check need not wait for the device.
+
+        Writing to a value cancels the record.
+        """
         self._finite_at = [flat._version for _, flat in self._parts]
 
     @property
@@ -167,7 +171,10 @@ for _name in """
 
 
 def make_views(tensors: T) -> T:
-    """Make them now, before code that torch traces or transforms reads a tensor. Returns it."""
+    """Create a vector's views if it has none yet, and return the vector.
+
+    Call it before code that torch traces or transforms reads one of the tensors.
+    """
     vector: Any = tensors
     if isinstance(vector, _WithoutViews):
         with _MAKING_VIEWS:
@@ -188,7 +195,7 @@ def _views(names: Iterable[str], parts: Sequence[Part], frozen: "Frozen | None")
 
 
 class Frozen(Vector):
-    """Nobody writes to one, so whoever holds it need not be sent it again."""
+    """Tensors that nobody writes to, so a process that has them need not be sent them again."""
 
     @cached_property
     def sha256(self) -> str:
@@ -209,14 +216,14 @@ def frozen_in(tensors: Mapping[str, Tensor]) -> Frozen | None:
 
 
 def changing(tensors: Tensors) -> Tensors:
-    """The tensors without their `Frozen`: what has to travel."""
+    """Return the tensors that are not frozen, which are the ones that have to be sent."""
     if not isinstance(tensors, Vector) or (frozen := frozen_in(tensors)) is None:
         return tensors
     return Vector.over([name for name in tensors if name not in frozen], tensors.parts)
 
 
 def changing_bytes(tensors: Tensors) -> int:
-    """The size of what has to travel."""
+    """Count the bytes of the tensors that are not frozen."""
     if (packed := as_vector(tensors)) is None:
         return sum(tensor.nbytes for tensor in tensors.values())
     return sum(packing.values * flat.element_size() for packing, flat in packed.parts)
@@ -227,7 +234,7 @@ def bytes_of(tensor: Tensor) -> memoryview:
 
 
 def bytes_on_host(tensor: Tensor) -> memoryview:
-    """In contiguous order. NumPy lacks some of torch's dtypes, but not bytes."""
+    """Return a CPU tensor's bytes in contiguous order. This works for dtypes that NumPy lacks."""
     flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
     return flat.view(torch.uint8).numpy().data
 
@@ -237,7 +244,7 @@ def is_inexact(tensor: Tensor) -> bool:
 
 
 def as_vector(tensors: Mapping[str, Tensor]) -> Vector | None:
-    """None for a plain dictionary, and for a `Vector` whose entries someone has replaced."""
+    """Return `tensors` if it is a `Vector` whose entries nobody has replaced, or else None."""
     if type(tensors) is _WithoutViews:
         return tensors
     if not isinstance(tensors, Vector) or list(tensors) != tensors._names:
@@ -246,19 +253,22 @@ def as_vector(tensors: Mapping[str, Tensor]) -> Vector | None:
 
 
 def float_sums(tensors: Mapping[str, Tensor]) -> list[Tensor]:
-    """If these are finite, all values are. A sum is the quickest pass, but it can overflow."""
+    """Sum the floating-point values, as the quickest check that all of them are finite.
+
+    Finite sums prove that. An infinite sum proves nothing, because a sum can overflow.
+    """
     return [real(t).sum() for t in _wholes(tensors, as_vector(tensors)) if is_inexact(t)]
 
 
 def norm(flat: Tensor) -> Tensor:
-    """In float64, where no square of a float32 overflows."""
+    """Compute the L2 norm in float64, where the square of a float32 cannot overflow."""
     each = [torch.linalg.vector_norm(block, dtype=torch.float64) for block in blocks(flat)]
     found: Tensor = torch.linalg.vector_norm(torch.stack(each))
     return found
 
 
 def squared_distance(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> Tensor:
-    """Over the tensors of `first`, in float64."""
+    """Compute the squared L2 distance over the tensors that `first` has, in float64."""
     each = [(real(a).double() - real(b)).square().sum() for a, b in pairs(first, second)]
     return torch.stack(each).sum() if each else torch.zeros((), dtype=torch.float64)
 
@@ -281,7 +291,7 @@ def pairs(
 
 @torch.no_grad()
 def copy_into(target: Mapping[str, Tensor], source: Mapping[str, Tensor]) -> None:
-    """Each tensor of `source` over its namesake, rounded to that one's dtype."""
+    """Copy each tensor of `source` into the tensor of that name in `target`, in its dtype."""
     if source:
         given, into = zip(*pairs(source, target), strict=True)
         torch._foreach_copy_(into, given)
@@ -290,7 +300,7 @@ def copy_into(target: Mapping[str, Tensor], source: Mapping[str, Tensor]) -> Non
 def elementwise(
     rule: Rule, first: Mapping[str, Tensor], *others: Mapping[str, Tensor]
 ) -> Iterator[Vector]:
-    """What a rule that treats every element alike gives: a vector like `first` for each result."""
+    """Apply an elementwise rule to whole models. Each of its results is a vector like `first`."""
     packed, results = Vector.of(first), []
     for packing, flat in packed.parts:
         operands = [flat, *(_flat(other, packing) for other in others)]
@@ -318,7 +328,7 @@ def to_device(tensors: Mapping[str, Tensor], device: torch.device) -> Tensors:
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """From pinned memory a GPU fetches in its own time, and the host need not wait."""
+    """Move a tensor to a device. A copy to a GPU uses pinned memory, so the host need not wait."""
     if tensor.is_cpu and device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
@@ -338,7 +348,7 @@ def _parts(vector: Vector | None) -> Sequence[Part]:
 
 
 def real(tensor: Tensor) -> Tensor:
-    """A complex number is stepped as two real ones, as `torch.optim` does it."""
+    """View a complex tensor as pairs of real numbers, which is how `torch.optim` steps it."""
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 

@@ -13,10 +13,16 @@ from clients.vector import Frozen, Tensors, Vector, changing, copy_into, frozen_
 
 
 class Role(Enum):
-    TRAINABLE = "trainable"  # averaged, then stepped by the server optimiser
-    BUFFER = "buffer"  # averaged only
-    FROZEN = "frozen"  # never changes
-    LOCAL = "local"  # never leaves the client
+    """How federated training treats one tensor of a model."""
+
+    TRAINABLE = "trainable"
+    """A parameter that the server averages, and then steps with the server optimiser."""
+    BUFFER = "buffer"
+    """A tensor that the server only averages, such as a batch-norm statistic."""
+    FROZEN = "frozen"
+    """A tensor that never changes."""
+    LOCAL = "local"
+    """A tensor that never leaves the client. Each client keeps its own values."""
 
 
 _BASE = "_names_of_the_base"
@@ -25,21 +31,41 @@ _RANKS = {role: rank for rank, role in enumerate(Role)}
 
 @dataclass(frozen=True)
 class Layout:
-    """The role of each `state_dict` entry of a model, in order."""
+    """The role of each tensor of a model, which decides what is sent, averaged and kept.
+
+    Build a layout with `Layout.of`.
+    """
 
     roles: dict[str, Role]
+    """The role of each `state_dict` entry by name, in the order of the `state_dict`."""
     held: Frozen | None = field(default=None, compare=False, repr=False)
-    """What both ends of a connection have, and so leave out of Flower's arrays."""
+    """The frozen tensors that both ends of a connection have, and so leave out of messages."""
     twins: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
-    """The further names of tensors that have several. A length must not count those."""
+    """The second and later names of tied tensors, which have several names.
+
+    Skip these names when computing a norm, or a tied tensor counts more than once.
+    """
     copies: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
-    """Each of those twins that is an exact copy, with its first name. It need not travel."""
+    """Maps each twin that is an exact copy to its first name. Such a twin need not be sent."""
 
     @classmethod
     def of(
         cls, model: nn.Module, local: Collection[str] = (), frozen: Collection[str] = ()
     ) -> "Layout":
-        """A tensor with two names has one role. A parameter that needs no gradient is frozen."""
+        """Find the role of each of a model's tensors.
+
+        A parameter is trainable, or frozen if it needs no gradient. Any other tensor is a buffer. A
+        tensor with several names has the same role under all of them.
+
+        Args:
+            model: The model.
+            local: The exact `state_dict` names of the tensors that stay on the client.
+            frozen: The exact names of further tensors that never change. A frozen tensor stays
+                frozen even if it is also in `local`.
+
+        Returns:
+            The layout.
+        """
         entries, roles = tensors_of(model, live=True), dict[str, Role]()
         for names in (groups := aliases(entries)):
             learning = [p.requires_grad for n in names if isinstance(p := entries[n], nn.Parameter)]
@@ -55,17 +81,20 @@ class Layout:
         return cls({name: roles[name] for name in entries}, twins=twins, copies=copies)
 
     def names(self, *roles: Role) -> list[str]:
+        """Return the names of the tensors that have any of these roles, in the model's order."""
         return [name for name, role in self.roles.items() if role in roles]
 
     @property
     def shared(self) -> list[str]:
+        """The names of all tensors but the local ones, in the model's order."""
         return self.names(Role.TRAINABLE, Role.BUFFER, Role.FROZEN)
 
 
 def tensors_of(model: nn.Module, live: bool = False) -> Tensors:
-    """Its `state_dict`, without what each copy keeps as it was built.
+    """Return the model's `state_dict`, without the entries that are never sent or loaded.
 
-    That is extra state, sparse tensors, and a base model that is kept apart.
+    Those are extra state, sparse tensors, and a base model that is kept apart. Each copy of the
+    model keeps them as it was built.
     """
     base = vars(model).get(_BASE, ())
     return {
@@ -90,7 +119,7 @@ def base_of(model: nn.Module) -> Tensors:
 
 
 def sharing(tensors: Iterable[Tensor]) -> dict[int, Any]:
-    """A memo for `copy.deepcopy`, under which the copy lies over the memory of those tensors."""
+    """Return a memo for `copy.deepcopy` that makes the copy share these tensors' memory."""
     return {
         id(tensor): nn.Parameter(tensor.data, False)
         if isinstance(tensor, nn.Parameter)
@@ -100,7 +129,7 @@ def sharing(tensors: Iterable[Tensor]) -> dict[int, Any]:
 
 
 def aliases(entries: Tensors) -> Iterable[list[str]]:
-    """The names of each tensor. Two that start at one address, as a transpose does, are one."""
+    """Group the names by tensor. Tensors that start at one address, as transposes do, are one."""
     names: dict[Hashable, list[str]] = {}
     for name, tensor in entries.items():
         names.setdefault((tensor.numel() and tensor.data_ptr()) or -id(tensor), []).append(name)
@@ -108,7 +137,7 @@ def aliases(entries: Tensors) -> Iterable[list[str]]:
 
 
 def copies_among(entries: Tensors) -> dict[str, str]:
-    """Each further name of a tensor, with its first name. A transpose is no copy."""
+    """Map each later name of a tied tensor to its first name. Transposes are left out."""
     return {
         name: first
         for first, *others in aliases(entries)
@@ -119,14 +148,17 @@ def copies_among(entries: Tensors) -> dict[str, str]:
 
 
 def pack(tensors: Mapping[str, Tensor], layout: Layout, frozen: Frozen | None = None) -> Vector:
-    """A copy of a model's shared tensors, in which each role is a range. `frozen` is not copied."""
+    """Copy a model's shared tensors into a `Vector` in which each role's tensors are adjacent.
+
+    The tensors in `frozen` are referred to, not copied.
+    """
     own = {name: tensors[name] for name in layout.shared if name not in (frozen or ())}
     packed = Vector.copy_of(own, rank=lambda name: _RANKS[layout.roles[name]])
     return Vector.over(layout.shared, packed.parts, frozen) if frozen else packed
 
 
 def pack_apart(tensors: Tensors, layout: Layout, known: Frozen | None = None) -> Vector:
-    """`pack`, with the frozen tensors apart: as `known`, unless someone has changed them."""
+    """Like `pack`, but with the frozen tensors in a `Frozen`. Reuses `known` if it is equal."""
     own = {name: tensors[name] for name in layout.names(Role.FROZEN)}
     if known is None or not all(t is known[n] or torch.equal(t, known[n]) for n, t in own.items()):
         known = frozen_in(tensors) or Frozen.copy_of(own)
@@ -157,7 +189,7 @@ _HELD: WeakKeyDictionary[nn.Module, _Held] = WeakKeyDictionary()
 
 
 def hold_frozen(model: nn.Module, entries: Tensors, frozen: Frozen | None) -> None:
-    """They are copied in once, and again only if someone has written to the model's."""
+    """Copy the frozen tensors into the model, unless it still holds them unchanged."""
     if frozen is None:
         return
     own, held = [entries[name] for name in frozen], _HELD.get(model)
@@ -168,6 +200,9 @@ def hold_frozen(model: nn.Module, entries: Tensors, frozen: Frozen | None) -> No
 
 
 def doubt_frozen(model: nn.Module) -> None:
-    """Before code that may write through `.data`, which leaves no trace in a tensor's version."""
+    """Make the next `hold_frozen` compare the values of the frozen tensors.
+
+    Call it before code that may write through `.data`, which does not change a tensor's version.
+    """
     if model in _HELD:
         _HELD[model].in_doubt = True

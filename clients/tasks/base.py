@@ -19,74 +19,104 @@ TASK_SUM = "task/"
 
 
 class Task(ABC):
-    """What is learnt. A subclass gives `losses`; and `sums`, if it has scores besides the loss.
+    """What the model learns: the kind of target, the loss, and the scores.
 
-    A model is scored in three steps, so that no prediction has to leave a client:
+    A subclass implements `losses`. If it has scores besides the loss, it also implements `sums`.
 
-        each batch's outputs → `condense_outputs` → one row for each example
-        all rows → `tally_examples` → sums, which add up over clients
-        the total → `scores_of_tally` → scores by name
+    A model is scored in three steps, so that no prediction has to leave a client::
+
+        each batch's outputs → condense_outputs → one row for each example
+        all rows → tally_examples → sums, which add up over clients
+        the total → scores_of_tally → scores by name
     """
 
     targets: ClassVar[Targets] = "number"
-    """What the data must give it for each example:
+    """The kind of target that the data must give for each example.
 
     - "class": the index of a class
     - "labels": a row of 0 and 1
     - "number": a row of numbers, or an array of any shape, as it is stored
     - "standardised": a row of numbers, each column with mean 0 and standard deviation 1
     - "token": the next token after each input token
-    - "response": the same where that token is part of a response, and −1 elsewhere
+    - "response": the next token where that token is part of a response, and −1 elsewhere
     - "mask": H×W indices of classes
     """
     main_score: ClassVar[str] = "loss"
-    """What selection, early stopping, sweeps and reports go by, unless told otherwise."""
+    """The score that model selection, early stopping, sweeps and reports use by default."""
     lower_is_better: ClassVar[tuple[str, ...]] = ()
-    """Such scores, besides the loss."""
+    """The names of the scores for which lower is better. The loss need not be listed."""
 
     texts_per_pass = 25
-    """How many texts of like length are scored together. A run lowers it for long outputs."""
+    """How many texts of similar length are scored together. A run lowers it for long outputs."""
 
     @abstractmethod
     def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """Each example's loss. Stacked clients add a leading axis, so count axes from the end."""
+        """Compute the loss of each example.
+
+        A stack of K clients adds a leading axis to both arguments, so count axes from the end.
+
+        Args:
+            outputs: The model's outputs for N examples, usually of shape (N, outputs).
+            labels: The targets, of shape (N, ...), in the form that `targets` names.
+
+        Returns:
+            The losses, of shape (N,), or (K, N) in a stack.
+        """
 
     def sums(self, outputs: Tensor, labels: Tensor) -> Mapping[str, Tensor]:
-        """Totals over these examples, in shapes that do not depend on their number.
+        """Compute the totals over some examples from which `scores` computes the scores.
 
-        The outputs are float64, and so are the labels, unless they are arrays of whole numbers.
+        Args:
+            outputs: The model's outputs for N examples, in float64.
+            labels: The targets. They are float64 too, unless they are class indices or arrays of
+                whole numbers, such as masks.
+
+        Returns:
+            Tensors by name, whose shapes do not depend on N. By default there are none.
         """
         return {}
 
     def scores(self, sums: Mapping[str, NDArray[Any]], count: int) -> Mapping[str, float]:
-        """From the `sums` of `count` examples. By default each sum is a score, as a mean."""
+        """Compute the scores from the totals. By default each total is divided by `count`.
+
+        Args:
+            sums: The results of `sums`, added over all clients.
+            count: The number of examples that the totals cover.
+
+        Returns:
+            The scores by name, without the loss.
+        """
         return {name: float(total) / count for name, total in sums.items()}
 
     # The data and the model
 
     @property
     def target_kind(self) -> TargetKind:
-        """What follows from `targets`."""
+        """The properties and defaults that follow from `targets`."""
         return KINDS[self.targets]
 
     def outputs(self, targets: int) -> int:
-        """How many outputs a model needs for that many classes or target columns."""
+        """Return the number of outputs that a model needs. By default it equals `targets`.
+
+        Args:
+            targets: The number of classes or target columns in the data.
+        """
         return targets
 
     def required_output_shape(self, target_shape: Shape, outputs: int) -> Shape | None:
-        """What a model must return for one example. It is checked before training.
+        """Return the shape that a model must output for one example. It is checked before training.
 
         Args:
             target_shape: The shape of one example's target.
-            outputs: What `outputs` has returned.
+            outputs: The number that `outputs` has returned.
 
         Returns:
-            The shape, or None to take any output that `losses` takes.
+            The shape, or None to accept any output that `losses` accepts.
         """
         return self.target_kind.output_shape(target_shape, outputs)
 
     def partition_groups(self, labels: NDArray[Any], names: Sequence[str]) -> Groups | None:
-        """What a partition skews by, in place of the class.
+        """Put the examples into groups, which a non-IID partition uses in place of classes.
 
         Args:
             labels: The targets of all examples.
@@ -100,24 +130,50 @@ class Task(ABC):
     # Training
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
-        """The mean over a batch."""
+        """Compute the training loss of a mini-batch. By default it is the mean of `losses`.
+
+        Args:
+            outputs: The model's outputs for the batch.
+            batch: Gives the labels, and the mask that leaves a stack's padding out of the mean.
+
+        Returns:
+            A scalar tensor, or a tensor of shape (K,) in a stack of K clients.
+        """
         return masked_mean(self.losses(widened(outputs), batch.labels), batch.mask)
 
     def mean_square_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
-        """The mean of the squared losses, for a sampler that `needs_losses`."""
+        """Compute the mean of the squared losses, for a sampler that sets `needs_losses`.
+
+        The arguments and the shape of the result are those of `loss`.
+        """
         return masked_mean(self.losses(widened(outputs), batch.labels).square(), batch.mask)
 
     def batch_share(self, part: Batch, whole: Batch) -> float | Tensor:
-        """What the mean loss of a micro-batch counts for in the mean loss of its batch."""
+        """Return the weight of a micro-batch's mean loss in the mean loss of its mini-batch.
+
+        Args:
+            part: The micro-batch.
+            whole: The mini-batch that it was cut from.
+
+        Returns:
+            The weight. By default it is the micro-batch's share of the examples.
+        """
         return len(part.labels) / len(whole.labels)
 
     # Scoring
 
     def condense_outputs(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """What `tally_examples` needs of a batch's outputs, with a first axis of examples.
+        """Reduce a batch's outputs to what `tally_examples` needs.
 
-        By default it is the outputs themselves. Override both methods where the outputs for a
-        whole test set would not fit in memory.
+        By default it keeps all the outputs. Override both methods if the outputs for a whole test
+        set would not fit in memory.
+
+        Args:
+            outputs: The model's outputs for a batch.
+            labels: The batch's targets.
+
+        Returns:
+            A tensor with one row for each example.
         """
         return widened(outputs)
 
@@ -146,7 +202,16 @@ class Task(ABC):
     def tallies_from_sums(
         self, losses: Tensor, sums: Mapping[str, Tensor], sizes: list[int]
     ) -> list[Tally]:
-        """For `tally_examples`: from each example's loss, and the sums that `scores` is to get."""
+        """Build the result of `tally_examples` from losses and totals.
+
+        Args:
+            losses: Each example's loss, of shape (N,), on the CPU and in the order of the clients.
+            sums: The totals over all N examples, which `scores` will get.
+            sizes: How many of the examples each client has.
+
+        Returns:
+            One tally for each client. The first holds `sums`.
+        """
         client = np.repeat(np.arange(len(sizes)), sizes)
         summed_losses = np.bincount(client, losses.numpy(), len(sizes)).tolist()
         counts = np.array(sizes, np.int64)[:, None]
@@ -155,7 +220,14 @@ class Task(ABC):
         return [replace(first, statistics=statistics), *rest]
 
     def scores_of_tally(self, tally: Tally) -> dict[str, float]:
-        """All scores by name, with the loss among them."""
+        """Compute all of the task's scores from a tally.
+
+        Args:
+            tally: A tally from `tally_examples`, or the total of several.
+
+        Returns:
+            The scores by name, including "loss".
+        """
         found = tally.statistics.items()
         sums = {
             name.removeprefix(TASK_SUM): each for name, each in found if name.startswith(TASK_SUM)

@@ -14,6 +14,12 @@ from clients.tasks.base import Task
 
 
 class Classification(Task):
+    """The task `classification`, in which each example has one class.
+
+    The model returns logits of shape (N, classes), and the labels are class indices of shape (N,).
+    The loss is cross-entropy. The scores are `accuracy`, which is the main score, and `loss`.
+    """
+
     targets = "class"
     main_score = "accuracy"
 
@@ -32,7 +38,7 @@ class Classification(Task):
     def tally_examples(
         self, rows: Tensor, labels: Tensor, sizes: list[int], metrics: Sequence[Metric]
     ) -> list[Tally]:
-        """They also count the examples and the correct answers of each class."""
+        """Tally as `Task` does, and also count each class's examples and correct predictions."""
         logits, labels = rows.cpu().double(), labels.cpu()
         by_class = Tally.per_group(logits, labels, sizes, metrics)
         own = self.tallies_from_sums(self.losses(logits, labels), self.sums(logits, labels), sizes)

@@ -15,15 +15,20 @@ from clients.metrics import Metric
 from clients.scoring import Tally
 from clients.tasks.next_token import NextToken
 
-# A scored example is a row of these sums, and then of any generated tokens, filled up with −1.
+# A scored example is one row: its number of tokens, of right tokens, and its summed loss. Any
+# generated tokens follow these three sums, padded with −1.
 _SUMS = 3
 
 
 class InstructionTuning(NextToken):
-    """The task `instruction`.
+    """The task `instruction`, which trains a language model to give responses to prompts.
+
+    It is next-token prediction in which only the responses and their end tokens count. The scores
+    are `loss`, which is the main score, and `perplexity`. With a `TextMetric`, the task also
+    generates answers and scores them.
 
     Args:
-        max_new_tokens: The longest answer that is generated, for a score or by `predict`.
+        max_new_tokens: The most tokens in an answer that is generated for a score or by `predict`.
     """
 
     targets = "response"
@@ -31,7 +36,10 @@ class InstructionTuning(NextToken):
 
     end_token = 0
     decode: Callable[[Sequence[int]], str] = staticmethod(str)
-    """Turns tokens into text. A run sets both from its tokenizer."""
+    """The function that turns tokens into text.
+
+    A run sets both this and `end_token` from its tokenizer.
+    """
 
     def __init__(self, max_new_tokens: Annotated[int, Field(ge=1, le=100_000)] = 128) -> None:
         self.max_new_tokens = max_new_tokens
@@ -66,7 +74,7 @@ class InstructionTuning(NextToken):
 
 
 def last_response(labels: np.ndarray) -> slice:
-    """The last run of labels that count."""
+    """Return the positions of the last response, which is the last run of labels that are ≥ 0."""
     end = int(np.flatnonzero(labels >= 0)[-1]) + 1
     before = np.flatnonzero(labels[:end] < 0)
     return slice(int(before[-1]) + 1 if len(before) else 0, end)

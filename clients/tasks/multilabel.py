@@ -16,6 +16,13 @@ from clients.tasks.base import Task
 
 
 class Multilabel(Task):
+    """The task `multilabel`, in which each example has any number of labels.
+
+    The model returns logits of shape (N, labels), and the targets are 0 or 1 in the same shape. The
+    loss is binary cross-entropy, and a logit above 0 predicts the label. The scores are `micro_f1`,
+    which is the main score, `macro_f1` and `loss`.
+    """
+
     targets = "labels"
     main_score = "micro_f1"
 

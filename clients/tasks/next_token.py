@@ -20,12 +20,20 @@ from clients.tasks.targets import Targets
 
 
 class NextToken(Task):
+    """The task `next_token`, which predicts the token after each token of a sequence.
+
+    The model returns logits of shape (N, length, vocabulary), and the labels have the shape (N,
+    length). A negative label marks padding. The loss is cross-entropy. The scores are `accuracy`,
+    which is the main score, `loss` and `perplexity`. Accuracy and loss are means over the real
+    tokens, and perplexity is exp(loss).
+    """
+
     targets: ClassVar[Targets] = "token"
     main_score = "accuracy"
     lower_is_better = ("perplexity",)
 
     def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """Each token's, and 0 for padding."""
+        """Compute the loss of each token, in the shape of `labels`. Padding has the loss 0."""
         flat = outputs.flatten(0, -2), labels.clamp(min=-1).flatten()
         return functional.cross_entropy(*flat, ignore_index=-1, reduction="none").view_as(labels)
 
@@ -39,7 +47,10 @@ class NextToken(Task):
         return (part.labels >= 0).sum() / _real(whole)
 
     def condense_outputs(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """A split's logits would not fit in memory: tokens, right ones and their loss instead."""
+        """Reduce each sequence to its number of tokens, of right tokens, and its summed loss.
+
+        The result has the shape (N, 3). The logits of a whole split would not fit in memory.
+        """
         logits = _wide(outputs)
         each = labels >= 0, logits.argmax(-1) == labels, self.losses(logits, labels)
         return torch.stack([values.double().sum(-1) for values in each], dim=1)

@@ -16,11 +16,18 @@ from clients.tasks.base import Task
 
 
 class Regression(Task):
+    """The task `regression`, which predicts one or more real numbers for each example.
+
+    The outputs and the standardised targets both have the shape (N, targets). The loss is the mean
+    squared error. The other scores are `r2`, which is the main score, and `mae` and `rmse`, which
+    are in the targets' original units. With several targets, each score is the mean over them.
+    """
+
     targets = "standardised"
     main_score = "r2"
     lower_is_better = ("mae", "rmse")
     deviations: Sequence[float] = (1.0,)
-    """What each target has been divided by. A run sets it from its data."""
+    """The standard deviation that each target was divided by. A run sets it from its data."""
 
     def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return (outputs - labels).square().mean(-1)

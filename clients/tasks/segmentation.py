@@ -24,16 +24,31 @@ from clients.tasks.base import Task
 
 
 class Segmentation(Task):
+    """The task `segmentation`, which predicts a class for each pixel of an image.
+
+    The model returns logits of shape (N, classes, H, W), and the labels are class indices of shape
+    (N, H, W). The loss is cross-entropy. The other scores are `dice`, which is the main score, and
+    `iou`. Both are means over the classes, without class 0 (the background) and without classes
+    that are neither present nor predicted.
+    """
+
     targets = "mask"
     main_score = "dice"
 
     def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """The mean over an image's pixels. torch's own form for images does not repeat on a GPU."""
+        """Compute each image's mean cross-entropy over its pixels.
+
+        torch's own cross-entropy for images is not used, because it is not deterministic on a GPU.
+        """
         is_true = _one_hot(labels, outputs.shape[-3])
         return -outputs.log_softmax(-3).where(is_true, 0).sum(-3).mean((-2, -1))
 
     def condense_outputs(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """For each image: its loss, then |P ∩ T| of each class, then |P| + |T| of each class."""
+        """Reduce each image to a row of 1 + 2·classes numbers.
+
+        The row holds the image's loss, then `|P ∩ T|` for each class, then `|P| + |T|` for each
+        class. P are the pixels that are predicted to have the class, and T those that have it.
+        """
         logits, classes = super().condense_outputs(outputs, labels), outputs.shape[1]
         predicted, true = _one_hot(logits.argmax(1), classes), _one_hot(labels, classes)
         overlap, sizes = (predicted & true).sum((2, 3)), predicted.sum((2, 3)) + true.sum((2, 3))

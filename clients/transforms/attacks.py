@@ -16,7 +16,7 @@ _PATTERN = 4
 
 
 class LabelFlip(Attack):
-    """It trains on the class C − 1 − y for y."""
+    """An attack that trains on wrong labels: with C classes, the label y becomes C − 1 − y."""
 
     needs_classes = True
 
@@ -32,14 +32,24 @@ class _Scaled(Attack):
 
 
 class SignFlip(_Scaled):
-    """It sends w − scale·Δ."""
+    """An attack that reverses the change Δ from its training, and sends w − scale·Δ.
+
+    Here w is the model that the attacker received.
+
+    Args:
+        scale: The factor on the reversed change.
+    """
 
     def apply(self, change: Tensor, passage: TransformContext) -> Tensor:
         return -self.scale * change
 
 
 class Noise(_Scaled):
-    """It sends w + N(0, scale²), whatever it has learnt."""
+    """An attack that sends the received model plus Gaussian noise, whatever it has learnt.
+
+    Args:
+        scale: The standard deviation of the noise on each weight.
+    """
 
     def apply(self, change: Tensor, passage: TransformContext) -> Tensor:
         drawing = passage.torch_generator(change.device)
@@ -47,7 +57,14 @@ class Noise(_Scaled):
 
 
 class Ipm(_Scaled):
-    """Inner product manipulation (Xie et al. 2020): all send w − scale·μ, for the honest mean μ."""
+    """The attack by inner product manipulation (Xie et al. 2020).
+
+    Every attacker sends w − scale·μ, where w is the received model and μ is the mean change of the
+    round's honest clients.
+
+    Args:
+        scale: The factor on the reversed mean.
+    """
 
     colludes = True
 
@@ -57,10 +74,18 @@ class Ipm(_Scaled):
 
 
 class Alie(Attack):
-    """A little is enough (Baruch et al. 2019): all send w + μ − z·σ, for the honest mean and
-    deviation of each value. Unless `scale` gives z, with m attackers among n:
+    """The attack "A little is enough" (Baruch et al. 2019).
 
-        z = Φ⁻¹((n − m − s) / (n − m)),   s = ⌊n/2 + 1⌋ − m,   and at least 0
+    Every attacker sends w + μ − z·σ. Here w is the received model, and μ and σ are the mean and the
+    standard deviation of the honest clients' changes, for each weight. With m attackers among a
+    round's n clients, and Φ the standard normal distribution function::
+
+        z = Φ⁻¹((n − m − s) / (n − m)),   s = ⌊n/2 + 1⌋ − m
+
+    s is at least 1, and z is at least 0.
+
+    Args:
+        scale: A fixed value for z. With None, z follows from the formula.
     """
 
     colludes = True
@@ -89,8 +114,16 @@ def _largest_z(honest: int, attackers: int) -> float:
 
 
 class Backdoor(Attack):
-    """A share of its images get a 4×4 chequer and the class `target` (Gu et al. 2017). It sends
-    w + scale·Δ, so a scale above 1 boosts it (Bagdasaryan et al. 2020)."""
+    """An attack that teaches the model to give one class to images with a mark (Gu et al. 2017).
+
+    Some of the attacker's images get a 4×4 chequered pattern and the label `target`. The attacker
+    sends w + scale·Δ, where w is the received model and Δ is the change from its training.
+
+    Args:
+        scale: The factor on the change. Above 1 it boosts the attack (Bagdasaryan et al. 2020).
+        target: The index of the class that marked images should get.
+        poisoned: The share of the attacker's images that are marked.
+    """
 
     needs_classes = True
 
@@ -122,7 +155,7 @@ class Backdoor(Attack):
 
 
 def _marked(images: Tensor) -> Tensor:
-    """An eighth of a side from the lower right corner, so that a crop leaves it in."""
+    """Add the pattern an eighth of a side from the lower right corner, where a crop keeps it."""
     if not isinstance(images, Tensor) or images.ndim != 4 or min(images.shape[2:]) < _PATTERN:
         raise ValueError(f"a backdoor needs images of at least {_PATTERN}×{_PATTERN} pixels")
     marked, (height, width) = images.clone(), images.shape[2:]

@@ -38,7 +38,13 @@ class _Sparse(Compressor):
 
 
 class TopK(_Sparse):
-    """The k values that are largest in magnitude, over the whole model (Stich et al. 2018)."""
+    """A compressor that sends the k values of largest magnitude (Stich et al. 2018).
+
+    The values are chosen over the whole model, and each is sent with its index.
+
+    Args:
+        share: The share of the model's n values that is sent, so that k = ⌈share·n⌉.
+    """
 
     biased = fixed_size = True
 
@@ -48,7 +54,14 @@ class TopK(_Sparse):
 
 
 class RandK(_Sparse):
-    """k values at random, times n/k. Under error feedback they go as they are."""
+    """A compressor that sends k values chosen at random, each with its index.
+
+    The values are multiplied by n/k, which makes the result unbiased. Under error feedback they are
+    sent unscaled.
+
+    Args:
+        share: The share of the model's n values that is sent, so that k = ⌈share·n⌉.
+    """
 
     fixed_size = True
     _unbiased = True
@@ -65,8 +78,15 @@ class RandK(_Sparse):
 
 
 class Quantise(Compressor):
-    """2^bits even levels from the least to the greatest of each 512 values. A value takes one of
-    its two neighbours at random, and is itself on average (as in Alistarh et al. 2017)."""
+    """A compressor that rounds each value at random to a few bits (as in Alistarh et al. 2017).
+
+    Each block of 512 values gets `2**bits` evenly spaced levels, from its smallest value to its
+    largest. A value is rounded to one of the two nearest levels, with probabilities that make the
+    result unbiased.
+
+    Args:
+        bits: The number of bits for each value, from 1 to 16. Error feedback needs at least 2.
+    """
 
     fixed_size = True
 
@@ -105,7 +125,10 @@ class Quantise(Compressor):
 
 
 class Sign(Compressor):
-    """sign(x)·‖x‖₁/n, in one bit for each value (Karimireddy et al. 2019). 0 counts as positive."""
+    """A compressor that sends one bit for each value, its sign (Karimireddy et al. 2019).
+
+    A change x of n values is decoded as sign(x)·‖x‖₁/n. Zero counts as positive.
+    """
 
     biased = fixed_size = True
 
@@ -117,7 +140,7 @@ class Sign(Compressor):
 
 
 class Float16(Compressor):
-    """Rounded to half precision."""
+    """A compressor that rounds each value to half precision."""
 
     fixed_size = True
 
