@@ -87,14 +87,14 @@ def _cut_alike(
 
 
 def draw_cuts(crop: Crop, count: int, rng: np.random.Generator) -> NDArray[np.int64]:
-    """What `crop` would draw for that many images: each one's top, left, and whether to mirror."""
+    """Make `crop`'s random draws for `count` images. Each row is: top, left, whether to mirror."""
     top, left = _corners(crop.padding, count, rng)
     mirrored = _mirrored(count, rng) if isinstance(crop, CropFlip) else np.zeros(count, bool)
     return np.stack([top, left, mirrored], axis=1)
 
 
 def crop_as_drawn(images: Tensor, cuts: NDArray[np.int64], crop: Crop) -> Tensor:
-    """The same images as from `crop`, given what `draw_cuts` has drawn for them."""
+    """Apply the draws from `draw_cuts`, which gives the same images as calling `crop`."""
     cropped = _cropped(images, cuts[:, :2].T, crop)
     return _flipped(cropped, cuts[:, 2]) if isinstance(crop, CropFlip) else cropped
 
@@ -154,7 +154,7 @@ def _mirrored(count: int, rng: np.random.Generator) -> NDArray[np.bool_]:
 
 
 def _select(tensor: Tensor, rows: NDArray[np.int64]) -> Tensor:
-    """This copies blocks of memory, where indexing and `index_copy_` go byte by byte."""
+    """Select rows by copying blocks of memory. Indexing and `index_copy_` go byte by byte."""
     return tensor.index_select(0, send(torch.from_numpy(rows), tensor.device))
 
 

@@ -133,7 +133,7 @@ def batches_in_order(examples: Examples, batch_size: int = 250) -> Iterator[Batc
 
 
 def as_in_a_batch(labels: Tensor) -> Tensor:
-    """Masks are stored as bytes, and a loss takes them as int64."""
+    """Convert segmentation masks, which are stored as bytes, to the int64 that a loss needs."""
     return labels.long() if labels.ndim > 2 and labels.dtype is torch.uint8 else labels
 
 
@@ -178,7 +178,7 @@ def has_known_pipeline(examples: Examples) -> bool:
 def predict_by_batch(
     examples: Examples, batch_size: int, predict: Callable[[Batch], Tensor]
 ) -> Tensor:
-    """Every example's outputs, as its task condenses them."""
+    """Run `predict` on every example, and return the outputs as the task condenses them."""
     task, lengths = examples.task, examples.lengths
     if lengths is None or (task.target_kind.follows_text and task.targets != "response"):
         batches = examples.in_order(batch_size)

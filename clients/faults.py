@@ -1,4 +1,4 @@
-"""Telling a client's fault from the machine's, and describing either in one line."""
+"""Telling a client's fault from a fault of the machine, and describing an error in one line."""
 
 import os
 import traceback
@@ -16,13 +16,17 @@ class NoKernel(RuntimeError):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch has a type for that on a GPU only."""
+    """Whether memory ran out. torch has an exception type for that only on a GPU."""
     on_host = type(error) is RuntimeError and "DefaultCPUAllocator: " in str(error)
     return on_host or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def is_machine_fault(error: BaseException) -> bool:
-    """Leaving a client out for one of these would change the result."""
+    """Whether the machine caused the error, rather than the client.
+
+    Such an error must not count as the client's failure, because leaving the client out would
+    change the result.
+    """
     if is_out_of_memory(error) or isinstance(error, NoKernel):
         return True
     return isinstance(error, RuntimeError) and lacking_determinism(str(error)) is not None
@@ -35,7 +39,10 @@ def lacking_determinism(message: str) -> str | None:
 
 
 def describe_error(error: BaseException) -> str:
-    """With the innermost line that is neither torch's nor ours, if there is one."""
+    """Describe an error in one line, with the innermost place outside torch and this framework.
+
+    If there is no such place, it gives the innermost place of all.
+    """
     frames = traceback.extract_tb(error.__traceback__)
     frame = next((f for f in reversed(frames) if not f.filename.startswith(_PLUMBING)), frames[-1])
     return f"{type(error).__name__}: {error} ({Path(frame.filename).name}:{frame.lineno})"

@@ -21,17 +21,17 @@ def generate(
     most_tokens: int,
     end_token: int,
 ) -> list[list[int]]:
-    """Continue each prompt.
+    """Continue each prompt greedily.
 
     A model with a method `continue_prompts(prompts, most_tokens, end_token)` does that itself,
-    which lets it keep a cache. Any other is run on the whole text again for each token.
+    which lets it keep a cache. Any other model is run on the whole text again for each token.
 
     Args:
-        model: It gives a row of logits for each token.
-        prompts: The tokens of each.
+        model: A model that gives a row of logits for each token.
+        prompts: The tokens of each prompt.
         prepare: Turns a batch of tokens into the model's inputs.
-        most_tokens: The longest answer.
-        end_token: It ends an answer.
+        most_tokens: The largest number of tokens in an answer.
+        end_token: The token that ends an answer.
 
     Returns:
         The tokens of each answer, without the end token.
@@ -60,7 +60,7 @@ def _plainly(
 
 
 def with_answers(rows: Tensor, model: nn.Module, examples: Examples, scoring: Scoring) -> Tensor:
-    """Those scored examples, each with its generated answer if a metric needs one."""
+    """Append each example's generated answer to its row of scores, if a metric needs answers."""
     task = examples.task
     if not isinstance(task, InstructionTuning) or not scoring.metrics:
         return rows

@@ -2,8 +2,9 @@
 
     y = W x + Δ x + s · B A x        A is rank × inputs, and B is outputs × rank
 
-Δ exists only where a method changes the base. It is float32 whatever the dtype of W, in which so
-small a change would be rounded away.
+W is a layer's base weight, A and B are the adapter's factors, and s is its scale. Δ is a change of
+the base weight, and exists only if a method makes such a change. Δ is float32 whatever the dtype of
+W, because a narrower dtype would round so small a change away.
 """
 
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ BASE_CHANGE = "base_change"
 
 @dataclass(frozen=True)
 class LoraLayer:
-    """The names of an adapted layer's tensors in the `state_dict`, and its s."""
+    """The names of an adapted layer's tensors in the `state_dict`, and the adapter's scale s."""
 
     path: str
     a: str
@@ -35,7 +36,7 @@ def has_adapters(model: nn.Module) -> bool:
 
 
 def lora_layers(model: nn.Module) -> list[LoraLayer]:
-    """Raises `ValueError` for an adapter whose effect is not the matrix s · B A."""
+    """List the adapted layers. Raises `ValueError` if an adapter's effect is not s · B A."""
     found = []
     layer: Any
     for path, layer in model.named_modules():

@@ -19,7 +19,7 @@ def expect_classes(model: nn.Module, classes: int, axes: int = 2) -> None:
 
 
 def call(model: nn.Module, inputs: Inputs) -> Any:
-    """A dictionary goes in as keywords if `forward` names them, and else as it is."""
+    """Run the model. A dictionary of inputs is passed as keywords if `forward` accepts its keys."""
     if isinstance(inputs, Mapping) and _takes_keywords(type(model).forward, tuple(inputs)):
         return model(**inputs)
     return model(inputs)
@@ -45,7 +45,10 @@ def logits_of(model: nn.Module, inputs: Inputs) -> Tensor:
 
 
 def likely_logits(model: nn.Module, output: Any) -> list[Tensor]:
-    """Those named `logits`; or else the narrowest matrices with a column for each class."""
+    """Find the tensors in a model's output that may be its logits.
+
+    These are the tensors named `logits`, or else the narrowest that have a column for each class.
+    """
     named, (classes, axes) = list(_tensors("", output)), vars(model).get(_CLASSES, (0, 2))
     if stated := [tensor for name, tensor in named if name == "logits"]:
         return stated

@@ -15,7 +15,10 @@ _ALIGNMENT = 128
 
 
 class Packing:
-    """Each tensor is contiguous. `packing_of` gives one object for equal shapes."""
+    """The position of each named tensor in a flat vector. Each tensor is contiguous.
+
+    `packing_of` returns the same object for equal shapes, so packings can be compared with `is`.
+    """
 
     def __init__(self, shapes: Shapes) -> None:
         self.shapes, self.size = shapes, 0
@@ -32,7 +35,7 @@ class Packing:
         return packing_of, (self.shapes,)
 
     def range_of(self, inner: "Packing") -> slice | None:
-        """Where those tensors lie here, if they follow one another in the same order."""
+        """Return the slice that holds `inner`'s tensors, if they are adjacent here and in order."""
         first = inner.shapes[0][0]
         position = self._positions.get(first, len(self.shapes))
         if self.shapes[position : position + len(inner.shapes)] != inner.shapes:
@@ -40,7 +43,7 @@ class Packing:
         return slice(start := self.slots[first][2], start + inner.size)
 
     def runs_of(self, names: Set[str]) -> list["Packing"]:
-        """Those of the named tensors that lie here, as runs of neighbours."""
+        """Group the named tensors that are in this packing into runs of adjacent tensors."""
         if self.slots.keys() <= names:
             return [self]
         runs = groupby(self.shapes, lambda entry: entry[0] in names)

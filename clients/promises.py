@@ -19,10 +19,10 @@ def author_of(kind: type, hook: str) -> type:
 def first_unpromised(
     kind: type, hooks: Iterable[str], promise: str, trusted: Iterable[type] = ()
 ) -> tuple[type, str] | None:
-    """The first of those hooks whose author is not trusted and has not made the promise.
+    """Find the first hook whose defining class is not trusted and has not made the promise.
 
     Returns:
-        That author and the hook's name, or None if there is no such hook.
+        That class and the hook's name, or None if there is no such hook.
     """
     trusted = tuple(trusted)
     for hook in hooks:

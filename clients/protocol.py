@@ -25,7 +25,7 @@ AFTER_TRAINING = "after_training"  # an extra: examples and correct answers per 
 POLL = "poll"
 QUESTION = "only_a_question"  # in the config of a `fit` that trains nothing
 FOR_SCORES = "for_scores/"  # begins the keys that the hooks see while a client is scored
-LOSS_SQUARE = "train_loss_square"  # in the config it asks for, and in the logs it is, the mean
+LOSS_SQUARE = "train_loss_square"  # config: asks for the mean squared loss; logs: holds it
 FROZEN = "frozen_sha256"
 TRANSFORM_STATE = "__transform__/"  # begins the names of what transforms keep in a client's state
 SETTINGS = "settings/"  # begins the names of a strategy's `client_settings` in the config
@@ -33,7 +33,7 @@ NETWORK = "client_network"  # in the config, an instruction's `network`
 GLOBAL_NETWORK = -1
 _EXTRAS = "extra_names"
 _TIED_ONCE = "tied_once"  # in the config: the server can read a reply with `_REPEATED`
-_REPEATED = "repeated_arrays"  # the places of arrays that are left out, each with its original's
+_REPEATED = "repeated_arrays"  # pairs of positions: a left-out tied array, and its original
 _HAS_STATE = "has_state"
 _BFLOAT16 = "bfloat16_arrays"
 

@@ -1,4 +1,4 @@
-"""The form of a residual block, stated where the engine can see it and fuse its last steps."""
+"""A residual block of a known form, so that the engine can fuse its norm, sum and ReLU."""
 
 from torch import Tensor, nn
 

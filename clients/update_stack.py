@@ -33,7 +33,7 @@ class UpdateStack:
 
 
 StackReply = UpdateStack | Update | Failure
-"""What comes back where clients train in stacks. Some may have had to train singly."""
+"""A reply when clients train in stacks. A client that had to train alone has its own reply."""
 
 
 def as_stack(update: Update) -> UpdateStack:

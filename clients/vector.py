@@ -32,7 +32,7 @@ Part = tuple[Packing, Tensor]
 
 
 class StoredParts(Sequence[Part]):
-    """Flat vectors that are read anew at each use, so that a waiting message takes no memory."""
+    """Flat vectors that are read from storage at each use, so a waiting message takes no memory."""
 
     def __init__(self, read: Callable[[], list[Part]]) -> None:
         self._read = read
@@ -65,7 +65,7 @@ class Vector(dict[str, Tensor]):
     def over(
         cls, names: Iterable[str], parts: Sequence[Part], frozen: "Frozen | None" = None
     ) -> Self:
-        """Those names, as views of the flat vectors or as tensors of `frozen`."""
+        """Make a vector whose entries are views of the flat vectors `parts`, or from `frozen`."""
         if cls is Vector:
             return cast(Self, _WithoutViews(dict.fromkeys(names, _NO_VIEW), parts, frozen))
         return cls(_views(names, parts, frozen), parts, frozen)
@@ -160,7 +160,7 @@ class _WithoutViews(Vector):
     """
 
     def __iter__(self) -> Iterator[str]:
-        """With its own `__iter__`, `dict(vector)` goes through `__getitem__` and not around it."""
+        """Overriding this makes `dict(vector)` call `__getitem__`, which creates the views."""
         return dict.__iter__(self)
 
 
@@ -276,7 +276,7 @@ def squared_distance(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) 
 def pairs(
     first: Mapping[str, Tensor], second: Mapping[str, Tensor]
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """All of `first` in few pieces, each with the matching piece of `second`."""
+    """Yield all of `first` in as few pieces as possible, each with the same piece of `second`."""
     packed, other = as_vector(first), as_vector(second)
     if packed is None or other is None:
         yield from ((tensor, second[name]) for name, tensor in first.items())

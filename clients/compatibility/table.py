@@ -15,7 +15,7 @@ from clients.compatibility.traits import Trait as T
 @dataclass(frozen=True)
 class Conflict:
     first: T
-    """A refusal points to the config key of this one."""
+    """The trait whose config key the error message names."""
     second: T
     reason: str
 
@@ -25,7 +25,7 @@ class Conflict:
 
 @dataclass(frozen=True)
 class Clash:
-    """A conflict that a run has."""
+    """A conflict that occurs in a run, with the config key to blame and the message."""
 
     key: str
     reason: str
@@ -309,7 +309,7 @@ STAYS_OFF = [
         "the form of Adam that a graph can hold rounds differently; runtime.fast takes it",
     ),
 ]
-"""The first trait is an option for speed. Beside the second it stays off, with a warning."""
+"""The first trait is a speed option. With the second trait it stays off, with a warning."""
 
 
 def conflict_of(first: T, second: T) -> Conflict:

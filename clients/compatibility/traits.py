@@ -127,10 +127,10 @@ class Trait(Enum):
 
 @dataclass(frozen=True)
 class Declaration:
-    """Something in a run has that trait."""
+    """A statement that something in a run has a trait."""
 
     trait: Trait
     key: str
-    """The config key that has brought it in. A refusal points there."""
+    """The config key that chose the thing with the trait. An error message names this key."""
     name: str
-    """What a message calls it."""
+    """What an error message calls the thing with the trait."""

@@ -1,3 +1,8 @@
-"""How a cohort is trained: one client at a time, in stacks, or side by side in lanes."""
+"""The engines, which train a round's clients.
+
+The plain engine trains one client at a time. A stack trains several clients in one pass, with a
+leading axis of clients on each tensor. Lanes train clients side by side, each on its own copy of
+the model and its own GPU stream.
+"""
 
 __all__: list[str] = []

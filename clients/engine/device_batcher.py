@@ -1,6 +1,6 @@
-"""Batches that a step cuts for itself, so that the host only sends a plan for many at a time.
+"""Building batches on the device, so that the host only sends one plan for many batches.
 
-The plan holds the draws of `Examples.shuffled`, and the batches are the same to the last bit.
+The plan holds the random draws of `Examples.shuffled`, and the batches are the same to the bit.
 """
 
 from collections.abc import Iterator
@@ -16,17 +16,18 @@ from clients.settings import LocalTraining
 
 
 def can_batch_on_device(data: Examples) -> bool:
-    """A graph cannot fetch examples that are kept on the host."""
+    """Whether a CUDA graph can build these batches. It cannot fetch examples from the host."""
     return has_known_pipeline(data) and data.inputs.device == data.labels.device
 
 
 class DeviceBatcher:
-    """For all clients whose examples are rows of the same pool as `pool`'s."""
+    """Builds batches for all clients whose examples are rows of the same dataset as `pool`."""
 
     def __init__(self, pool: Examples, settings: LocalTraining) -> None:
         self._pool, self._settings = pool, settings
         self._bulk = bulk_size(pool, settings.batch_size)
-        # The first line says which comes next. The others are: row, top, left, mirrored.
+        # The plan's first line holds the index of the next line to use. Each other line is one
+        # example: its row in the dataset, its crop's top and left, and whether it is mirrored.
         self._plan = pool.labels.new_zeros((1 + self._bulk, 4), dtype=torch.int64)
 
     def sizes(
@@ -35,7 +36,7 @@ class DeviceBatcher:
         order_rng: np.random.Generator,
         augment_rng: np.random.Generator,
     ) -> Iterator[int]:
-        """The size of each batch of a client's round. Cut it before asking for the next."""
+        """Yield the size of each batch of a round. Call `cut` before asking for the next size."""
         return islice(self._planned(rows, order_rng, augment_rng), self._settings.max_steps)
 
     def cut(self, size: int) -> Batch:

@@ -1,4 +1,4 @@
-"""The host's global random generators, of which each client in a lane must seem to have its own."""
+"""Sharing the host's global random generators, so that each lane seems to have its own."""
 
 import random
 from collections.abc import Hashable
@@ -11,16 +11,16 @@ from clients.protocol import seed_host_generators
 
 
 class SharedGenerators:
-    """Python's, NumPy's and torch's for the CPU.
+    """Hands the global generators of Python, NumPy and torch's CPU from one lane to another.
 
-    Seeding or saving them takes longer than launching a step, and a replayed graph never draws
-    from them. So a lane gets them only when it is about to run Python that might draw.
+    Seeding or saving them takes longer than launching a step, and a replayed graph never draws from
+    them. So a lane gets them only when it is about to run Python that might draw.
     """
 
     def __init__(self) -> None:
         self._user: Hashable = None
         self._saved: dict[Hashable, int | tuple[Any, Any, torch.Tensor]] = {}
-        """For each other lane, where its draws go on: a seed, or the generators' states."""
+        """For each waiting lane, the seed or the generators' states to continue from."""
 
     def seed(self, user: Hashable, seed: int) -> None:
         """From that lane's next claim on, the draws follow from the seed."""
@@ -28,7 +28,7 @@ class SharedGenerators:
         self._saved[user] = seed
 
     def claim(self, user: Hashable) -> None:
-        """Before code that might draw. The generators go on where that lane left them."""
+        """Restore the generators to where that lane left them. Call it before code that draws."""
         if user is self._user:
             return
         if self._user is not None:
@@ -44,6 +44,6 @@ class SharedGenerators:
         self._user = user
 
     def give_up(self, user: Hashable) -> None:
-        """That lane's client is done."""
+        """Release the generators without saving them, because that lane's client is done."""
         if user is self._user:
             self._user = None

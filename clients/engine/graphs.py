@@ -1,4 +1,4 @@
-"""Work that comes again and again, as graphs: one launch in place of hundreds.
+"""Recording repeated work as CUDA graphs, so that one launch replaces hundreds.
 
 A graph replays kernels on fixed addresses, and runs no Python. So whatever differs between calls
 must first be copied into static tensors, whose addresses never change.
@@ -19,7 +19,8 @@ from clients.vector import Tensors, Vector, as_vector, copy_into, make_views
 
 T = TypeVar("T")
 
-# Clients may end on a short batch of any size. Past this many sizes, those run as plain steps.
+# A client's last batch is often smaller than the others, and each batch size needs its own graph. A
+# lane records up to this many such graphs. Other sizes run without a graph.
 MOST_OPTIONAL_GRAPHS = 8
 
 
@@ -28,7 +29,7 @@ class Unreplayable(RuntimeError):
 
 
 class Graphs:
-    """Those of one lane. Unless `enabled`, the work is simply done each time."""
+    """The CUDA graphs of one lane. Unless `enabled`, the work runs as ordinary Python each time."""
 
     def __init__(
         self, stream: Stream, model: nn.Module, enabled: bool, before_python: Work
@@ -43,10 +44,11 @@ class Graphs:
     def run(
         self, key: Hashable, work: Callable[..., T], *inputs: Tensor, optional: bool = False
     ) -> T:
-        """`work(*inputs)`. A tensor in the result is good only until this lane's next graph.
+        """Return `work(*inputs)`, by replaying a graph if there is one for this key.
 
-        The first call under a key is an ordinary one. It is also the warm-up that capture needs,
-        in which libraries choose their kernels and make this thread's handles.
+        A tensor in the result is valid only until this lane runs its next graph. The first call
+        under a key is an ordinary one. It is also the warm-up that capture needs, in which
+        libraries choose their kernels and make this thread's handles.
         """
         if not self.enabled:
             self.before_python()
@@ -71,10 +73,11 @@ class Graphs:
         self._graphs, self._warm, self._have_waited, self._optional = {}, set(), set(), 0
 
     def _warm_up(self, caller: Hashable, work: Callable[[], T]) -> T:
-        """A wait for the device would spoil a capture for good, so it must be found here.
+        """Run the work without a graph, and check that it does not wait for the device.
 
-        One wait is forgiven, since a first call may put a constant on the device. The capture
-        itself is not watched: from torch 2.14 on, its first random draw waits, and does no harm.
+        A wait during a capture would spoil the capture for good, so it must be found here. One wait
+        is allowed, since a first call may put a constant on the device. The capture itself is not
+        watched: from torch 2.14 on, its first random draw waits, and does no harm.
         """
         outcome, has_waited = self.stream.watch_for_waits(work)
         if has_waited and caller in self._have_waited:
@@ -106,7 +109,7 @@ class Graphs:
 
 
 class StaticTensors:
-    """Tensors at fixed addresses, for graphs to read: one set for each kind and form that comes."""
+    """Tensors at fixed addresses for graphs to read, with one set for each kind and shapes."""
 
     def __init__(self) -> None:
         self._static: dict[Hashable, Tensors] = {}
@@ -140,5 +143,5 @@ def form_of(tensor: Tensor) -> Hashable:
 
 
 def versions(groups: Sequence[Mapping[str, Tensor]]) -> list[int]:
-    """They move whenever a tensor is written to."""
+    """Return the tensors' version counters, which rise whenever a tensor is written to."""
     return [tensor._version for group in groups for tensor in group.values()]

@@ -28,8 +28,12 @@ Pending = tuple[Update, Tensors, Tensors]
 
 
 class _LaneLoader(WeightLoader):
-    """Messages are contiguous and the model is channels-last, so they are copied tensor by
-    tensor; but in a graph, between the model and a vector that is filled in one go."""
+    """A weight loader that copies a model's tensors in and out by CUDA graphs.
+
+    Messages are contiguous and the model is channels-last, so they must be copied tensor by tensor.
+    A graph makes those copies, between the model and a static vector that is itself filled or read
+    in one operation.
+    """
 
     def __init__(
         self,
@@ -56,7 +60,7 @@ class _LaneLoader(WeightLoader):
         return static
 
     def seed_globals(self, rng: np.random.Generator) -> None:
-        """For a client with hooks, which may draw at once."""
+        """Seed all the generators at once, for a client whose hooks may draw before any step."""
         self.seed_for_steps(rng)
         self._graphs.before_python()
 
@@ -71,7 +75,7 @@ class _LaneLoader(WeightLoader):
         return self.read_unchecked()
 
     def read_unchecked(self) -> Tensors:
-        """Where no hook has run since the last check."""
+        """Like `read_shared`, but without its check. Use it if no hook has run since the last."""
         if (apart := bool(self.frozen)) not in self._outgoing:
             self._outgoing[apart] = pack(self._tensors, self.layout, self.frozen)
         outgoing = self._outgoing[apart]
@@ -99,7 +103,7 @@ class _LaneLoader(WeightLoader):
 
 @dataclass(frozen=True)
 class _Routine:
-    """What a client that only took steps has left set up in a lane. The next one can reuse it."""
+    """The set-up that a client without hooks around its steps leaves for a lane's next client."""
 
     key: Hashable
     seed: int
@@ -172,7 +176,7 @@ class Lane:
     def _by_routine(
         self, routine: _Routine, instruction: Instruction, client_id: int, rows: NDArray[np.int64]
     ) -> Generator[None, None, Pending]:
-        """The same round, without a client or a context. Those are most of the host's work."""
+        """Run a round without making a client or a context, which is most of the host's work."""
         form, loader, server_round = routine.form, self.loader, instruction.round
         loader.load(instruction.tensors, {})
         loader.enter_training_mode()

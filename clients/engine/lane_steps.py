@@ -1,4 +1,7 @@
-"""A lane's steps: the plain path's, each as one replay of a graph that cuts its own batch."""
+"""A lane's local steps. They equal the plain engine's, but each is one replay of a CUDA graph.
+
+Where it can, the graph also builds its own batch.
+"""
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import fields
@@ -24,7 +27,8 @@ Logs = dict[str, list[Tensor]]
 Names = tuple[str, ...] | None
 """The keys of a batch's inputs, if those are a dictionary."""
 
-# Ditto has two. A method whose config changes every round has a new one each time.
+# The most `Form`s that a lane keeps between clients. Ditto needs two. A method whose config changes
+# every round needs a new one each round.
 MOST_FORMS = 4
 _STATIC_KINDS = ("received", "extras", "constants")
 
@@ -46,13 +50,16 @@ class _StaticContext(Context):
 class _Step(NamedTuple):
     key: Hashable
     is_unusual: bool
-    """That the batch is smaller than a full one, or its sequences are shorter."""
+    """Whether the batch is smaller than a full one, or its sequences are shorter."""
     work: Callable[..., Logs]
     inputs: tuple[Tensor, ...]
 
 
 class Form:
-    """The fixed tensors of all rounds whose steps differ only in those tensors' values."""
+    """The static tensors and the optimiser that a recorded step works on.
+
+    Rounds share a form, and so its graphs, if their steps differ only in those tensors' values.
+    """
 
     def __init__(
         self, stepper: Stepper, objective: Objective, ctx: Context, **static_tensors: Any
@@ -96,7 +103,7 @@ class Form:
         return self._step(Batch(_named(names, inputs), labels))
 
     def _step(self, batch: Batch) -> Logs:
-        """Returns what the hooks have logged in a static context."""
+        """Take one step, and return what the hooks have logged in a static context."""
         static = [
             getattr(self.ctx, kind) for kind in _STATIC_KINDS if type(self.ctx) is _StaticContext
         ]
@@ -121,7 +128,7 @@ class LaneStepper(Stepper):
         self.last_form: Form | None = None
 
     def make_room(self) -> None:
-        """Between clients, when no static tensor is needed."""
+        """Drop all forms if there are too many. Call it between clients, when none is in use."""
         if len(self._forms) > MOST_FORMS:
             self.release()
 
@@ -215,7 +222,10 @@ class LaneStepper(Stepper):
 
 
 def _is_full(batch: Batch, examples: Examples, batch_size: int) -> bool:
-    """A batch of sequences is cut to its longest, which is a whole window in nearly all."""
+    """Whether the batch has the full size and, for sequences, the full length.
+
+    A batch of sequences is cut to its longest sequence, which nearly always fills the window.
+    """
     if len(batch.labels) < batch_size:
         return False
     given, stored = tensors_in(batch.inputs)[0], tensors_in(examples.inputs)[0]
@@ -231,7 +241,7 @@ def _named(names: Names, tensors: tuple[Tensor, ...]) -> Inputs:
 
 
 def _one_length(ctx: Context) -> Tensors:
-    """The constants, with class counts that end in zeros, so that all clients share a form."""
+    """Return the constants with the class counts padded by zeros, so all clients share a form."""
     if (counts := ctx.constants.get("class_counts")) is None:
         return ctx.constants
     missing = max(class_count(ctx.data) - counts.shape[-1], 0)

@@ -1,6 +1,7 @@
-"""The engine that trains clients side by side, each in a lane. It changes no bit.
+"""The engine that trains clients side by side, each in a lane. Its results are bit-identical.
 
-One client's batch cannot fill a GPU, and its Python takes longer than its arithmetic.
+A lane is a copy of the model with its own GPU stream and CUDA graphs. Lanes help because one
+client's batch cannot fill a GPU, and its Python takes longer than its arithmetic.
 """
 
 import math
@@ -55,7 +56,8 @@ class LaneEngine(Engine):
                 self._count = min(self._count, len(orders)) // 2
             self.close()
             self.setbacks.append(f"memory ran out, so {self._count or 'no'} lanes go on")
-        # The plain path has the last word on who fails.
+        # A client that did not finish in a lane trains again alone, and fails only if it fails
+        # there.
         for position, order in enumerate(orders):
             if position not in done:
                 done[position] = reply, _ = self.train_alone(*order)
@@ -87,9 +89,9 @@ class LaneEngine(Engine):
 
     @contextmanager
     def _forked(self, count: int) -> Iterator[list[Lane]]:
-        """Lanes work only inside this, and the caller's stream only outside.
+        """Provide `count` lanes. They work only inside the block, the caller's stream only outside.
 
-        So memory that the one side frees is never reused while the other still reads it.
+        So memory that one side frees is never reused while the other side still reads it.
         """
         while len(self._lanes) < count:
             stream = streams.open_stream(self._device, self._on_trial)
@@ -104,7 +106,7 @@ class LaneEngine(Engine):
                 lane.stream.join()
 
     def _side_by_side(self, orders: Sequence[Order]) -> tuple[dict[int, Trained], dict[int, str]]:
-        """By position in `orders`: what those who finished give, and why the others did not."""
+        """Train in lanes. Return the results and the errors, each by position in `orders`."""
         here = {
             key: replace(
                 each,
@@ -142,7 +144,7 @@ class LaneEngine(Engine):
         return self._awaited(pending), faults
 
     def _awaited(self, pending: dict[int, Pending]) -> dict[int, Trained]:
-        """The one wait for the device: it brings the logs, and whether the updates are finite."""
+        """Wait for the device, once, to fetch the logs and whether the updates are finite."""
         messages = [each for u, _, _ in pending.values() for each in (u.tensors, u.extras)]
         sums = [float_sums(message) for message in messages]
         scalars = [each for _, _, means in pending.values() for each in means.values()]

@@ -1,4 +1,4 @@
-"""The engine that trains one client at a time. The others must give its results."""
+"""The engine that trains one client at a time. The other engines must reproduce its results."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -29,7 +29,7 @@ _AROUND_THE_STEPS = ("__init__", "run_round", "before_training", "train", "after
 
 @dataclass(frozen=True)
 class ClientFactory:
-    """The clients of a run, any of which can be made around any copy of the model."""
+    """Makes any client of a run, on any copy of the model."""
 
     kind: type[Client]
     client: Callable[[int, nn.Module, StateStore | None], Client]
@@ -37,14 +37,14 @@ class ClientFactory:
     new_model: Callable[[], nn.Module]
     layout: Layout
     shares: Callable[[Sequence[int]], Shares | None]
-    """Those clients' training examples, unless one of them has a dataset of its own."""
+    """Gives those clients' training examples, or None if one has a dataset of its own."""
     scoring: Scoring
     on_network: Callable[[int, int | None, StateStore | None], Client] | None = None
-    """Where networks are unlike, it makes a client around the one that an instruction names."""
+    """If clients have different networks, makes a client on the one that an instruction names."""
 
     @property
     def changing_bytes(self) -> int:
-        """What a client's round gives back, at the least."""
+        """The size of the tensors that are not frozen. A client's round returns at least this."""
         entries = self.model.state_dict()
         return sum(entries[name].nbytes for name in self.layout.names(*set(Role) - {Role.FROZEN}))
 
@@ -60,18 +60,21 @@ class Engine:
         self.factory, self.options = factory, options
         self.stepper = stepper or Stepper(options, factory.own_hooks)
         self.setbacks: list[str] = []
-        """Why a faster way has given way to this one. Whoever tells the user empties it."""
+        """The reasons for falling back to a slower way. The code that reports them empties it."""
 
     def group_size(self, cohort: int, workers: int) -> int:
         """How many clients one call of `train` should be given."""
         return 1
 
     def train(self, instruction: Instruction, starts: Sequence[Start]) -> list[Trained]:
-        """In the order given. One client's fault costs no other its round."""
+        """Train the clients, and return their results in the same order.
+
+        An error in one client does not make any other client fail.
+        """
         return self.train_each([(instruction, start) for start in starts])
 
     def train_each(self, orders: Sequence[Order]) -> list[Trained]:
-        """The same, where clients start from different models."""
+        """Like `train`, but each client has an instruction of its own."""
         return [self.train_alone(*order) for order in orders]
 
     def train_alone(self, instruction: Instruction, start: Start) -> Trained:
@@ -119,15 +122,15 @@ class Engine:
     def hosting(
         self, client_id: int, store: StateStore, network: int | None = None
     ) -> Iterator[Client]:
-        """A client for a transport to call, with as much of this engine's speed as one can have."""
+        """Provide a client for a transport to call, with the speed-ups that suit a lone client."""
         yield self.client(client_id, store, network)
 
     def close(self) -> None:
-        """Let go of what must not wait for Python's collector. The engine stays usable."""
+        """Free resources that must not wait for the garbage collector. The engine stays usable."""
 
 
 def only_takes_steps(client: Client, terms: Sequence[Term]) -> bool:
-    """Whether clients like this one differ in nothing but their rows, and only take steps."""
+    """Whether such clients differ only in their rows of data, and do nothing but take steps."""
     kind = type(client)
     return (
         all(getattr(kind, hook) is getattr(Client, hook) for hook in _AROUND_THE_STEPS)

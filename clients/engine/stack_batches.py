@@ -1,7 +1,8 @@
-"""A stack's mini-batches: one for each client and step, and the same ones as when it trains alone.
+"""A stack's mini-batches, which are the same as each client would draw when training alone.
 
-The clients come longest first, so a client that has taken all its steps drops off the end. A short
-batch is padded with its own last example, which keeps the loss finite under WSM too, and masked.
+The clients are sorted with the most examples first, so a client that has taken all its steps drops
+off the end. A short batch is padded with copies of its last example, which keeps the loss finite
+under WSM too. A mask marks the padding.
 """
 
 from collections.abc import Iterator, Sequence
@@ -35,7 +36,10 @@ class Shares:
 
     @classmethod
     def of(cls, each: Sequence[Examples]) -> "Shares | None":
-        """None unless they share a dataset whose batches can be made for all of them at once."""
+        """Join the clients' examples, or return None if their batches cannot be made together.
+
+        They must share one dataset, with a known preparation and augmentation.
+        """
         pipelines = {tuple(map(id, (e.inputs, e.labels, e.prepare, e.augment))) for e in each}
         if len(pipelines) > 1 or not all(map(has_known_pipeline, each)):
             return None
@@ -43,10 +47,10 @@ class Shares:
 
 
 def like_sized(sizes: Sequence[int], batch_size: int) -> list[slice]:
-    """Runs of clients, who come longest first, that can take their steps together.
+    """Split the clients, sorted largest first, into runs that take their steps together.
 
-    A run ends where the batches become less than half as large as its first client's. So about
-    half of a run's rows at most are padding, however unequal the clients are.
+    A run ends where the batches become less than half as large as its first client's. So about half
+    of a run's rows at most are padding, however unequal the clients are.
     """
     widths, starts = np.minimum(sizes, batch_size), [0]
     while True:
@@ -60,7 +64,7 @@ def like_sized(sizes: Sequence[int], batch_size: int) -> list[slice]:
 def gathered_steps(
     shares: Shares, client_ids: Sequence[int], settings: LocalTraining, seed: int, server_round: int
 ) -> Iterator[Step]:
-    """Each step's batches come out of the dataset in one operation, whatever their number."""
+    """Yield a stack's steps, taking all of a step's batches from the dataset in one operation."""
     pool, size = shares.pool, settings.batch_size
     examples = np.array([len(rows) for rows in shares.rows])
     per_epoch = -(-examples // size)
@@ -111,7 +115,7 @@ def _draw(
 
 
 def joined_steps(streams: Sequence[Iterator[Batch]]) -> Iterator[Step]:
-    """For clients that make their own batches, as they must with a user's augmentation."""
+    """Join batches that each client makes itself, as it must with a user's augmentation."""
     for drawn in zip_longest(*streams):
         batches = [batch for batch in drawn if batch is not None]
         sizes = np.array([len(batch.labels) for batch in batches])

@@ -66,8 +66,11 @@ class _Linear(_Layer):
 
 
 class _Products(torch.autograd.Function):
-    """inputs · weightᵀ for each client. Autograd's own gradient of the weight is transposed, and
-    copying it into the weight's layout costs more than the product."""
+    """Computes inputs · weightᵀ for each client, with a gradient in the weight's own layout.
+
+    Autograd's gradient of the weight is transposed, and copying it into the weight's layout costs
+    more than the product.
+    """
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
@@ -160,7 +163,7 @@ class StackedModel(nn.Module):
     def __init__(self, model: nn.Module, conv_kernel: bool = False) -> None:
         super().__init__()
         self.network: Any
-        object.__setattr__(self, "network", model)  # No child, since its tensors are not in use.
+        object.__setattr__(self, "network", model)  # Not a submodule: its tensors are unused.
         taken = {name: m for name, m in model.named_modules() if type(m) in _STAND_INS}
         self._layers = {name: _STAND_INS[type(layer)](layer) for name, layer in taken.items()}
         stand_ins = {layer: self._layers[name] for name, layer in taken.items()}
@@ -215,7 +218,7 @@ class StackedModel(nn.Module):
 
 
 def _side_by_side(inputs: Tensor) -> Tensor:
-    """Free of a copy if the clients lie next to each other in memory already."""
+    """Put K clients' inputs side by side as channels, without a copy if memory is in that order."""
     if inputs.ndim != 5:
         return _together(inputs)
     return inputs.permute(1, 3, 4, 0, 2).flatten(3).contiguous().permute(0, 3, 1, 2)

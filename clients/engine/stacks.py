@@ -1,7 +1,8 @@
-"""Training several clients in one pass, through the hooks and the step of a single one.
+"""Training several clients in one pass, with the same hooks and step as a single client.
 
-Each keeps its own batches, augmentation, optimiser state and loss. Clients with hooks around their
-steps are loaded and read out one by one. All others are loaded and read out as one matrix.
+Each client keeps its own batches, augmentation, optimiser state and loss. Clients with hooks around
+their steps are loaded and read out one by one. All other clients are loaded and read out together,
+as one matrix.
 """
 
 from collections import defaultdict
@@ -41,7 +42,7 @@ class StackEngine(Engine):
         self._stack: Stack | None = None
 
     def group_size(self, cohort: int, workers: int) -> int:
-        """Who shares a stack decides the last bits, so it cannot depend on the workers."""
+        """Ignore the number of workers, because which clients share a stack affects rounding."""
         return self.options.batch_clients
 
     def train(self, instruction: Instruction, starts: Sequence[Start]) -> list[Trained]:
@@ -95,7 +96,7 @@ class StackEngine(Engine):
 
 
 class Stack:
-    """For up to `capacity` clients that share `model`. Raises `Unstackable` if that cannot be."""
+    """Trains up to `capacity` clients together. Raises `Unstackable` if `model` is unsuitable."""
 
     def __init__(self, model: nn.Module, capacity: int, conv_kernel: bool = False) -> None:
         self._model, self.device = model, next(model.parameters()).device
@@ -136,7 +137,7 @@ class Stack:
         shares: Shares,
         instruction: Instruction,
     ) -> UpdateStack:
-        """The same for clients that only take steps. One of them stands for all."""
+        """Like `run_round`, for clients that only take steps. One `Client` object serves all."""
         examples = np.array([len(rows) for rows in shares.rows])
         order = np.argsort(-examples, kind="stable").tolist()
         ids, rows = [client_ids[k] for k in order], [shares.rows[k] for k in order]
@@ -242,7 +243,7 @@ def _by_client(
 
 
 def _padded(tensors: list[Tensor]) -> Tensor:
-    """Vectors may differ in length, as class counts do; they end in zeros."""
+    """Stack the tensors. Vectors of unequal length, such as class counts, are padded with zeros."""
     if tensors[0].ndim == 1:
         return nn.utils.rnn.pad_sequence(tensors, batch_first=True)
     return torch.stack(tensors)

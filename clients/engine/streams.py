@@ -13,16 +13,16 @@ Work = Callable[[], None]
 
 
 class Stream:
-    """On a CPU, work is done as it is issued."""
+    """A lane's queue of work. This base class is for a CPU, where work is done at once."""
 
     def fork(self) -> None:
-        """Later work here waits for all that the caller has issued so far."""
+        """Make later work on this stream wait for all work that the caller has issued so far."""
 
     def join(self) -> None:
-        """The caller's later work waits for all that has been issued here. The host does not."""
+        """Make the caller's later work wait for this stream's work, without blocking the host."""
 
     def __enter__(self) -> None:
-        """Inside `with stream:`, work is issued here. That is for between `fork` and `join`."""
+        """Issue work on this stream inside `with stream:`. Use it between `fork` and `join`."""
 
     def __exit__(self, *error: object) -> None:
         pass
@@ -32,7 +32,7 @@ class Stream:
         return work(), False
 
     def record(self, work: Work) -> Work:
-        """What repeats that work's operations on the same tensors. Nothing is computed yet."""
+        """Record the work without computing it, and return a function that replays it."""
         raise NotImplementedError("only a GPU has graphs")
 
     def release(self) -> None:
@@ -40,9 +40,9 @@ class Stream:
 
 
 class CudaStream(Stream):
-    """It watches for waits only `on_trial`, in the check at the start.
+    """A GPU stream. It watches for waits only if `on_trial`, in the check at the start of a run.
 
-    torch's switch for that is process-wide, and later on checkpoints are written in a thread.
+    torch's switch for that affects the whole process, and later a thread writes checkpoints.
     """
 
     def __init__(self, device: torch.device, on_trial: bool) -> None:
@@ -102,7 +102,7 @@ class CudaStream(Stream):
         return graph.replay
 
     def release(self) -> None:
-        """All at once: freeing one graph can free the stream's cuBLAS workspace under the rest."""
+        """Free all graphs at once. Freeing one can free the cuBLAS workspace that others use."""
         if self._graphs:
             self._stream.synchronize()
         while self._graphs:
@@ -115,7 +115,7 @@ def open_stream(device: torch.device, on_trial: bool) -> Stream:
 
 @contextmanager
 def _uncollected() -> Iterator[None]:
-    """A graph that Python collects during another's capture spoils that capture."""
+    """Pause the garbage collector, because freeing a graph during a capture spoils the capture."""
     enabled = gc.isenabled()
     gc.disable()
     try:

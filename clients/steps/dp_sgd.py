@@ -3,10 +3,12 @@
     each of its n examples joins a step's batch with the probability q = min(batch_size / n, 1)
     g = (Σ g_i · min(1, clip / ‖g_i‖) + N(0, (noise_multiplier · clip)²)) / (q·n)
 
-The proximal term, the method's correction and the optimiser then take g as any gradient.
+g_i is the gradient of example i. The proximal term, the method's correction and the optimiser then
+treat g as they would any gradient.
 
-One example must not bear on another's gradient, and so not on its dropout mask. A model that draws
-random numbers therefore takes its examples one by one, each with a seed from its own content.
+One example must not affect another's gradient, and so must not affect its dropout mask. A model
+that draws random numbers therefore takes its examples one by one, each with a seed that is derived
+from its own content.
 """
 
 import hashlib
@@ -44,7 +46,7 @@ class DpSgd:
     budget: Budget
     clip: float
     most_rounds: int
-    """That any one client takes part in."""
+    """The largest number of rounds that any one client takes part in."""
 
 
 class PrivateStepper(Stepper):
@@ -76,13 +78,16 @@ class PrivateStepper(Stepper):
             self.update(objective, optimiser, ctx)
             ctx.steps += 1
             yield
-        # Whatever a layer has noted in them had no noise.
+        # Restore the buffers, because whatever a layer has written to them has no noise.
         copy_into(dict(ctx.model.named_buffers()), buffers)
         if each := torch.cat(losses).tolist() if losses else []:
             log_mean_loss(ctx, each, [1] * len(each))
 
     def multiplier(self, examples: int, settings: LocalTraining, sent: float) -> float:
-        """For a target ε the server sends one that fits all. A site takes no less than it needs."""
+        """Choose the noise multiplier. For a target ε, the server has `sent` one that fits all.
+
+        A deployed site never uses less than its own examples need, whatever the server sends.
+        """
         if sent and self.noise_source.secret is None:
             return sent
         own = Exposure.of_example(examples, settings, self._privacy.most_rounds)
@@ -94,7 +99,7 @@ class PrivateStepper(Stepper):
         if self._vectorises is None:
             self._vectorises = _can_vectorise(objective, ctx)
         if not self._vectorises:
-            key = rng.spawn(1)[0].bytes(32)  # A child does not depend on how much was drawn.
+            key = rng.spawn(1)[0].bytes(32)  # Unaffected by how many draws `rng` has made.
             for row in rows:
                 yield _of_one(objective, ctx, _seeded_example(ctx, int(row), key))
             return
@@ -106,7 +111,7 @@ class PrivateStepper(Stepper):
 
 
 def _seeded_example(ctx: Context, row: int, step_key: bytes) -> Batch:
-    """A batch of that example alone. Whatever is drawn for it follows from it and the key."""
+    """Make a batch of one example, and seed all draws for it from its content and the key."""
     rows, digest = np.array([row]), hashlib.blake2b(key=step_key)
     plain = ctx.data.batch_of_rows(rows, None)
     inputs = plain.inputs.values() if isinstance(plain.inputs, Mapping) else [plain.inputs]
@@ -118,7 +123,7 @@ def _seeded_example(ctx: Context, row: int, step_key: bytes) -> Batch:
 
 
 class _Loss(nn.Module):
-    """`functional_call` swaps a module's parameters for the time of its forward pass."""
+    """Wraps the model, so that `functional_call` swaps its parameters while any function runs."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -131,8 +136,8 @@ class _Loss(nn.Module):
 def _of_many(objective: Objective, ctx: Context, batch: Batch) -> Gradients:
     wrapper = _Loss(ctx.model)
     names = {id(parameter): name for name, parameter in ctx.parameters.items()}
-    # Each place that holds a parameter, once. torch's own search for ties visits a layer with two
-    # names twice, and then puts the stand-in back where the parameter belongs.
+    # List each place that holds a parameter, once. torch's own search for tied weights visits a
+    # layer with two names twice, and then leaves the temporary tensor in place of the parameter.
     places = {
         path: names[id(parameter)]
         for prefix, layer in wrapper.named_modules()
@@ -162,7 +167,10 @@ def _of_one(objective: Objective, ctx: Context, batch: Batch) -> Gradients:
 
 
 def _can_vectorise(objective: Objective, ctx: Context) -> bool:
-    """Dropout and recurrent layers cannot. An augmentation might mix a batch's examples."""
+    """Whether `vmap` can compute many examples' gradients at once.
+
+    It cannot with dropout or recurrent layers, or with an augmentation that might mix examples.
+    """
     data, device = ctx.data, ctx.data.labels.device
     may_mix = data.augment is not None and not declares(type(data.augment), "per_example")
     # Texts differ in length, and with that in what a model does with them.
@@ -172,7 +180,7 @@ def _can_vectorise(objective: Objective, ctx: Context) -> bool:
         warnings.filterwarnings("error", "There is a performance drop")
         try:
             _of_many(objective, ctx, data.batch_of_rows(np.zeros(2, np.int64), None))
-        except Exception as error:  # The other way reports a fault of the model's own.
+        except Exception as error:  # If the model is at fault, `_of_one` reports it.
             if is_out_of_memory(error):
                 raise
             return False
@@ -181,7 +189,10 @@ def _can_vectorise(objective: Objective, ctx: Context) -> bool:
 
 @torch.no_grad()
 def _add_clipped(sums: Tensors, gradients: Tensors, clip: float) -> None:
-    """An example whose gradient is not finite adds nothing: a failure would give it away."""
+    """Add each example's clipped gradient to `sums`.
+
+    A gradient that is not finite adds nothing, because an error would reveal the example.
+    """
     rows = {name: real(each).reshape(len(each), -1).float() for name, each in gradients.items()}
     norms = torch.stack([each.norm(dim=1) for each in rows.values()]).norm(dim=0)
     factors = (clip / norms).clamp(max=1).nan_to_num(0)

@@ -46,7 +46,11 @@ def uses_model_plainly(client: Participant) -> bool:
 
 
 class LocalRound:
-    """Once made, the model holds the client's weights and the global generators its seed."""
+    """The work before and after a client's hooks in one round.
+
+    Creating it loads the client's weights into the model, seeds the global random generators, and
+    builds the context.
+    """
 
     def __init__(
         self,
@@ -60,7 +64,8 @@ class LocalRound:
         device = loader.device
         own = {name: tensor.clone() for name, tensor in to_device(state, device).items()}
         stored = {n: own.pop(_LOCAL + n) for n in client.initial_local if _LOCAL + n in own}
-        # The stored ones last: a run may have stored a tensor under only one of its names.
+        # Stored values are loaded last, so they win if a tied tensor was stored under only one
+        # name.
         local = {n: first for n, first in client.initial_local.items() if n not in stored} | stored
         self.ctx = Context(
             round=instruction.round,
@@ -96,7 +101,7 @@ class LocalRound:
         return update, state
 
     def finish_without_waiting(self) -> tuple[Update, Tensors]:
-        """The update's logs are left empty, since their values may still be on their way."""
+        """Like `finish`, but with empty logs, since a GPU may still be computing their values."""
         client, ctx = self.client, self.ctx
         with torch.no_grad():
             client.after_training(ctx)
@@ -119,7 +124,7 @@ class LocalRound:
 def score(
     client: Participant, examples: Examples, outputs: Callable[[Batch], Tensor] | None = None
 ) -> Tally:
-    """Of the model as it stands, or of what `outputs` makes of it."""
+    """Score the client's current model on the examples, or score what `outputs` returns."""
     scoring = client.scoring
     if outputs is None:
         logits = client.stepper.predict(client.model, examples, scoring.batch_size)

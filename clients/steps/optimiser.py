@@ -13,11 +13,11 @@ from clients.settings import LocalTraining
 from clients.steps.kernels.bf16_copies import Bf16Copies
 
 Rate = float | Tensor
-"""A graph has a number built in, but reads a tensor anew each time."""
+"""A learning rate. A CUDA graph fixes a float when it is recorded, but reads a tensor each time."""
 
 
 class LocalOptimiser:
-    """For one client, or one stack of clients, from one `start` to the next."""
+    """The optimiser of one client, or of one stack of clients. `start` resets its state."""
 
     def __init__(
         self,
@@ -33,7 +33,10 @@ class LocalOptimiser:
 
     @property
     def moments_held(self) -> int:
-        """They come with a parameter's first gradient, and `start` clears those there are."""
+        """The number of moment tensors, which is how many `start` sets to zero.
+
+        A parameter's moments are created at its first gradient.
+        """
         return len(self._moments)
 
     def start(self) -> None:
@@ -85,7 +88,7 @@ class LocalOptimiser:
                 sgd_step(*tensors, rate=rate, decay=decay, momentum=momentum)
 
     def _adam(self, parameters: Mapping[str, Tensor], gradients: Sequence[Tensor]) -> None:
-        """The fused form counts its steps on the device, where a graph can go on counting."""
+        """Take an Adam step. The fused form counts steps on the device, as a CUDA graph needs."""
         values, fused = list(parameters.values()), self._fused_adam
         for name in parameters.keys() - self._steps.keys():
             self._steps[name] = torch.zeros((), device=values[0].device if fused else "cpu")

@@ -1,4 +1,4 @@
-"""The choices that an engine runs by."""
+"""The speed options of an engine."""
 
 from dataclasses import dataclass
 
@@ -14,9 +14,9 @@ class SpeedOptions:
     conv_kernel: bool = False
     gpu_kernels: bool = False
     fused_adam: bool = False
-    """The form of the local Adam that a graph can hold. `fast` picks it."""
+    """Whether to use the fused Adam, which a CUDA graph can record. `runtime.fast` turns it on."""
     device_noise: bool = False
-    """Whether a GPU draws privacy's noise itself. `fast` picks it, in a simulation."""
+    """Whether a GPU draws privacy's noise itself. `runtime.fast` turns it on in a simulation."""
     lanes: int = 0
     tf32: bool = False
     deterministic: bool = True

@@ -38,7 +38,7 @@ class Objective(Protocol):
 
 
 class Stepper:
-    """Takes the steps. One serves all the clients of a model, so what it compiles is reused."""
+    """Takes local steps. All clients of a model share one stepper, so compiled code is reused."""
 
     def __init__(
         self, options: SpeedOptions | None = None, own_hooks: Collection[str] = ()
@@ -79,7 +79,7 @@ class Stepper:
     def step(
         self, objective: Objective, optimiser: LocalOptimiser, ctx: Context, batch: Batch
     ) -> Tensor:
-        """The gradient, then `update`. Returns the loss."""
+        """Compute a batch's gradient, call `update`, and return the loss."""
         backward = self.backward(objective, ctx, optimiser.copies)
         for term in filter(_has_own_backward, ctx.terms):
             backward = partial(term.backward, ctx, backward=backward)
@@ -113,7 +113,7 @@ class Stepper:
         return backward
 
     def update(self, objective: Objective, optimiser: LocalOptimiser, ctx: Context) -> None:
-        """The terms' gradients, clipping, the method's correction, and the optimiser's step."""
+        """Add the terms' gradients, clip, call `adjust_gradients`, and step the optimiser."""
         with torch.no_grad():
             _make_dense(ctx)
             for term in gradient_terms(ctx):
@@ -126,12 +126,12 @@ class Stepper:
 
     @torch.no_grad()
     def predict(self, model: nn.Module, examples: Examples, batch_size: int) -> Tensor:
-        """Plain logits, as the task condenses them. The batch size can change the last bits."""
+        """Return the model's condensed outputs. The batch size can change their last bits."""
         model.eval()
         return predict_by_batch(examples, batch_size, partial(self.logits, model))
 
     def logits(self, model: nn.Module, batch: Batch) -> Tensor:
-        """Of all the options, only the GPU kernels reach evaluation."""
+        """Run the model for scoring. The speed options apply here only if `gpu_kernels` is on."""
         if not self.options.gpu_kernels:
             return logits_of(model, batch.inputs)
         with swapped(self._kernels_of(model)), self._autocast(batch):
@@ -181,7 +181,7 @@ def _micro_batches(batch: Batch, count: int, objective: Objective) -> Iterator[t
 
 
 def _lone_values_allowed(model: nn.Module) -> Forwards:
-    """One value per channel has no variance: such a BatchNorm uses its running statistics."""
+    """Make batch norm use its running statistics if a channel has one value, and no variance."""
 
     def forward(layer: nn.Module, inputs: Tensor) -> Tensor:
         layer.training = inputs.numel() > inputs.shape[1]

@@ -1,4 +1,4 @@
-"""The one way in which a layer comes to compute differently: its `forward` is swapped.
+"""Swapping a layer's `forward`, which is the only way that we change how a layer computes.
 
 The model keeps its classes, its tensors and their names.
 """
@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 Forwards = dict[nn.Module, Callable[..., Any]]
-"""For some layers, what stands in for their `forward`. It is given the layer first."""
+"""Maps layers to the functions that replace their `forward`. Each takes the layer first."""
 
 
 def swap(forwards: Forwards) -> None:
@@ -45,9 +45,10 @@ def skipped(layer: nn.Module, inputs: Tensor) -> Tensor:
 
 
 def neighbours(model: nn.Module, *past: type) -> Iterator[tuple[nn.Module, nn.Module]]:
-    """Pairs of layers of which one only ever feeds the other, with at most `past` ones between.
+    """Yield pairs of layers in which the first only ever feeds the second.
 
-    Only a `Sequential` shows what follows what.
+    Layers of the types in `past` may lie between the two. Only a `Sequential` is searched, because
+    nothing else shows the order of its layers.
     """
     uses = Counter(layer for _, layer in model.named_modules(remove_duplicate=False))
     for parent in model.modules():

@@ -1,4 +1,4 @@
-"""Moving a client's tensors into the model that plays it, and out again."""
+"""Copying a client's tensors into the model that the clients share, and out again."""
 
 import numpy as np
 from torch import nn
@@ -12,7 +12,7 @@ class WeightLoader:
     def __init__(self, model: nn.Module, layout: Layout) -> None:
         self.model, self.layout = model, layout
         self.entries = tensors_of(model, live=True)
-        # By the names that messages have, which a wrapper's `named_parameters` need not give.
+        # Use the `state_dict` names, as messages do. A wrapper's `named_parameters` may differ.
         first: dict[int, str] = {}
         self.parameters: Tensors = {
             name: tensor

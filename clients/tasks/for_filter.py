@@ -1,4 +1,4 @@
-"""A task as a filter sees it: the server's examples give whole outputs, not condensed ones."""
+"""A task as the server's filters see it, with whole outputs instead of condensed ones."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""Instruction tuning: the next token, but only inside the responses and for their end token.
+"""Instruction tuning: next-token prediction on only the responses and their end tokens.
 
 The loss is the mean cross-entropy over those tokens, and perplexity = exp(loss).
 """
@@ -58,12 +58,12 @@ class InstructionTuning(NextToken):
         return {name: scores[name] for name in ("loss", "perplexity")}
 
     def generated_texts(self, rows: Tensor) -> list[str]:
-        """The answers in those scored examples. Empty if none were generated."""
+        """Decode the answers in the rows of scored examples. Empty if none were generated."""
         tokens = rows[:, _SUMS:].cpu().long().numpy()
         return [self.decode(row[row >= 0].tolist()) for row in tokens] if tokens.size else []
 
     def references(self, labels: Tensor) -> list[str]:
-        """Each example's last response, as far as it has fitted into the window."""
+        """Decode each example's last response, as far as it fits into the context window."""
         responses = (row[last_response(row)].tolist() for row in labels.cpu().numpy())
         return [self.decode([t for t in own if t != self.end_token]) for own in responses]
 

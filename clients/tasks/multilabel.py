@@ -1,7 +1,8 @@
-"""Any number of labels for each example, by binary cross-entropy. A logit above 0 says yes.
+"""Any number of labels for each example, by binary cross-entropy. A logit above 0 means yes.
 
-F1 = 2·right / (true + predicted): of all labels together (micro), or the mean of each label's
-(macro). As in scikit-learn, a label that is neither true nor predicted anywhere counts as 0.
+F1 = 2·right / (true + predicted). The micro F1 counts all labels together, and the macro F1 is the
+mean of each label's F1. As in scikit-learn, a label that is neither true nor predicted anywhere has
+an F1 of 0.
 """
 
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The token after each one of a sequence, by cross-entropy. A negative label is padding.
+"""Predicting the next token of a sequence, by cross-entropy. A negative label is padding.
 
 The loss and accuracy are means over real tokens, and perplexity = exp(loss).
 """

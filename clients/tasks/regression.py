@@ -1,8 +1,9 @@
-"""Real numbers, by the squared error of standardised targets. Scores are in their own units.
+"""Predicting real numbers, by the squared error of standardised targets.
 
     mae = mean |ŷ − y|      rmse = √mean (ŷ − y)²      r2 = 1 − Σ(ŷ − y)² / Σ(y − ȳ)²
 
-With several targets, each score is the mean of theirs.
+y is a target, ŷ its prediction, and ȳ the mean target. The scores are in the targets' original
+units. With several targets, each score is the mean over them.
 """
 
 from collections.abc import Mapping, Sequence

@@ -21,13 +21,13 @@ _BANDS = 10
 
 
 def widened(outputs: Tensor) -> Tensor:
-    """In float32 at least. A model with one output may have squeezed its axis away."""
+    """Return the outputs in at least float32, and restore the axis of a squeezed single output."""
     wide = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
     return wide.unsqueeze(-1) if wide.ndim == 1 else wide
 
 
 class TargetKind:
-    """A row of numbers for each example, or an array of any shape."""
+    """What follows from a kind of target. This base class is for numbers, in a row or an array."""
 
     has_classes = False
     """Whether each example has exactly one class."""
@@ -36,19 +36,19 @@ class TargetKind:
     follows_text = False
     """Whether there is a target for each token of the input, so that both are padded alike."""
     scored_by_softmax = False
-    """Whether a row of outputs has a logit for each class. There may then be spare ones."""
+    """Whether a row of outputs has a logit for each class. It may then have extra logits too."""
 
     def output_shape(self, target_shape: Shape, outputs: int) -> Shape | None:
         return (outputs,) if len(target_shape) <= 1 else None
 
     def groups(self, labels: NDArray[Any], names: Sequence[str]) -> Groups | None:
-        """By the first number of a row, or by the mean of an array."""
+        """Group the examples into tenths, by a row's first number or by an array's mean."""
         if labels.ndim > 2:
             return _tenths(labels.mean(axis=tuple(range(1, labels.ndim))), "mean")
         return _tenths(labels[:, 0], names[0])
 
     def outputs_for_filter(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """What `ServerSet.logits` has of a batch's outputs."""
+        """Return the part of a batch's outputs that goes into `ServerSet.logits`."""
         return widened(outputs)
 
     def labels_for_filter(self, labels: Tensor) -> Tensor:
@@ -73,7 +73,7 @@ class _Labels(TargetKind):
     names_classes = True
 
     def groups(self, labels: NDArray[Any], names: Sequence[str]) -> Groups:
-        """By the rarest of an example's labels."""
+        """Group the examples by the rarest of their labels."""
         by_rarity = np.argsort(labels.sum(axis=0), kind="stable")
         rarest = by_rarity[labels[:, by_rarity].argmax(axis=1)]
         return np.where(labels.any(axis=1), rarest, labels.shape[1]), [*names, "(none)"]
@@ -107,7 +107,7 @@ class _Mask(TargetKind):
         return (outputs, *target_shape)
 
     def groups(self, labels: NDArray[Any], names: Sequence[str]) -> Groups:
-        """By how much of the image is not background."""
+        """Group the images into tenths, by how much of each is not background."""
         return _tenths(np.array([np.count_nonzero(mask) for mask in labels]), "foreground")
 
 

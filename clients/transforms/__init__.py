@@ -1,3 +1,3 @@
-"""What happens to an update on its way, around any method, on the client's side."""
+"""What a client does to its update between training and sending, under any method."""
 
 __all__: list[str] = []

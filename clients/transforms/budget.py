@@ -1,6 +1,6 @@
-"""The ε of Gaussian steps on Poisson samples, by Google's dp-accounting.
+"""The privacy budget ε of Gaussian steps on Poisson samples, by Google's dp-accounting.
 
-Two datasets are neighbours if one client, or one example, is in the one and not in the other.
+Two datasets are neighbours if they differ by the presence of one client, or of one example.
 """
 
 import logging
@@ -23,7 +23,10 @@ class Exposure(NamedTuple):
 
     @classmethod
     def of_example(cls, size: int, settings: LocalTraining, rounds: int = 1) -> "Exposure":
-        """A client takes as many steps as it would without privacy."""
+        """The exposure of one example of a client with `size` examples, over `rounds` rounds.
+
+        The client takes as many steps as it would without privacy.
+        """
         steps = settings.epochs * math.ceil(size / settings.batch_size)
         rate = min(settings.batch_size / max(size, 1), 1)
         return cls(rate, rounds * min(steps, settings.max_steps or steps))
@@ -31,7 +34,7 @@ class Exposure(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
-    """With `noise_multiplier`, or with the `epsilon` that it is to follow from."""
+    """The privacy settings: either a noise multiplier, or a target `epsilon` to derive it from."""
 
     noise_multiplier: float | None = None
     epsilon: float | None = None
@@ -44,7 +47,7 @@ class Budget:
         return _epsilon(self.accountant, multiplier, *exposure, self.delta)
 
     def spent_in_all(self, each: Sequence[tuple[float, Exposure]]) -> float:
-        """The same for several stretches of training, each with its own multiplier and rate."""
+        """Return the ε of several periods of training, each with its own multiplier and rate."""
         steps = Counter[tuple[float, float]]()
         for multiplier, exposure in each:
             steps[multiplier, exposure.rate] += exposure.steps
@@ -62,7 +65,7 @@ class Budget:
             )
 
     def multiplier(self, exposures: Iterable[Exposure]) -> float:
-        """The stated one, or the least that keeps each of them within `epsilon`."""
+        """Return the stated multiplier, or the least that keeps every exposure within `epsilon`."""
         if self.epsilon is None:
             assert self.noise_multiplier is not None
             return self.noise_multiplier
@@ -76,7 +79,7 @@ class Budget:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """absl warns of each order that is left out, and for that sets up the root logger."""
+    """Silence absl, which warns of each Rényi order it leaves out and sets up the root logger."""
     logger, handler = logging.getLogger("absl"), logging.NullHandler()
     logger.addFilter(severe := lambda record: record.levelno > logging.WARNING)
     logging.root.addHandler(handler)

@@ -1,6 +1,9 @@
-"""A compressor at work on one model: with error feedback, and wary of what it decodes.
+"""A compressor applied to one model, with error feedback and with checks of incoming codes.
 
-Under error feedback (Seide et al. 2014):   send C(x + e), then e ← x + e − C(x + e)
+    send C(x + e), then e ← x + e − C(x + e)
+
+That is error feedback (Seide et al. 2014). C is the compressor, x is the change, and e is the error
+that earlier rounds have left unsent.
 """
 
 from collections.abc import Mapping
@@ -14,10 +17,11 @@ from clients.transforms.base import Compressor, TransformContext
 from clients.transforms.flattener import Flattener
 from clients.vector import Tensors, send
 
-# An encoded message has no tensors. These begin the names of what it has among its extras.
+# An encoded message has an empty `tensors`. Its extras hold the code, and the uncompressed rest
+# (such as buffers), under names with these prefixes.
 CODE, REST = "__code__/", "__rest__/"
 _OWED = "__owed__"
-# Room for a value and its index in each place.
+# A code may be at most this many times the model's size: enough for every value with its index.
 _MOST_MODELS = 3
 
 
@@ -54,7 +58,7 @@ class Codec:
         return change.to(self.flattener.dtype)
 
     def read(self, code: Tensors, device: torch.device) -> Tensor:
-        """Decode what someone else has sent. The size comes from the model, never from the code."""
+        """Check and decode a code from elsewhere. The size comes from the model, not the code."""
         if code.keys() != self._form.keys():
             raise ValueError(f"its parts are not {', '.join(self._form)}")
         for name, (dtype, shape) in self._form.items():
@@ -67,7 +71,7 @@ class Codec:
             raise ValueError(
                 f"it has {nbytes(code):,} bytes, over {_MOST_MODELS} times the model's"
             )
-        # What lies on a GPU was made in this process, and a look at it would be a wait.
+        # A code on a GPU was made in this process, and checking it would make the host wait.
         if not devices.has_graphs(device) or any(t.device != device for t in code.values()):
             self._compressor.check(code, self.flattener.size)
         return self.decode({name: send(tensor, device) for name, tensor in code.items()})
@@ -92,7 +96,7 @@ def under(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
 
 
 def own_extras(extras: Tensors) -> Tensors:
-    """The method's."""
+    """Return the method's own extras, without those that carry a compressed model."""
     return {name: t for name, t in extras.items() if not name.startswith((CODE, REST))}
 
 

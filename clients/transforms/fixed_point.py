@@ -8,8 +8,8 @@ With q_k for client k's share of the cohort's weight, and Δ_k for its change:
 The shares sum to 1, so if every change is within the range, the sum is too. Trainable weights take
 32 bits. Buffers, whose values may be large, take 64.
 
-Under client-level privacy, Δ_k is first cut to the clip, and is rounded towards zero so that it
-stays within it.
+Under client-level privacy, Δ_k is first clipped to the clipping norm. It is then rounded towards
+zero, so that it stays within that norm.
 """
 
 from dataclasses import dataclass
@@ -37,11 +37,11 @@ class OutOfRange(ValueError):
 
 @dataclass(frozen=True)
 class Summand:
-    """Sums of these wrap around, which is what lets masks hide a value and then cancel."""
+    """An update in fixed point. Sums wrap around, which lets masks hide a value and then cancel."""
 
     weights: NDArray[np.int32]
     buffers: NDArray[np.int64]
-    """Their last value is 1 if the change was within the clip, for adaptive clipping."""
+    """The buffers' changes, then a flag for adaptive clipping that is 1 if nothing was clipped."""
 
     @property
     def arrays(self) -> list[NDArray[Any]]:
@@ -70,11 +70,11 @@ class FixedPoint:
     def encode(
         self, instruction: Instruction, update: Update, share: float, clip: float | None
     ) -> Summand:
-        """The same numbers on any device, since the arithmetic is the host's.
+        """Convert an update to fixed point. The host computes it, so all devices give the same.
 
         Raises:
             FloatingPointError: If the change is not finite.
-            OutOfRange: If it is beyond the range.
+            OutOfRange: If the change is beyond the range.
         """
         if update.extras:
             raise ValueError(f"secure aggregation cannot mask its extra {min(update.extras)}")
@@ -126,7 +126,7 @@ class FixedPoint:
         return self.flattener.moved(start, change.to(next(iter(start.values())).device), buffers)
 
     def _by_buffer(self, summand: Summand) -> Tensors:
-        """Views of its numbers."""
+        """Split the summand's `buffers` into one view for each buffer, by name."""
         *pieces, _ = torch.from_numpy(summand.buffers).split([*self._sizes.values(), 1])
         return dict(zip(self._sizes, pieces, strict=True))
 

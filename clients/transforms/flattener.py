@@ -10,8 +10,13 @@ from clients.weights import Layout, Role, copies_among, tensors_of
 
 
 class Flattener:
-    """`twins` maps each further name of a tensor to its first. `rest` are the other tensors that
-    change, such as batch-norm statistics."""
+    """Converts between some of a model's tensors and one real vector.
+
+    Args:
+        like: Tensors with the names and shapes that go into the vector.
+        twins: Maps each later name of a tied tensor to its first name.
+        rest: The names of the other tensors that change, such as batch-norm statistics.
+    """
 
     def __init__(
         self, like: Tensors, twins: Mapping[str, str] | None = None, rest: Iterable[str] = ()
@@ -32,16 +37,16 @@ class Flattener:
         return cls(own, copies_among(own), rest)
 
     def read(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        """A copy."""
+        """Copy the tensors into a new vector."""
         return torch.cat([real(tensors[name]).flatten() for name in self._shapes]).to(self.dtype)
 
     def read_rows(self, stacked: Mapping[str, Tensor]) -> Tensor:
-        """The same for tensors with a leading axis of clients: a matrix with a row for each."""
+        """Copy tensors with a leading axis of clients into a matrix with one row per client."""
         rows = [real(stacked[name]).reshape(len(stacked[name]), -1) for name in self._shapes]
         return torch.cat(rows, dim=1).to(self.dtype)
 
     def moved(self, start: Tensors, change: Tensor, rest: Tensors | None = None) -> Vector:
-        """A copy of `start` with the change added, and with `rest` in place of its own."""
+        """Return a copy of `start` with the change added, and with the tensors in `rest` put in."""
         new = Vector.clone_of(start)
         pieces = map(Tensor.view, change.split(self._sizes), self._shapes.values())
         torch._foreach_add_([real(new[name]) for name in self._shapes], list(pieces))

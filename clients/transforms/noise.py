@@ -1,4 +1,4 @@
-"""Where privacy's noise and sampling come from: the seed, or in deployment a secret."""
+"""The source of privacy's noise and sampling: the run's seed, or a secret in deployment."""
 
 import hashlib
 from collections.abc import Iterable
@@ -29,8 +29,11 @@ class NoiseSource:
     def generator(
         self, purpose: str, server_round: int, client_id: int = 0, hides: Iterable[Tensor] = ()
     ) -> np.random.Generator:
-        """Secret noise depends on what it `hides`. A round that is run again on other values then
-        gets other noise: with the same, the difference of the two results would have none."""
+        """Return the generator for some noise. With a secret, it also depends on `hides`.
+
+        `hides` are the values that the noise will hide. A round that is run again on other values
+        then gets other noise. With the same noise, subtracting the two results would cancel it.
+        """
         if self.secret is None:
             return generator(self.seed, purpose, server_round, client_id)
         keyed = hashlib.blake2b(f"{purpose}/{server_round}/{client_id}/".encode(), key=self.secret)

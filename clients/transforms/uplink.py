@@ -1,4 +1,4 @@
-"""An update's way from the end of training to the wire, and from there back to named tensors."""
+"""Applying transforms, attack and compression to an update, and decoding it at the server."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -65,7 +65,7 @@ class Uplink:
     def _honest_changes(
         self, assignments: Sequence[Assignment], replies: Sequence[Update | Failure]
     ) -> Tensor | None:
-        """One row for each honest client. Among attackers alone, their own changes."""
+        """Stack the honest clients' changes, or the attackers' own if no client is honest."""
         both = zip(assignments, replies, strict=True)
         cohort = [(each.instruction, reply) for each, reply in both if isinstance(reply, Update)]
         honest = [each for each in cohort if each[1].client_id not in self.attackers]
@@ -80,7 +80,7 @@ class Uplink:
         honest: Tensor | None = None,
         attackers: int = 0,
     ) -> tuple[Update, Tensors]:
-        """The update as it is sent; and the transforms' new state, given the client's old one."""
+        """Return the update as it is sent, and the transforms' new state. `stored` is the old."""
         if not self.alters(client_id := update.client_id):
             return update, {}
         change, state = self._change(instruction, update), dict[str, Tensor]()

@@ -14,14 +14,14 @@ from clients.steps.swap import Forwards, as_written
 
 
 class Bf16Copies:
-    """Layers compute with the copies. The float32 weights stay the ones that count."""
+    """The layers compute with bf16 copies, while the float32 weights stay the master values."""
 
     def __init__(self, model: nn.Module) -> None:
         layers = [layer for layer in model.modules() if _takes_a_copy(layer)]
         weights: list[Any] = [layer.weight for layer in layers]
         self.of: dict[Tensor, Tensor] = {weight: weight.detach().bfloat16() for weight in weights}
 
-        # No bound method, which a deep copy of the model would take along with stale weights.
+        # Not a bound method, because a deep copy of the model would copy it with stale weights.
         def forward(layer: Any, inputs: Tensor) -> Tensor:
             copy = self.of.get(layer.weight)
             if copy is None or not torch.is_autocast_enabled(inputs.device.type):
@@ -42,12 +42,12 @@ class Bf16Copies:
             torch._foreach_copy_(list(self.of.values()), list(self.of))
 
     def hand_over_gradients(self) -> None:
-        """For code that reads or changes the weights' own gradients."""
+        """Move the copies' gradients to the weights, for code that reads or changes them there."""
         for weight in self.of:
             weight.grad = self.take_gradient(weight, torch.float32)
 
     def take_gradient(self, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor | None:
-        """All of it, be it with the copy or with the weight. Neither has any afterwards."""
+        """Return the sum of the weight's gradient and its copy's, and clear both."""
         copy = self.of[weight]
         own, other, weight.grad, copy.grad = weight.grad, copy.grad, None, None
         if other is None:

@@ -26,13 +26,13 @@ def group_norm(
     shortcut: Tensor | None = None,
     relu: bool = False,
 ) -> Tensor:
-    """In the dtype of `maps`."""
+    """Apply group norm, then any shortcut and ReLU. The result has the dtype of `maps`."""
     result: Tensor = _GroupNorm.apply(maps, shortcut, weight, bias, groups, eps, relu)
     return result
 
 
 def geometry(shape: torch.Size, groups: int) -> dict[str, int]:
-    """The kernels are compiled for each size of map."""
+    """Return the kernels' compile-time constants. They are compiled for each size of map."""
     _, channels, height, width = shape
     columns = triton.next_power_of_2(channels // groups)
     rows = min(triton.next_power_of_2(height * width), max(_TILE // columns, 1))

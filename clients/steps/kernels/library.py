@@ -21,7 +21,7 @@ REAL = {torch.float32: "float", torch.float64: "double"}
 def build(name: str, **constants: object) -> ctypes.CDLL:
     compiler = shlex.split(os.environ.get("CC") or "cc")
     options = ["-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
-    # They are vectorised already, and GCC's own attempt pushes the sums out of the registers.
+    # The kernels are vectorised by hand. GCC's own attempt pushes the sums out of the registers.
     options += ["-fno-tree-vectorize"]
     options += [f"-D{constant}={value}" for constant, value in constants.items()]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

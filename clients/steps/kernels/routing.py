@@ -23,7 +23,13 @@ def routes(
     weights: Callable[[Any], tuple[Tensor, Tensor | None]] = _of_one_client,
     otherwise: Callable[[Any, Tensor], Tensor] = as_written,
 ) -> Forwards:
-    """`weights` gives a layer's weight and bias by client; `otherwise` takes maps too small."""
+    """Return a replacement `forward` for each layer that a C kernel can take over.
+
+    Args:
+        model: The model to search.
+        weights: Gives a convolution's weight and bias, for each client.
+        otherwise: Computes a convolution whose maps are too small for the Winograd kernel.
+    """
 
     def pooled(conv: Any, maps: Tensor) -> Tensor:
         return conv_pool(maps, *weights(conv), conv.padding)
@@ -38,7 +44,10 @@ def routes(
 
 
 def pooled_convolutions(model: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
-    """A ReLU between the two commutes with pooling."""
+    """Yield each small convolution with the 2×2 max pooling that follows it.
+
+    A ReLU may lie between the two, because it commutes with max pooling.
+    """
     for conv, pool in neighbours(model, nn.ReLU, nn.Identity):
         if _is_small(conv) and _halves(pool):
             yield conv, pool

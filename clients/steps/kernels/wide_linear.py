@@ -22,7 +22,10 @@ def gains_from_onednn(device: torch.device) -> bool:
 
 
 def route_wide_layers(model: nn.Module, sequences_too: bool = False) -> None:
-    """Older runs have computed sequences by MKL, and must keep their last bits."""
+    """Make the model's large linear layers use oneDNN, on sequences only if `sequences_too`.
+
+    Older runs computed sequences with MKL, and their results must stay the same to the last bit.
+    """
     forward = _forward_of_sequences if sequences_too else _forward
     if hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         linear = [layer for layer in model.modules() if type(layer) is nn.Linear]

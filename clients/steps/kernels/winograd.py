@@ -21,7 +21,10 @@ def takes_filters(shape: torch.Size) -> bool:
 
 
 def gains_on(maps: Tensor) -> bool:
-    """Smaller maps do not fill a 4×4 tile, and fewer pixels do not repay the filters' transform."""
+    """Whether the kernel is worth using on maps of this size.
+
+    Smaller maps do not fill a 4×4 tile, and fewer pixels do not repay transforming the filters.
+    """
     return maps.ndim == 4 and min(maps.shape[2:]) >= 4 and maps[:, 0].numel() >= 64
 
 
@@ -35,9 +38,10 @@ def winograd(maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class _Winograd(torch.autograd.Function):
-    """From dense tensors in the order of winograd.c, to channels-last maps.
+    """Maps dense tensors in the order of winograd.c to channels-last maps.
 
-    Those are no view of a dense result, since a ReLU in place on a view costs several copies.
+    The result is not a view of a dense tensor, since an in-place ReLU on a view costs several
+    copies.
     """
 
     @staticmethod
