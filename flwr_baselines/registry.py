@@ -1,4 +1,7 @@
-"""Everything that a config can name by one word. Entries are import paths, so this is quick."""
+"""Everything that a config can name by one word.
+
+The entries are import paths rather than objects, so importing this module is quick.
+"""
 
 METHODS_BY_KIND = {
     "Server": """fedavg fedavgm fedadam fedyogi fedadagrad fedpdp fednova fedca fedcm fedexp fedacg
@@ -26,7 +29,8 @@ TERMS = {
     "feddecorr": "clients:Decorrelation",
 }
 
-# A part states its own name, as in `class Ucb(Sampler, name="ucb")`.
+# The base class of each kind of part. The parts need no list here, because each one states its own
+# name, as in `class Ucb(Sampler, name="ucb")`.
 PART_KINDS = {
     "sampler": "strategies:Sampler",
     "filter": "strategies:Filter",
@@ -47,7 +51,7 @@ IMAGE_MODELS = {
     "vit": "flwr_baselines.models.transformers:vit",
     "swin": "flwr_baselines.models.transformers:swin",
 }
-# These give an output for each pixel.
+# These models give an output for each pixel.
 PIXEL_MODELS = {"unet": "flwr_baselines.models.unet:unet"}
 MODELS = {
     **IMAGE_MODELS,

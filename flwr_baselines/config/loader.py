@@ -27,7 +27,31 @@ Place = Callable[[KeyPath], str]
 
 
 def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> Config:
-    """From a path, a recipe's name, a dictionary or a `Config`. Overrides take dotted keys."""
+    """Read and validate a config, without reading any data or importing torch.
+
+    Args:
+        source: The path of a YAML file, the name of a recipe (a config that comes with this
+            package), a dictionary or a `Config`. A file or a dictionary may build on a file or a
+            recipe with the key `extends`.
+        overrides: Changes to apply on top of `source`, by dotted key, such as
+            `{"client.lr": 0.01}`.
+
+    Returns:
+        A new `Config`, in which keys that were not given have their defaults. Defaults that
+        depend on the method or the data are filled in when a run starts.
+
+    Raises:
+        InputError: If there is no such file or recipe, a key is unknown, or a value is invalid.
+            The message says where the key was set.
+
+    Example:
+        >>> import flwr_baselines
+        >>> config = flwr_baselines.load_config("quickstart", {"rounds": 2, "client.lr": 0.01})
+        >>> config.rounds, config.client.lr
+        (2, 0.01)
+        >>> config.data.name
+        'digits'
+    """
     layers = Layers()
     layers.add_source(source)
     layers.add(overrides or {}, lambda path: "--set")
@@ -36,7 +60,11 @@ def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> C
 
 @contextmanager
 def building(config: Config) -> Iterator[None]:
-    """The user's modules can be found, and a fault is traced to where its key was set."""
+    """A context for building the objects that a config names.
+
+    It makes the user's modules importable, and adds to a key's error the place where the key was
+    set.
+    """
     plugins.search_also([*reversed(config.origins.folders), Path.cwd()])
     try:
         yield
@@ -50,7 +78,7 @@ def name_of(config: Config) -> str:
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
-    """The dictionary that `--set KEY=VALUE` options spell."""
+    """Turn the `KEY=VALUE` strings of `--set` options into a dictionary."""
     overrides = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
@@ -73,7 +101,10 @@ def flatten(config: Config, **dump: Any) -> dict[str, Any]:
 
 
 class Layers:
-    """Later layers win. Within a layer, whole sections apply before dotted keys."""
+    """Settings merged from several sources, of which later ones win.
+
+    Within one layer, whole sections are applied before dotted keys.
+    """
 
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
@@ -106,13 +137,17 @@ class Layers:
         self._source = str(path)
 
     def add(self, layer: Mapping[str, Any], place: Place, beside: Path | None = None) -> None:
-        """`beside` is the folder of the layer's file, where paths and modules are sought too."""
+        """Merge a layer of settings over the earlier layers.
+
+        `place` tells where a key of the layer is written. `beside` is the folder of the layer's
+        file, which is also searched for paths and modules.
+        """
         if beside is not None:
             self._folders.append(str(beside.resolve()))
         layer, seen = objects.named(layer), dict[KeyPath, KeyPath]()
         for key in sorted(layer, key=lambda key: str(key).count(".")):
             for path, value, written in _assignments(str(key), layer[key], (), (), place):
-                # A dotted key wins over a section; two spellings of one key are a slip.
+                # A dotted key may override a section, but one key spelt twice is a mistake.
                 if path in seen and list(map(len, written)) == list(map(len, seen[path])):
                     problem = f"is given twice, also at {place(seen[path])}; keep one"
                     raise InputError(f"{place(written)}: {'.'.join(path)}: {problem}")
@@ -162,7 +197,8 @@ class Layers:
 
     def _set(self, path: KeyPath, value: Any, written: KeyPath, place: str) -> None:
         if path == ("strategy", "name") and "." not in written[0]:
-            # One method's keys would be wrong for another; the bare word always starts afresh.
+            # One method's keys would be wrong for another method, so a new name drops them. The
+            # short form `strategy: NAME` drops them even if the name is the same.
             before = self.values.get("strategy", {}).get("name", "fedavg")
             if len(written) == 1 or str(before).lower() != str(value).lower():
                 self.values["strategy"] = {}
@@ -178,7 +214,10 @@ class Layers:
 def _assignments(
     key: str, value: Any, parent: KeyPath, written: KeyPath, place: Place
 ) -> list[tuple[KeyPath, Any, KeyPath]]:
-    """What a key of a layer sets: the path, the value, and the keys as the file spells them."""
+    """The settings that one key of a layer makes.
+
+    Each is a tuple of the canonical key path, the value, and the keys as the file spells them.
+    """
     path, written = parent, (*written, key)
     for name in key.split("."):
         path = (*path, _canonical(name.strip(), path))
@@ -201,7 +240,10 @@ def _assignments(
 
 
 def _implied_by_data(name: Any) -> dict[KeyPath, Any]:
-    """A `Dataset` has done its own preprocessing, and a list of them its own partition."""
+    """The settings that follow when the data is given as Python objects.
+
+    A `Dataset` does its own preprocessing, and a list of datasets is already a partition.
+    """
     if not objects.at_hand(name) or callable(data := objects.find(name)):
         return {}
     implied: dict[KeyPath, Any] = {("data", "augment"): False}
@@ -211,7 +253,7 @@ def _implied_by_data(name: Any) -> dict[KeyPath, Any]:
 
 
 def _canonical(name: str, parent: KeyPath) -> str:
-    """Our own keys may come in any letter case, and with hyphens."""
+    """The schema's spelling of a key. Built-in keys may use any letter case, and hyphens."""
     section = Config if not parent else SECTIONS.get(parent[0]) if len(parent) == 1 else None
     plain = name.lower().replace("-", "_")
     if parent == ("strategy",) and plain == "lambda":
@@ -222,7 +264,7 @@ def _canonical(name: str, parent: KeyPath) -> str:
 
 
 def _find_beside(value: Any, folder: Path) -> Any:
-    """A relative path counts from the working directory, unless it exists only beside the file."""
+    """Resolve a relative path from the working directory, unless it exists only in `folder`."""
     if isinstance(value, str) and not os.path.lexists(value) and os.path.lexists(folder / value):
         return str(folder / value)
     return value

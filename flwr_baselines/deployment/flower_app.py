@@ -29,12 +29,16 @@ from flwr_baselines.training.run import train_run
 
 _log = logging.getLogger(__name__)
 
-# A SuperNode starts a process for every message, and the first may have data to decode.
+# The handshake may take long: a SuperNode starts a process for every message, and the first process
+# may have to decode the site's data.
 _HANDSHAKE_SECONDS = 600
 
 
 class _Launcher(Server):
-    """Flower wants a server at once, but ours can be built only once the sites have answered."""
+    """A placeholder that builds the real server when Flower calls `fit`.
+
+    Flower wants a server at once, but the real one can be built only after the sites have answered.
+    """
 
     def __init__(self, request: Request) -> None:
         self._request, self._roster = request, Roster(_HANDSHAKE_SECONDS)
@@ -65,7 +69,10 @@ def _make_server(context: Context) -> ServerAppComponents:
 def _site(
     config_name: str, assignments: str, data: str, state: Path, policy: Policy, name: str
 ) -> Site:
-    """Flower's simulation asks for a client with every message; its actors keep this cache."""
+    """The site, cached because Flower's simulation asks for a new client with every message.
+
+    The simulation's Ray actors outlive a message, so they keep this cache.
+    """
     config = _load(config_name, assignments)
     device = hardware.choose_devices(config.runtime.device)[0]
     hardware.compute_alike(config.runtime.threads, device)
@@ -78,7 +85,7 @@ def _make_client(context: Context) -> Client:
         int(node["partition-id"]),
         Path(str(node.get("state") or default_state_folder())),
     )
-    # Until the policy is read, no error's text may leave.
+    # Until the site's policy has been read, the text of an error must not leave the site.
     policy = Policy(send_statistics=False) if node.get("policy") else Policy()
     try:
         policy = Policy.read(Path(str(node["policy"]))) if node.get("policy") else policy
@@ -89,9 +96,31 @@ def _make_client(context: Context) -> Client:
     except Exception as error:  # Flower would send its text to the server, past the outbox.
         _log.error("Client %d cannot take part: %s", client_id, error)
         return DecliningClient(Outbox(state, policy, Config()), client_id, error)
-    # Each message may reach another process, so the node is what holds the id.
+    # Each message may reach a different process, so the client id belongs to the node.
     return SiteClient(site, client_id, instance=str(context.node_id))
 
 
 server_app = ServerApp(server_fn=_make_server)
+"""The Flower `ServerApp` that trains an experiment under `flwr run`.
+
+It reads these keys of Flower's run config:
+
+- `config`: the name of a recipe, or the absolute path of a YAML file.
+- `set`: changes to the config, separated by spaces, such as `rounds=5 strategy=fedadam`.
+- `out`: the absolute path of the run folder. If it is empty, a new folder is made under
+  `~/flwr-baselines-runs`.
+- `resume`: whether to continue the run in `out`.
+"""
+
 client_app = ClientApp(client_fn=_make_client)
+"""The Flower `ClientApp` that trains one client for `server_app`.
+
+It reads `config` and `set` from Flower's run config, as `server_app` does. It also reads these keys
+of the SuperNode's node config, of which only the first is required:
+
+- `partition-id`: the client's id.
+- `data`: the path of the site's own data.
+- `state`: the folder for the client's state.
+- `policy`: the path of a YAML file that limits what the site sends.
+- `name`: the site's name in the run's files and in reports.
+"""

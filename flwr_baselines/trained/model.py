@@ -1,4 +1,4 @@
-"""What `flwr_baselines.load` returns."""
+"""`TrainedModel`, which `flwr_baselines.load` returns, and the `Predictor` inside it."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ from flwr_baselines.trained.meanings import meaning_of, tokens_of
 
 @dataclass(frozen=True)
 class Origin:
-    """Which of its run's models one is."""
+    """Which of a run's models was loaded, and how that model scored in the run."""
 
     which: str
     round: int | None
@@ -37,7 +37,10 @@ class Origin:
 
 
 class Predictor:
-    """Raw inputs through the preprocessing and the network. The commands all go through it."""
+    """Passes raw inputs through the preprocessing and the network.
+
+    `load`, `predict`, `export` and `evaluate --data` all use this class.
+    """
 
     def __init__(
         self,
@@ -58,12 +61,12 @@ class Predictor:
 
     @torch.no_grad()
     def outputs(self, raw: NDArray[Any]) -> Tensor:
-        """For one batch in the form of a dataset's array. They are float64, and on the host."""
+        """The network's outputs, as float64 on the CPU, for a batch shaped like `x_train`."""
         device = next(self.model.parameters()).device
         return widened(logits_of(self.model, prepared(raw, self.prepare, device))).cpu().double()
 
     def batches(self, inputs: Any) -> Iterator[tuple[Piece, Tensor]]:
-        """Each batch of the inputs, with its outputs. Those of prompts are the answers' tokens."""
+        """Yield each batch with its outputs. For prompts, the outputs are the generated tokens."""
         respond = self.outputs if self.reader.chats is None else self._answers
         for piece in self.reader.pieces(inputs):
             size = self.batch_size(piece.raw)
@@ -87,19 +90,23 @@ class Predictor:
 
 
 class TrainedModel:
-    """A run's model, with the preprocessing that it was trained under.
+    """A run's trained model, together with the preprocessing that it was trained with.
 
-    `flwr_baselines.load` makes one. Its methods take raw inputs of the kind that the run had:
+    Get one from `flwr_baselines.load`. Its methods take raw inputs of the kind that the run was
+    trained on:
 
-    - a table: a file, a pandas `DataFrame`, a dictionary of columns, or a list of rows;
-    - texts: a list of strings, a .txt file with one on each line, or a table;
-    - prompts: the same, or a list of chats;
-    - images: a folder, a file, a list of files or PIL images, an N×H×W×C array, or a table;
-    - for a run on an npz file or a torch `Dataset`, arrays as it had them.
+    - A table: a file, a pandas `DataFrame`, a dictionary of columns, or a list of rows.
+    - Texts: a list of strings, a .txt file with one text on each line, or a table.
+    - Prompts: any of the forms for texts, or a list of chats.
+    - Images: a folder, a file, a list of files or PIL images, an N×H×W×C array, or a table with a
+      column of image files.
+    - Arrays: for a run on an npz file or a torch `Dataset`, arrays like those of the training data.
 
     Attributes:
-        model: The network, in evaluation mode. It takes inputs that are preprocessed already.
-        classes: What its outputs stand for, in order: classes, labels or target columns.
+        model: The `torch.nn.Module`, in evaluation mode. Unlike `predict`, it takes inputs that
+            are already preprocessed.
+        classes: The names of the model's outputs, in order. Depending on the task, they are
+            classes, labels or target columns.
     """
 
     def __init__(self, predictor: Predictor) -> None:
@@ -108,24 +115,43 @@ class TrainedModel:
         self.classes: list[str] = list(predictor.preprocessing.classes)
 
     def predict(self, inputs: Any) -> NDArray[Any]:
-        """Predict a target for each input, in their order.
+        """Predict the target of each input.
+
+        Args:
+            inputs: Raw inputs, in one of the forms that `TrainedModel` lists.
 
         Returns:
-            By the task: the name of a class; a row of truth values, one for each label; numbers
-            in the target's own units; the next token as text; a generated answer; or a mask
-            of indices into `classes`.
+            A NumPy array with one prediction for each input, in the inputs' order. What a
+            prediction is depends on the task:
+
+            - `classification`: the name of a class.
+            - `multilabel`: a row of booleans, one for each label.
+            - `regression`: one or more numbers, in the target's own units.
+            - `next_token`: the next token, as text.
+            - `instruction`: the generated answer.
+            - `segmentation`: a mask of indices into `classes`.
 
         Raises:
-            InputError: If the inputs cannot be read, or lack a column.
+            InputError: If the inputs are empty, cannot be read, or lack a column that the model
+                needs.
         """
         meaning, batches = self._predictor.meaning, self._predictor.batches(inputs)
         return _joined([meaning.predictions(batch, outputs) for batch, outputs in batches])
 
     def predict_proba(self, inputs: Any) -> NDArray[np.float64]:
-        """Give each input's probability of every class or label, in the order of `classes`.
+        """Predict the probability of every class or label for each input.
+
+        Args:
+            inputs: Raw inputs, in one of the forms that `TrainedModel` lists.
+
+        Returns:
+            An N×C array for N inputs, whose columns are in the order of `classes`. For
+            `segmentation` the array is N×C×H×W. For `next_token`, a row holds the probability
+            that each token of the vocabulary comes next.
 
         Raises:
-            InputError: As `predict` does, and for a task whose targets are numbers.
+            InputError: If the inputs are empty, cannot be read or lack a column, or if the model
+                predicts numbers or generates answers, which have no class probabilities.
         """
         meaning, batches = self._predictor.meaning, self._predictor.batches(inputs)
         return _joined([meaning.probabilities(batch, outputs) for batch, outputs in batches])
