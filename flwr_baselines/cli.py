@@ -44,26 +44,41 @@ def _option(metavar: str, about: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=about)
 
 
-ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file or a recipe.")]
+ConfigName = Annotated[
+    str,
+    typer.Argument(metavar="CONFIG", help="A YAML config file, or the name of a built-in recipe."),
+]
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
 Overrides = Annotated[
-    list[str] | None, _option("KEY=VALUE", "Change a config key. May be repeated.", "--set")
+    list[str] | None,
+    _option("KEY=VALUE", "Change a config key, as in client.lr=0.01. May be repeated.", "--set"),
 ]
 Out = Annotated[Path, _option("DIR", "The folder to write to.")]
-NewOut = Annotated[Path | None, _option("DIR", "The run folder. [default: a new one in runs/]")]
-Resume = Annotated[
-    bool, typer.Option("--resume", help="Continue DIR if it holds this run; else start it.")
+NewOut = Annotated[
+    Path | None, _option("DIR", "The run folder to write to. [default: a new folder in runs/]")
 ]
-Profiled = Annotated[bool, typer.Option("--profile", help="Show where a round's time goes.")]
+Resume = Annotated[
+    bool,
+    typer.Option("--resume", help="Continue the run if --out already holds it, or else start it."),
+]
+Profiled = Annotated[
+    bool, typer.Option("--profile", help="Show how long each phase of a round takes.")
+]
 AllowChangedCode = Annotated[
-    bool, typer.Option("--allow-changed-code", help="Resume although your modules have changed.")
+    bool,
+    typer.Option(
+        "--allow-changed-code", help="Resume even if your own Python modules have changed."
+    ),
 ]
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
 def run(
     arguments: Annotated[
-        list[str], typer.Argument(metavar="CONFIG", help="A YAML file or a recipe; or the flags.")
+        list[str],
+        typer.Argument(
+            metavar="CONFIG", help="A YAML config file, the name of a recipe, or the flags above."
+        ),
     ],
     overrides: Overrides = None,
     out: NewOut = None,
@@ -71,10 +86,10 @@ def run(
     allow_changed_code: AllowChangedCode = False,
     profile: Profiled = False,
 ) -> None:
-    """Train a model.
+    """Train a model with simulated clients.
 
-    In place of CONFIG, the flags of FederatedLearningBaselines work too:
-    --fed_type=fedavgm --epochs=4000 --num_clients=450 and so on.
+    In place of CONFIG, you can give the flags of the tool FederatedLearningBaselines, such as
+    --fed_type=fedavgm --epochs=4000 --num_clients=450.
     """
     changes = _changes(overrides, profile)
     if arguments[0].startswith("--"):
@@ -96,27 +111,46 @@ def resume(
 ) -> None:
     """Continue a run from its newest checkpoint.
 
-    --set may change rounds, and the runtime and checkpoint keys.
+    With --set you can change rounds, data.root, and the keys under runtime, checkpoint and
+    tracking.
     """
     changes = _changes(overrides, profile)
     api.resume(folder, overrides=changes, allow_changed_code=allow_changed_code)
 
 
-_WHICH = _option("last|best|ROUND", "Which of the run's models.")
-OwnModel = Annotated[str | None, _option("NAME|ID", "Take this client's own model.")]
-Device = Annotated[str, _option("cpu|cuda", "Where the model runs on the new data.")]
+_WHICH = _option(
+    "last|best|ROUND",
+    "The model to use: the last, the best by validation score, or that of a round saved "
+    "under checkpoint.keep_models.",
+)
+OwnModel = Annotated[
+    str | None, _option("NAME|ID", "Use this client's own model instead of the global model.")
+]
+Device = Annotated[
+    str, _option("cpu|cuda", "The device on which the model processes the new data.")
+]
 
 
 @app.command()
 def evaluate(
     folder: Folder,
     overrides: Overrides = None,
-    data: Annotated[Path | None, _option("PATH", "New labelled data to score on.")] = None,
+    data: Annotated[
+        Path | None,
+        _option(
+            "PATH",
+            "New labelled data to score on: a table, an npz file or a folder of images. "
+            "[default: the run's own data]",
+        ),
+    ] = None,
     which: Annotated[str | None, _WHICH] = None,
     client: OwnModel = None,
     device: Device = "cpu",
 ) -> None:
-    """Score a run's models, on new data or on its own, and print the result as JSON."""
+    """Score a run's models, and print the scores as JSON.
+
+    The models are scored on the run's own data, or on the new data given with --data.
+    """
     chosen: Any = {"data": data, "which": which, "client": client, "device": device}
     found = api.evaluate(folder, overrides=_changes(overrides), **chosen)
     if all(scores.keys() == {"round"} for scores in found.values()):
@@ -128,15 +162,18 @@ def evaluate(
 def predict(
     folder: Folder,
     inputs: Annotated[
-        Path, typer.Argument(metavar="INPUT", help="A table, texts, arrays or a folder of images.")
+        Path,
+        typer.Argument(
+            metavar="INPUT", help="A table, a text file, an npz file or a folder of images."
+        ),
     ],
-    out: Annotated[Path, _option("FILE.csv", "The file to write.")],
+    out: Annotated[Path, _option("FILE.csv", "The CSV file to write.")],
     which: Annotated[str, _WHICH] = "last",
     client: OwnModel = None,
     device: Device = "cpu",
     overrides: Overrides = None,
 ) -> None:
-    """Write a run's prediction for each new input."""
+    """Write a model's predictions for new inputs to a CSV file."""
     chosen: Any = {"which": which, "client": client, "device": device}
     rows = api.predict(folder, inputs, out, overrides=_changes(overrides), **chosen)
     print(f"Wrote {rows:,} predictions to {out}")
@@ -145,15 +182,15 @@ def predict(
 @app.command()
 def export(
     folder: Folder,
-    out: Annotated[Path, _option("FILE", "The file to write.")],
+    out: Annotated[Path, _option("FILE", "The file to write, or the folder for peft and hf.")],
     form: Annotated[
-        str, _option("|".join(registry.EXPORT_FORMATS), "Its kind.", "--format")
+        str, _option("|".join(registry.EXPORT_FORMATS), "The format to export to.", "--format")
     ] = "onnx",
     which: Annotated[str, _WHICH] = "last",
     client: OwnModel = None,
     overrides: Overrides = None,
 ) -> None:
-    """Save a run's model so that it runs without this package."""
+    """Export a run's model for use without this package."""
     chosen: Any = {"format": form, "which": which, "client": client}
     card = api.export(folder, out, overrides=_changes(overrides), **chosen)
     print(f"Wrote {out}, and its model card {card}")
@@ -163,10 +200,13 @@ def export(
 def inspect(
     config: ConfigName,
     overrides: Overrides = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print it for programs.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
 ) -> None:
-    """Show what is read of the data, what is left out and what is guessed, without training."""
-    for name in LOGGERS:  # The summary has the warnings.
+    """Show how a config's data is read, without training.
+
+    The summary says what is used, what is left out and what is guessed.
+    """
+    for name in LOGGERS:  # The printed summary already includes the warnings.
         logging.getLogger(name).handlers = [logging.NullHandler()]
     summary = api.inspect(config, overrides=_changes(overrides))
     print(json.dumps(summary, indent=2) if as_json else full_form(summary))
@@ -176,7 +216,10 @@ def inspect(
 
 @app.command()
 def partition(config: ConfigName, out: Out, overrides: Overrides = None) -> None:
-    """Write partition.json and partition.png, without training."""
+    """Split the data among the clients, without training.
+
+    The split is written to partition.json and drawn in partition.png.
+    """
     checked, folder = load_config(config, _changes(overrides)), RunFolder(out)
     require_absent(folder.partition_file, folder.partition_figure)
     require_own_packages()
@@ -189,10 +232,18 @@ def partition(config: ConfigName, out: Out, overrides: Overrides = None) -> None
 
 Address = Annotated[str, _option("HOST:PORT", "The server's address.")]
 TokenFile = Annotated[
-    Path | None, _option("FILE", f"The shared token. [default: ${security.TOKEN_VARIABLE}]")
+    Path | None,
+    _option(
+        "FILE",
+        "A file with the token that the server and its clients share. "
+        f"[default: ${security.TOKEN_VARIABLE}]",
+    ),
 ]
 Insecure = Annotated[
-    bool, typer.Option("--insecure", help="Go beyond loopback without TLS and a token.")
+    bool,
+    typer.Option(
+        "--insecure", help="Allow an address other than loopback without TLS and a token."
+    ),
 ]
 
 
@@ -205,16 +256,23 @@ def server(
     resume: Resume = False,
     allow_changed_code: AllowChangedCode = False,
     profile: Profiled = False,
-    cert: Annotated[Path | None, _option("FILE", "The TLS certificate.")] = None,
-    key: Annotated[Path | None, _option("FILE", "Its private key.")] = None,
+    cert: Annotated[Path | None, _option("FILE", "The server's TLS certificate.")] = None,
+    key: Annotated[Path | None, _option("FILE", "The private key that belongs to --cert.")] = None,
     token_file: TokenFile = None,
     insecure: Insecure = False,
     ca: Annotated[
-        Path | None, _option("FILE", "Let in only sites with a certificate from this authority.")
+        Path | None,
+        _option("FILE", "Admit only sites with a certificate from this certificate authority."),
     ] = None,
-    shut_out: Annotated[str | None, _option("K", "Refuse these ids, with --resume.")] = None,
+    shut_out: Annotated[
+        str | None,
+        _option("K", "Refuse the clients with these ids, such as 3,7-9. Use with --resume."),
+    ] = None,
 ) -> None:
-    """Be the server of clients that run as other processes."""
+    """Run the server of a deployment.
+
+    Its clients run as separate processes, which the command `client` starts.
+    """
     checked = load_config(config, _changes(overrides, profile))
     endpoint = security.server_endpoint(address, TlsFiles(cert, key, ca), token_file, insecure)
     refused = parse_ids(shut_out, "--shut-out") if shut_out else []
@@ -236,27 +294,47 @@ def server(
 @app.command()
 def client(
     config: ConfigName,
-    ids: Annotated[str, _option("K", "One id, or several: 0-9,15.", "--id")],
+    ids: Annotated[
+        str, _option("K", "The id of the client to run, or several ids such as 0-9,15.", "--id")
+    ],
     overrides: Overrides = None,
     address: Address = security.DEFAULT_ADDRESS,
-    data: Annotated[Path | None, _option("PATH", "This site's own images, npz or table.")] = None,
-    state: Annotated[
-        Path | None, _option("DIR", "For client state. [default: in ~/.local/state]")
+    data: Annotated[
+        Path | None,
+        _option("PATH", "This site's own data: a folder of images, an npz file or a table."),
     ] = None,
-    ca: Annotated[Path | None, _option("FILE", "Use TLS, and trust this authority.")] = None,
+    state: Annotated[
+        Path | None,
+        _option(
+            "DIR",
+            "The folder for the clients' state and the log of what they send. "
+            "[default: ~/.local/state/flwr-baselines]",
+        ),
+    ] = None,
+    ca: Annotated[
+        Path | None, _option("FILE", "Connect with TLS, and trust this certificate authority.")
+    ] = None,
     token_file: TokenFile = None,
     insecure: Insecure = False,
-    cert: Annotated[Path | None, _option("FILE", "This site's own certificate.")] = None,
-    key: Annotated[Path | None, _option("FILE", "Its private key.")] = None,
-    policy: Annotated[Path | None, _option("FILE", "This site's limits on what it sends.")] = None,
+    cert: Annotated[Path | None, _option("FILE", "This site's own TLS certificate.")] = None,
+    key: Annotated[Path | None, _option("FILE", "The private key that belongs to --cert.")] = None,
+    policy: Annotated[
+        Path | None, _option("FILE", "A YAML file that limits what this site sends to the server.")
+    ] = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print what the handshake would disclose, and stop.")
+        bool,
+        typer.Option(
+            "--dry-run", help="Print what this site would tell the server on joining, and stop."
+        ),
     ] = False,
     name: Annotated[
-        str | None, _option("NAME", "What the run's files call this site.", "--name")
+        str | None, _option("NAME", "This site's name in the run's files and in reports.", "--name")
     ] = None,
 ) -> None:
-    """Be one or more clients of a server."""
+    """Run one or more clients of a deployment.
+
+    They connect to a server that the command `server` has started.
+    """
     checked = load_config(config, _changes(overrides))
     endpoint = security.client_endpoint(address, TlsFiles(cert, key, ca), token_file, insecure)
     chosen, limits = parse_ids(ids), Policy.read(policy)
@@ -275,13 +353,27 @@ def client(
 def credentials(
     out: Out,
     hosts: Annotated[
-        list[str] | None, _option("NAME", "The server's name or IP address, as dialled.", "--host")
+        list[str] | None,
+        _option(
+            "NAME",
+            "The host name or IP address at which clients reach the server. May be repeated.",
+            "--host",
+        ),
     ] = None,
     sites: Annotated[
-        int, typer.Option(metavar="N", min=0, max=10_000, help="Also certify the sites 0 to N - 1.")
+        int,
+        typer.Option(
+            metavar="N",
+            min=0,
+            max=10_000,
+            help="Also make a certificate for each of the sites 0 to N - 1.",
+        ),
     ] = 0,
 ) -> None:
-    """Make a test authority, a server certificate and a token."""
+    """Make TLS certificates and a token for a deployment.
+
+    This writes a certificate authority for testing, a server certificate and a token.
+    """
     from flwr_baselines.deployment.credentials import make_credentials
 
     make_credentials(out, hosts or [], sites)
@@ -295,14 +387,29 @@ def credentials(
 
 @app.command()
 def sweep(
-    file: Annotated[str, typer.Argument(metavar="SWEEP", help="A sweep file or a recipe.")],
+    file: Annotated[
+        str,
+        typer.Argument(
+            metavar="SWEEP", help="A YAML sweep file, or the name of a built-in recipe."
+        ),
+    ],
     overrides: Overrides = None,
-    out: Annotated[Path | None, _option("DIR", "The folder for its runs.")] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and list the cells.")] = False,
-    shard: Annotated[str, _option("I/N", "Do one Nth of the work.")] = "1/1",
-    jobs: Annotated[int, _option("N", "Runs side by side, a process each.")] = 1,
+    out: Annotated[
+        Path | None, _option("DIR", "The folder for the sweep's runs and its report.")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check and list the sweep's runs, without training.")
+    ] = False,
+    shard: Annotated[
+        str, _option("I/N", "Split the sweep into N parts, and run only part I.")
+    ] = "1/1",
+    jobs: Annotated[int, _option("N", "Train N runs at the same time, in separate processes.")] = 1,
 ) -> None:
-    """Run seeds × variants × a grid, and report on them. Repeat it to go on."""
+    """Run many experiments from one file, and compare them.
+
+    A sweep runs every combination of its seeds, its variants and its grid of settings, and then
+    writes a report. Repeat the command to continue an unfinished sweep.
+    """
     if not (share := re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", shard)):
         raise InputError(f"--shard {shard}: expected I/N, such as 2/8")
     changes = _changes(overrides)
@@ -320,24 +427,77 @@ def sweep(
 
 @app.command()
 def report(
-    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Runs and sweeps.")],
+    folders: Annotated[
+        list[Path],
+        typer.Argument(metavar="DIR...", help="The folders of the runs and sweeps to compare."),
+    ],
     out: Out,
-    at: Annotated[str | None, _option("last|best|last5", "The leading accuracy.")] = None,
-    baseline: Annotated[str | None, _option("VARIANT", "What the rows are compared with.")] = None,
-    target: Annotated[str | None, _option("X|baseline", "The accuracy to reach.")] = None,
-    x: Annotated[str | None, _option("rounds|clock|bytes|epsilon", "The cost to go by.")] = None,
-    score: Annotated[str | None, _option("NAME", "The score that leads.")] = None,
-    column: Annotated[list[str] | None, _option("NAME", "A logged value to show too.")] = None,
-    label: Annotated[list[str] | None, _option("OLD:NEW", "Another name in the figures.")] = None,
+    at: Annotated[
+        str | None,
+        _option(
+            "last|best|last5",
+            "Compare rows at the last evaluation, at the best by validation score, or by the "
+            "mean of the last five.",
+        ),
+    ] = None,
+    baseline: Annotated[
+        str | None,
+        _option("VARIANT", "The variant that other rows are compared with. [default: the first]"),
+    ] = None,
+    target: Annotated[
+        str | None,
+        _option(
+            "X|baseline",
+            "The score to reach for 'rounds to target' and the speed-up: a number such as 0.7, "
+            "or baseline for the baseline's last score.",
+        ),
+    ] = None,
+    x: Annotated[
+        str | None,
+        _option(
+            "rounds|clock|bytes|epsilon",
+            "The cost on the x-axis of the learning curves, which also measures the speed-up.",
+        ),
+    ] = None,
+    score: Annotated[
+        str | None,
+        _option("NAME", "The score by which rows are compared. [default: the task's main score]"),
+    ] = None,
+    column: Annotated[
+        list[str] | None,
+        _option("NAME", "Add a column for this value from metrics.jsonl. May be repeated."),
+    ] = None,
+    label: Annotated[
+        list[str] | None,
+        _option(
+            "OLD:NEW",
+            "Show a variant, key or value under a new name in the figures and results.tex. "
+            "May be repeated.",
+        ),
+    ] = None,
     math: Annotated[
-        bool, typer.Option("--math", help="Set what the labels have between $ as mathematics.")
+        bool,
+        typer.Option("--math", help="Typeset text between $ signs in a --label as mathematics."),
     ] = False,
-    highlight: Annotated[list[str] | None, _option("VARIANT", "Let it stand out.")] = None,
-    size: Annotated[str | None, _option("W,H", "The figures' size, in inches.")] = None,
-    xlim: Annotated[str | None, _option("LOW,HIGH", "The curves' range of the cost.")] = None,
-    ylim: Annotated[str | None, _option("LOW,HIGH", "The range of the score's axis.")] = None,
+    highlight: Annotated[
+        list[str] | None,
+        _option("VARIANT", "Emphasise this variant in the figures. May be repeated."),
+    ] = None,
+    size: Annotated[
+        str | None, _option("W,H", "The width and height of the figures, in inches.")
+    ] = None,
+    xlim: Annotated[
+        str | None, _option("LOW,HIGH", "The range of the learning curves' x-axis.")
+    ] = None,
+    ylim: Annotated[
+        str | None,
+        _option("LOW,HIGH", "The range of the score's axis, in percent for an accuracy."),
+    ] = None,
 ) -> None:
-    """Write a table and figures over runs, finished or not."""
+    """Compare runs and sweeps in a table and figures.
+
+    The runs need not be finished.
+    """
     if unclear := [each for each in label or () if ":" not in each]:
         raise InputError(f"--label {unclear[0]}: expected OLD:NEW, such as partition.alpha:α")
     labels = dict(each.rsplit(":", 1) for each in label or ())
@@ -381,13 +541,15 @@ def _exit_status(arguments: list[str]) -> int:
         return 0
     command = typer.main.get_command(app)
     assert isinstance(command, click.Group)
-    typer.core.HAS_RICH = False  # Else it escapes the brackets of plain help, as in \[required].
+    # With rich, typer escapes the brackets of plain help, as in \[required].
+    typer.core.HAS_RICH = False
     arguments = arguments or ["--help"]
     if arguments[0] not in (*command.commands, "-h", "--help"):
         arguments = ["run", *arguments]
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")  # A path need not be text.
+            # A path may hold bytes that are not valid text.
+            stream.reconfigure(errors="backslashreplace")
     show_own_log()
     logging.getLogger("flwr").disabled = True
     try:

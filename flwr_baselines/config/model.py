@@ -1,4 +1,4 @@
-"""The section that describes the model, and the networks of clients that train unlike ones."""
+"""The `model` section, including the keys that give different clients different networks."""
 
 from typing import Annotated, Any, Self
 
@@ -13,7 +13,8 @@ from flwr_baselines.errors import KeyProblem
 
 _FOR_THE_HUB = ("lora", "dtype", "gradient_checkpointing", "save_base")
 FOR_ANY_MODEL = ("global_lora", "widths", "server_width", "per_client", "common_features")
-"""These are ours also beside a user's model, unless that takes an argument of the same name."""
+"""The framework reads these keys even for a user's own model, unless that model takes an argument
+of the same name."""
 _MOST_NETWORKS = 1000
 _SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -41,49 +42,61 @@ class ModelConfig(Section):
     selector, default_rule = "name", Rule.SITES_AGREE
     optional_keys = (*_FOR_THE_HUB, *FOR_ANY_MODEL)
     name: Annotated[str, one_of(*registry.MODELS, or_import=True)] = "resnet18"
-    """lenet, lenet_norm, cnn, simple_cnn, vgg11, resnet18, 20, 34, 50, 101 or 152, vit, swin,
-    linear, mlp, lstm, timm:NAME, torchvision:NAME, hf:NAME, or module:Name."""
+    """The network: `lenet`, `lenet_norm`, `cnn`, `simple_cnn`, `vgg11`, `resnet18` (or 20, 34, 50,
+    101, 152), `vit`, `swin`, `unet`, `linear`, `mlp` or `lstm`. Use `timm:NAME`, `torchvision:NAME`
+    or `hf:NAME` for a library's model, and `module:Name` for your own."""
     norm: Annotated[str, one_of("group", "batch", "instance", "none")] = "group"
-    """group, batch, instance or none; for lenet_norm, VGG and the ResNets."""
+    """The normalisation layer of `lenet_norm`, VGG and the ResNets: `group`, `batch`, `instance` or
+    `none`."""
     head: Annotated[str, one_of("auto", "linear", "etf", "frozen")] = "auto"
-    """linear; etf; or frozen, which adds it to `freeze`. auto is the method's choice."""
+    """The model's last layer: `linear`, `etf` for a fixed simplex equiangular tight frame, or
+    `frozen`, which adds the head to `model.freeze`. `auto` lets the method decide."""
     width: Annotated[int, Field(ge=1, le=64)] = 2
-    """ResNets other than resnet20 start with 32·width channels; mlp has layers of 100·width."""
+    """A multiplier for the size of the network. ResNets other than `resnet20` start with 32·width
+    channels, and the hidden layers of `mlp` have 100·width units."""
     etf_dim: Count | None = None
-    """The dimension of the ETF head. By default, the number of classes."""
+    """The feature dimension of the `etf` head. By default, the number of classes."""
     weights: Annotated[File | None, Rule.PATH] = None
-    """A safetensors file to start from."""
+    """A safetensors file with the weights to start training from."""
     pretrained: bool = True
-    """Whether a timm, torchvision or hf model starts from its published weights."""
+    """Whether a timm, torchvision or Hugging Face model starts from its published weights."""
     local: Auto | Annotated[list[str], list_of(Text)] = "auto"
-    """Tensors that stay with each client: norm, head, all_but_head, or name patterns. auto is the
-    method's."""
+    """The tensors that stay with each client and are not averaged: `norm`, `head`, `all_but_head`,
+    or patterns of tensor names. `auto` lets the method decide."""
     freeze: Annotated[list[str], list_of(Text)] = Field(default=[])
-    """Tensors that never change, named likewise."""
+    """The tensors that never change in training: `norm`, `head`, `all_but_head`, or patterns of
+    tensor names."""
     lora: Annotated[dict[str, Any] | None, Checked(fields.lora), AS_IT_IS] = None
-    """For an hf: model, train adapters only: rank (8, or a list that is dealt over the clients),
-    alpha (twice the rank), dropout (0) and layers (peft's choice)."""
+    """Train only LoRA adapters on an `hf:NAME` model. The keys are `rank` (default 8), `alpha`
+    (twice the rank), `dropout` (0) and `layers` (chosen by peft). A list of ranks is assigned to
+    the clients in turn."""
     global_lora: Annotated[
         Annotated[str, one_of("plain", "stacked", "merged")] | None, AS_IT_IS
     ] = None
-    """The server's adapters, which a LoRA method chooses: plain, as the clients have them; stacked,
-    with room for a whole cohort's ranks; or merged into a float32 change of the base."""
+    """The form of the server's LoRA adapters, which each LoRA method sets for itself. `plain`
+    adapters are like the clients', and `stacked` adapters have room for the ranks of all clients of
+    a round. `merged` keeps a float32 change to the base model's weights."""
     dtype: Annotated[str | None, Checked(_dtype), AS_IT_IS] = None
-    """Of an hf: model's own weights: float32 (the default), bfloat16 or float16. Adapters and a new
-    head stay float32."""
+    """The data type of an `hf:NAME` model's own weights: `float32` (the default), `bfloat16` or
+    `float16`. LoRA adapters and a new head stay in float32."""
     gradient_checkpointing: Annotated[bool | None, AS_IT_IS, Rule.MAY_CHANGE] = None
-    """For an hf: model: save memory by computing each layer again in the backward pass."""
+    """Whether an `hf:NAME` model saves memory by computing each layer again in the backward
+    pass."""
     save_base: Annotated[bool | None, AS_IT_IS] = None
-    """Whether the saved models of a LoRA run hold the base too. By default they do, except for the
-    task instruction."""
+    """Whether the model files of a LoRA run also hold the frozen base model. By default they do,
+    except for the task `instruction`."""
     widths: Annotated[list[float] | None, _dealt(fields.PositiveFraction), AS_IT_IS] = None
-    """Shares of the channels, such as [1, 0.5, 0.25], dealt over the clients."""
+    """The fractions of the network's channels that clients train under `heterofl` or `fedrolex`,
+    such as `[1, 0.5, 0.25]`. The entries are assigned to the clients in turn."""
     server_width: Annotated[fields.PositiveFraction | None, AS_IT_IS] = None
-    """The global model's share of the channels. By default it is the widest client's."""
+    """The fraction of the network's channels that the global model has when `model.widths` is set.
+    By default, it is as wide as the widest client, unless the method sets another width."""
     per_client: Annotated[list[Named] | None, _dealt(_Network), AS_IT_IS] = None
-    """Networks, such as [lenet, cnn], dealt over the clients in place of `name`."""
+    """A list of different networks for the clients, such as `[lenet, cnn]`, in place of
+    `model.name`. The entries are assigned to the clients in turn."""
     common_features: Annotated[Annotated[int, Field(ge=1, le=2**14)] | None, AS_IT_IS] = None
-    """The length that those networks' features are pooled to, if they differ. By default 512."""
+    """If the networks in `model.per_client` have feature vectors of different lengths, the length
+    to which all are pooled. The default is 512."""
 
     @model_validator(mode="after")
     def _keys_suit_the_model(self) -> Self:

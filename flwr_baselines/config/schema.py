@@ -58,76 +58,101 @@ _DELIMITERS = ("comma", "semicolon", "tab", "bar", "space")
 class DataConfig(Section):
     selector, optional_keys = "name", (*_FOR_TABLES, "subset")
     name: Annotated[str, one_of(*registry.DATASETS, or_import=True)] = "cifar10"
-    """cifar10, cifar100, mnist, fmnist, digits, folder, npz, tiny_imagenet, table, leaf, hf:NAME,
-    or module:Name. A server whose sites bring their own data may have none."""
+    """The dataset, or the reader for your own data: `cifar10`, `cifar100`, `mnist`, `fmnist`,
+    `digits`, `folder`, `npz`, `tiny_imagenet`, `table`, `leaf`, `hf:NAME` for a Hugging Face
+    dataset, or `module:Name` for your own code. A server whose sites bring their own data may use
+    `none`."""
     root: Annotated[File | None, _ANYWHERE | Rule.PATH] = None
-    """Where the data is, or is downloaded to. By default, the user's cache folder."""
+    """The file or folder that holds the data, or the folder to download it to. Downloads go to the
+    user's cache folder by default."""
     augment: Annotated[bool | Named, Checked(fields.augmentation), Rule.SITES_AGREE] = True
-    """true is crop_flip for colour images and none for grey; or false, crop, crop_flip,
-    module:Name."""
+    """The augmentation of training images: `crop`, `crop_flip`, `module:Name`, or `false` for none.
+    `true` means `crop_flip` for colour images and no augmentation for grey images."""
     size: Annotated[Annotated[int, Field(ge=1, le=4096)] | None, Rule.SITES_AGREE] = None
-    """Resize images to a square of this side. By default they keep their commonest size."""
+    """Resize images to a square with this side length, in pixels. By default, all images take the
+    most common size in the data."""
     mean: Annotated[Annotated[list[float], list_of(Fraction, 1)] | None, Rule.SITES_AGREE] = None
-    """Subtracted from pixels on the scale from 0 to 1: one number, or one per channel."""
+    """The mean that normalisation subtracts from the pixels, on a scale from 0 to 1. Give one
+    number, or one for each channel."""
     std: Annotated[Annotated[list[float], list_of(Positive, 1)] | None, Rule.SITES_AGREE] = None
-    """What they are then divided by."""
+    """The standard deviation that normalisation divides the pixels by, after `data.mean` is
+    subtracted. Give one number, or one for each channel."""
     classes: Count | None = None
-    """If given, the data must have this many classes."""
+    """The number of classes that you expect. If it is given, data with another number of classes is
+    refused."""
     channels: Count | None = None
-    """If given, the images must have this many channels."""
+    """The number of image channels that you expect. If it is given, images with another number of
+    channels are refused."""
     target: _Columns = None
-    """A table's column to predict, or several. A column of image files gives masks."""
+    """The column of a table to predict, or a list of columns. A column of image files is read as
+    segmentation masks."""
     owner: _Column = None
-    """The column that says whose a row is. It makes partition.kind natural."""
+    """The column of a table that names the site or user to whom each row belongs. Setting it
+    changes `partition.kind` to `natural`, so that each owner is one client."""
     text: _Column = None
-    """The column of texts. Without a target, the task is next_token."""
+    """The column of a table that holds the input texts. Without `data.target`, the task is
+    `next_token`."""
     prompt: _Columns = None
-    """The columns of a prompt, for the task instruction. They are joined by a blank line."""
+    """The column or columns that hold the prompt, for the task `instruction`. Several columns are
+    joined by a blank line."""
     response: _Column = None
-    """The column of the response to that prompt."""
+    """The column that holds the response to each prompt, for the task `instruction`."""
     messages: _Column = None
-    """A column of whole chats, in place of those two."""
+    """The column that holds whole chats, for the task `instruction`. Use it in place of
+    `data.prompt` and `data.response`."""
     skew_by: _Column = None
-    """The column that a partition skews by, in place of the class."""
+    """A column whose values take the place of the classes when a Dirichlet or shard partition
+    splits the data. Use it for data without classes, such as text."""
     test: Annotated[
         float | str | None, Checked(fields.share_or_file), AS_IT_IS, _ANYWHERE | Rule.PATH
     ] = None
-    """A file of test rows, or a share of each owner's rows. By default 0.2, unless the data has its
-    own."""
+    """The test data of a table: a file of test rows, or the fraction of each owner's rows to set
+    aside. The default is 0.2, unless the data has its own test set."""
     ignore: _Columns = None
-    """Columns to leave out."""
+    """The columns of a table to leave out."""
     categorical: _Columns = None
-    """Columns whose numbers are names."""
+    """The columns of a table to treat as categories although they hold numbers, such as
+    postcodes."""
     numeric: _Columns = None
-    """Columns of numbers that a Parquet or JSON file stores as text."""
+    """The columns to treat as numbers although a Parquet or JSON file stores them as text."""
     unlabelled: Annotated[int | str | None, Checked(fields.label_or_none), AS_IT_IS] = None
-    """The label of rows to leave out, or none. By default -1, where the others are classes."""
+    """The label that marks a row as unlabelled, so that the row is left out; `none` keeps all rows.
+    The default is -1, if the other labels are classes."""
     splits: Annotated[dict[str, Any] | None, Checked(fields.files_by_split), AS_IT_IS] = None
-    """For a folder: the files that are train, val, test or ignore. By default their names tell."""
+    """For a folder of tables, the files that belong to `train`, `val`, `test` or `ignore`, as in
+    `{test: week9.csv}`. By default, each file's name decides."""
     header: Annotated[int | None, Checked(fields.header_row), AS_IT_IS] = None
-    """The header's row, from 1; or false, to name the columns by their numbers, from 1."""
+    """The number of the row that holds a table's column names, counted from 1. Use `false` for a
+    file without a header, whose columns are then named 1, 2, 3 and so on."""
     delimiter: Annotated[Annotated[str, one_of(*_DELIMITERS)] | None, AS_IT_IS] = None
-    """comma, semicolon, tab, bar or space."""
+    """The separator between the cells of a text table: `comma`, `semicolon`, `tab`, `bar` or
+    `space`. By default it is detected."""
     charset: Annotated[str | None, Checked(fields.text_encoding), AS_IT_IS] = None
-    """A text file's encoding, such as shift_jis. By default UTF-8, UTF-16 or Windows-1252."""
+    """The character encoding of a text file, such as `shift_jis`. By default, UTF-8, UTF-16 and
+    Windows-1252 are detected."""
     quoting: Annotated[bool | None, AS_IT_IS] = None
-    """false if the quotation marks in a text file are part of its cells."""
+    """Whether quotation marks enclose the cells of a text table. Use `false` if they are part of
+    the cells' text."""
     sheet: Annotated[Text | None, AS_IT_IS] = None
-    """Of a workbook. By default the first one that has the target."""
+    """The sheet to read from an Excel or OpenDocument workbook. By default, the first sheet that
+    has the target column."""
     encoding: Annotated[File | None, AS_IT_IS, _ANYWHERE | Rule.PATH] = None
-    """A YAML file that states the table's columns, categories and scales in advance."""
+    """A YAML file that states a table's columns, categories and scales in advance, so that they are
+    not computed from the data. For a file's character encoding, see `data.charset`."""
     decimal: Annotated[Annotated[str, one_of("point", "comma")] | None, AS_IT_IS] = None
-    """point or comma, for a file that leaves it open."""
+    """The decimal separator in a table: `point` or `comma`. It is needed only if the file does not
+    show what a number such as 1.234 means."""
     tokenizer: Annotated[str | None, Checked(fields.tokenizer), AS_IT_IS, Rule.SITES_AGREE] = None
-    """characters, or a Hugging Face name or folder. By default an hf: model's own, or else
-    characters."""
+    """How texts are split into tokens: `characters`, or the name or folder of a Hugging Face
+    tokenizer. By default, an `hf:NAME` model uses its own tokenizer and other models use
+    `characters`."""
     window: Annotated[
         Annotated[int, Field(ge=1, le=100_000)] | None, AS_IT_IS, Rule.SITES_AGREE
     ] = None
-    """The most tokens in an example: 80; or with a target or a response, the tokenizer's limit
-    up to 512."""
+    """The maximum number of tokens in an example. The default is 80. For texts with a target or a
+    response, the default is the tokenizer's limit, up to 512."""
     subset: Annotated[Text | None, AS_IT_IS] = None
-    """The configuration of an hf: dataset."""
+    """The subset of an `hf:NAME` dataset to read, which Hugging Face also calls a configuration."""
 
     @model_validator(mode="after")
     def _keys_suit_the_reader(self) -> Self:
@@ -153,37 +178,47 @@ class DataConfig(Section):
 class PartitionConfig(Section):
     selector, default_rule, optional_keys = "kind", Rule.SITES_AGREE, ("unseen",)
     kind: Annotated[str, one_of(*registry.PARTITIONS, or_import=True)] = "dirichlet"
-    """iid, dirichlet, dirichlet_per_class, shards, natural (one client per site), or
-    module:Name, which may be a partitioner of flwr-datasets."""
+    """How the training data is split among the clients: `iid`, `dirichlet`, `dirichlet_per_class`,
+    `shards`, or `natural` for one client per site. `module:Name` names your own rule, or a
+    partitioner from flwr-datasets."""
     clients: Annotated[int, Field(ge=1, le=10**7)] = 100
-    """The number of clients."""
+    """The total number of clients. A `natural` or a saved partition sets this number itself."""
     alpha: Positive = 0.1
-    """The Dirichlet concentration: lower makes clients less alike."""
+    """The concentration parameter of the Dirichlet partitions. A lower value makes the clients'
+    class distributions differ more."""
     shards_per_client: Count = 2
-    """For shards."""
+    """The number of shards that each client gets under the `shards` partition, which sorts the data
+    by label and cuts it into equal shards."""
     quantity_beta: Positive | None = None
-    """A number switches quantity skew on: lower makes sizes less alike."""
+    """Switches on quantity skew, in which client sizes are drawn from a Dirichlet distribution with
+    this concentration. A lower value makes the sizes differ more."""
     min_samples: Count = 10
-    """The smallest client, hold-out included, wherever sizes are drawn."""
+    """The minimum number of examples per client, including its hold-out. It applies wherever client
+    sizes are drawn at random."""
     cap_sizes: bool = False
-    """For dirichlet_per_class: a client that has reached the mean size gets no further class."""
+    """Under `dirichlet_per_class`, whether a client that has reached the mean size gets no examples
+    of further classes."""
     holdout: BelowOne = 0.1
-    """The share of each client's data that is kept for validation. May be 0."""
+    """The fraction of each client's data that is held out for validation. It may be 0."""
     test: BelowOne = 0.0
-    """The share of each client's data on which its own model is tested."""
+    """The fraction of each client's data that is set aside to test that client's own model."""
     server_per_class: Whole | Auto = "auto"
-    """Training examples per class set aside for the server. auto is 0, or with a filter the
-    lesser of 500 and a tenth of the smallest class."""
+    """The number of training examples per class that are set aside for the server. `auto` is 0
+    unless the strategy needs such examples, as a filter does. It is then a tenth of the smallest
+    class, up to 500."""
     keep: PositiveFraction = 1.0
-    """The share of its examples that each client keeps at all."""
+    """The fraction of its examples that each client keeps. The rest are not used at all."""
     file: Annotated[File | None, Rule.PATH] = None
-    """A saved partition.json, used in place of the keys above."""
+    """A saved partition.json to reuse. It takes the place of the keys that say how to split the
+    data, such as `partition.kind` and `partition.clients`."""
     noisy_clients: Fraction = 0.0
-    """The share of clients whose training labels are corrupted."""
+    """The fraction of clients whose training labels are corrupted, to simulate label noise."""
     noise_rate: Fraction = 1.0
-    """The share of such a client's training labels that become another class."""
+    """The fraction of a noisy client's training labels that are changed to another class. It
+    applies to the clients that `partition.noisy_clients` selects."""
     unseen: Annotated[float | list[str] | None, Checked(fields.share_or_sites), AS_IT_IS] = None
-    """Clients that never train and are scored apart: a share such as 0.2, or sites by name."""
+    """Clients that never train, and on whose data the global model is scored separately. Give a
+    fraction of the clients, such as 0.2, or a list of site names."""
 
     @property
     def data_decides_clients(self) -> bool:
@@ -208,39 +243,48 @@ class ClientConfig(Section):
     selector, default_rule = "name", Rule.SITES_AGREE
     checked_by_config = True  # A user's method may bring a client with keys of its own.
     name: Annotated[str, one_of("auto", or_import=True)] = "auto"
-    """module:Name of a Client subclass, or of Flower's NumPyClient or client_fn; auto is the
-    method's."""
+    """Your own client, as `module:Name` of a `Client` subclass, a Flower `NumPyClient` or a Flower
+    `client_fn`. `auto` uses the method's client."""
     optimizer: Annotated[str, one_of("sgd", "adam", "adamw")] = "sgd"
-    """sgd, adam or adamw. It starts afresh each round."""
+    """The optimiser for local training: `sgd`, `adam` or `adamw`. Its state is reset every
+    round."""
     lr: Positive = 0.03
-    """The learning rate of round 1."""
+    """The clients' learning rate in round 1. `client.lr_schedule` can lower it in later rounds."""
     epochs: Count = 1
-    """Passes over the client's data in a round."""
+    """The number of local epochs, which are passes over a client's training data, in each round."""
     batch_size: Count = 20
-    """Examples per step. The short last batch is kept."""
+    """The number of examples in a local mini-batch. A smaller last batch is used too."""
     momentum: BelowOne = 0.0
-    """For sgd."""
+    """The momentum of the clients' `sgd` optimiser."""
     weight_decay: NonNegative = 0.0
-    """L2; decoupled under adamw."""
+    """The weight decay in local training. It is an L2 penalty under `sgd` and `adam`, and decoupled
+    weight decay under `adamw`."""
     wsm: bool | Auto = "auto"
-    """The re-weighted softmax loss; auto is the method's choice."""
+    """Whether clients train with the re-weighted softmax (WSM) loss, which weights each class by
+    how common it is in the client's data. `auto` lets the method decide."""
     max_steps: Count | None = None
-    """A cap on a client's steps in a round."""
+    """The maximum number of local steps that a client takes in a round. By default there is no
+    limit."""
     micro_batches: Count = 1
-    """Split each batch into this many passes, to save memory."""
+    """Split each mini-batch into this many parts and accumulate their gradients, to save memory."""
     clip_norm: Positive | None = None
-    """Scale each gradient down to at most this length."""
+    """Clip the gradient of each local step to at most this L2 norm. By default, gradients are not
+    clipped."""
     lr_schedule: Annotated[str, one_of("constant", "exponential", "step", "cosine")] = "constant"
-    """constant, exponential, step or cosine, over rounds."""
+    """How the clients' learning rate changes from round to round: `constant`, `exponential`, `step`
+    or `cosine`."""
     lr_decay: PositiveFraction | None = None
-    """The factor per round (exponential, default 0.99) or per lr_step rounds (step, 0.1)."""
+    """The factor by which the schedule multiplies the learning rate. The `exponential` schedule
+    applies it every round (default 0.99), and the `step` schedule every `client.lr_step` rounds
+    (default 0.1)."""
     lr_step: Count = 100
-    """Rounds between the drops of the step schedule."""
+    """The number of rounds between two drops of the learning rate under the `step` schedule."""
     lr_min: NonNegative = 0.0
-    """The rate that no schedule goes below."""
+    """The minimum learning rate. No schedule goes below it."""
 
 
-# A user's strategy may have a key of the same name as a later method's, and gets that as it is.
+# These keys are converted to their usual type for any strategy. A user's strategy gets any other
+# key unchanged, even if a built-in method has a key of the same name.
 _READ_FOR_ANY_STRATEGY = """
     name lr momentum nesterov beta1 beta2 eps weight_decay bias_correction mu tau lam alpha
     sampler filter weighting optimizer""".split()  # noqa: SIM905
@@ -252,7 +296,9 @@ _Terms = Annotated[list[Any], list_of(_Term)]
 class _Strategy(Section):
     selector, default_rule = "name", Rule.SITES_AGREE
     name: Annotated[str, one_of(*registry.METHODS, or_import=True)] = "fedavg"
-    """A method, or module:Name. A key below that is left out has the method's default."""
+    """The federated learning method, such as `fedavg` or `fedprox`, or `module:Name` for your own.
+    The command `list` shows the built-in methods. Any other `strategy` key that is left out has the
+    method's default."""
 
     @property
     def options(self) -> dict[str, Any]:
@@ -261,7 +307,10 @@ class _Strategy(Section):
 
     @classmethod
     def _read(cls, info: Any, annotation: Any, value: Any) -> Any:
-        """By the method's own declaration. A user's class checks its keys when it is built."""
+        """Check a value against the built-in method's declaration of the key.
+
+        The keys of a user's class are checked when that class is built.
+        """
         keys = catalogue.METHODS.get(info.data.get("name"), {}).get("keys", {})
         if info.field_name == "terms" and keys and value is not None:
             return values.read_as(_Terms, value) or None
@@ -302,7 +351,7 @@ def _setting(key: str) -> Any:
         return Any, Field(None, description=about)
     schemas = [m["keys"][key] for m in catalogue.METHODS.values() if key in m["keys"]]
     about = " ".join(dict.fromkeys(schema["description"] for schema in schemas))
-    # A user's strategy is read by the widest.
+    # For a user's strategy, use the declaration with the highest upper limit.
     kind = catalogue.annotation(max(schemas, key=lambda each: each.get("maximum", 0))) | None
     return Annotated[kind, pydantic.SerializeAsAny()], Field(None, description=about)
 
@@ -319,24 +368,29 @@ _Transform = Annotated[Any, Checked(fields.named("transform", []))]
 
 class EvaluationConfig(Section):
     every: Whole = 10
-    """Rounds between evaluations. The last round always has one; 0 means only that."""
+    """The number of rounds between evaluations. The last round is always evaluated, and 0 evaluates
+    only the last round."""
     test: Annotated[str, one_of("every", "best")] = "every"
-    """When the test set is scored: at every evaluation; or only for a new best, and in the last
-    round."""
+    """When the test set is scored. `every` scores it at every evaluation. `best` scores it only
+    when the validation score reaches a new best, and in the last round."""
     batch_size: Count = 250
-    """Examples per forward pass."""
+    """The number of examples in a forward pass during evaluation."""
     personalise: bool | Auto = "auto"
-    """After the last round, fit and score each client's own copy; auto is the method's choice."""
+    """Whether each client fine-tunes its own copy of the model after the last round, and scores
+    that copy. `auto` lets the method decide."""
     after_training: Annotated[bool, Rule.SITES_AGREE] = False
-    """Each client also scores the model that it has just trained, on its hold-out."""
+    """Whether each client also scores the model that it has just trained, on its hold-out
+    (validation) data."""
     metrics: Annotated[list[Named], list_of(_Metric), Rule.SITES_AGREE] = []
-    """Scores besides accuracy and loss: macro_f1, balanced_accuracy, auroc, sensitivity,
-    specificity, calibration_error; rouge_l and exact_match for generated text; module:Name."""
+    """Scores to compute besides accuracy and loss: `macro_f1`, `balanced_accuracy`, `auroc`,
+    `sensitivity`, `specificity`, `calibration_error`, or `module:Name` for your own. For generated
+    text there are `rouge_l` and `exact_match`."""
     select: Annotated[str, Checked(lambda value: values.text(value).lower())] = "accuracy"
-    """The validation score that the best round, early stopping and a sweep's tuning go by.
-    accuracy stands for the task's main score."""
+    """The validation score that decides the best round, early stopping and a sweep's hyperparameter
+    tuning. `accuracy` stands for the task's main score, even where that is not an accuracy."""
     patience: Count | None = None
-    """Stop after this many evaluations without a new best."""
+    """Stop early after this many evaluations without a new best validation score. By default, a run
+    never stops early."""
 
     @model_validator(mode="after")
     def _patience_needs_evaluations(self) -> Self:
@@ -348,67 +402,83 @@ class EvaluationConfig(Section):
 class TrackingConfig(Section):
     default_rule = _ANYWHERE
     tensorboard: bool = False
-    """Write TensorBoard events into the run folder."""
+    """Whether to write TensorBoard event files into the run folder."""
     wandb: bool = False
-    """Log to Weights & Biases."""
+    """Whether to log the metrics to Weights & Biases."""
     project: Text | None = "flwr-baselines"
-    """The W&B project."""
+    """The Weights & Biases project to log to."""
     entity: Text | None = None
-    """The W&B team or user."""
+    """The Weights & Biases team or user that owns the project."""
     run_name: Text | None = None
-    """The run's name in W&B. By default, its folder's."""
+    """The run's name in Weights & Biases. By default, the name of the run folder."""
     offline: bool = False
-    """Keep the W&B run on disk, for `wandb sync`."""
+    """Whether to keep the Weights & Biases log on disk, to upload later with `wandb sync`."""
 
 
 class CheckpointConfig(Section):
     default_rule, optional_keys = _ANYWHERE, ("keep_models",)
     every: Count | None = None
-    """Rounds between checkpoints. By default they go by the clock, about twice a minute."""
+    """The number of rounds between checkpoints. By default, checkpoints go by elapsed time, and are
+    saved about twice a minute."""
     keep_models: bool | None = None
-    """true keeps the global model of every round, in models/."""
+    """Whether to save the global model of every round, under `models/` in the run folder."""
 
 
 class RuntimeConfig(Section):
     selector, default_rule = "engine", Rule.MAY_CHANGE | Rule.SPEED_ONLY
     engine: Annotated[str, one_of("auto", "ray", "local"), _ANYWHERE] = "auto"
-    """ray, or local for one process. auto is local on a single GPU, unless address or workers is
-    set; else it is Ray, with one worker to a GPU."""
+    """Where simulated clients train: `ray` for Ray worker processes, or `local` for the main
+    process. `auto` means `local` on a single GPU, unless `runtime.address` or `runtime.workers` is
+    set. Otherwise `auto` means Ray, with one worker per GPU if there are GPUs."""
     workers: Annotated[Count | Auto, _ANYWHERE] = "auto"
-    """Ray workers. auto fills the cores; a GPU gets one, or up to four under the engine ray."""
+    """The number of Ray worker processes. On a CPU, `auto` uses all cores. On GPUs, `auto` starts
+    one worker per GPU, or up to four if `runtime.engine` is `ray`."""
     threads: Annotated[int, Field(ge=1, le=1024)] = 1
-    """Threads per process. Another number can change the last bits."""
+    """The number of CPU threads that each process computes with. Changing it can change the last
+    bits of the results."""
     device: Annotated[str, Checked(fields.device_name), _ANYWHERE] = "auto"
-    """cpu, cuda (all GPUs) or cuda:N; auto takes the GPUs if there are any."""
+    """The device to train on: `cpu`, `cuda` for all GPUs, or `cuda:N` for one GPU. `auto` uses the
+    GPUs if there are any."""
     address: Annotated[Annotated[str, Checked(fields.cluster_address)] | None, _ANYWHERE] = None
-    """HOST:PORT of an existing Ray cluster, or auto, in place of a private Ray."""
+    """The `HOST:PORT` of an existing Ray cluster to join, or `auto` to let Ray find the cluster. By
+    default, a run that uses Ray starts its own private instance."""
     lanes: Annotated[Annotated[int, Field(ge=0, le=1000)] | Auto | None, _ANYWHERE] = None
-    """Clients that train side by side on a GPU; it changes no bit. auto follows free memory, and
-    0 is none. Left out, it is auto under `fast`, and else 0."""
+    """The number of clients that train at the same time on one GPU, each in a lane with its own
+    copy of the model; the results stay exactly the same. `auto` chooses the number from the free
+    memory, and 0 switches lanes off. The default is `auto` under `runtime.fast`, and 0
+    otherwise."""
     cuda_graphs: bool | Auto = "auto"
-    """Whether a lane replays its steps as CUDA graphs. true alone gives one lane."""
+    """Whether lanes (see `runtime.lanes`) record their training steps as CUDA graphs and replay
+    them. Setting `true` without `runtime.lanes` gives one lane."""
     batch_clients: Annotated[int, Field(ge=1, le=1000)] | Auto = 1
-    """Clients trained in one pass, as a stack. auto takes as many as pay, up to 1,000 for a small
-    model. It changes the last bits."""
+    """The number of clients that are stacked to train in one forward and backward pass. `auto`
+    stacks as many as are expected to save time, up to 1,000 for a small model. Stacking changes the
+    last bits of the results."""
     conv_kernel: bool | Auto = "auto"
-    """Faster CPU kernels for convolutions; auto takes them with batch_clients, if they pay."""
+    """Whether to use this package's faster CPU kernels for convolutions. `auto` uses them when
+    `runtime.batch_clients` is not 1 and they are expected to save time."""
     gpu_kernels: bool | Auto = "auto"
-    """Fused GroupNorm and SGD in bf16, for training and evaluation; auto comes with `fast`."""
+    """Whether to use fused GPU kernels for GroupNorm and SGD, with training and evaluation in bf16.
+    `auto` lets `runtime.fast` switch them on."""
     precision: Annotated[str, one_of("auto", "float32", "bf16")] = "auto"
-    """bf16 trains under autocast; auto is float32 unless `fast` or `gpu_kernels` picks bf16."""
+    """The floating-point precision of local training: `float32`, or `bf16` for mixed precision
+    under autocast. `auto` is `float32` unless `runtime.fast` or `runtime.gpu_kernels` chooses
+    `bf16`."""
     channels_last: bool = True
-    """Keep images and filters channels-last, if the model takes that. false is PyTorch's layout."""
+    """Whether to store images and convolution filters in the channels-last memory format, if the
+    model supports it. `false` keeps PyTorch's default format."""
     tf32: bool = True
-    """Whether float32 convolutions round their inputs to TF32, on GPUs that can."""
+    """Whether float32 convolutions round their inputs to TF32, on GPUs that support it."""
     deterministic: bool | Auto = "auto"
-    """On a GPU, use only kernels that repeat. If an operation has none, auto warns and goes on, and
-    true refuses."""
+    """Whether to use only deterministic GPU kernels, so that a run can be repeated exactly. If an
+    operation has no such kernel, `auto` warns and goes on, and `true` stops with an error."""
     compile: bool = False
-    """Pass the local loss through torch.compile."""
+    """Whether to compile the clients' loss computation with `torch.compile`."""
     fast: bool = False
-    """Use lanes, and every trade of the last bits for speed that pays on this hardware."""
+    """Whether to switch on every speed option that is expected to help on this hardware. That
+    includes `runtime.lanes`, and options that change the last bits of the results."""
     profile: Annotated[bool, _ANYWHERE] = False
-    """Show where a round's time goes, as --profile does."""
+    """Whether to show how long each phase of a round takes, as `--profile` does."""
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
@@ -424,40 +494,58 @@ class RuntimeConfig(Section):
 class DeploymentConfig(Section):
     default_rule = _ANYWHERE
     round_seconds: Annotated[float, Field(gt=0, le=10**7)] = 600
-    """The deadline for a client's answer."""
+    """The number of seconds that the server waits for a client's answer before it counts the client
+    as failed."""
     min_answers: Count = 1
-    """A round with fewer sound answers is run again once the missing clients are back."""
+    """The minimum number of valid answers that a round needs. A round with fewer is run again once
+    missing clients have reconnected."""
     rejoin_seconds: Seconds = 30
-    """For this long after losing a client, the server holds a round up for it."""
+    """The number of seconds after losing a client during which the server delays a round, so that
+    the client can reconnect."""
     wait_seconds: Seconds = 600
-    """The server exits after waiting this long with too few clients."""
+    """The number of seconds that the server waits with too few clients before it exits."""
     retry_seconds: Seconds = 300
-    """A client exits after failing for this long to reach the server."""
+    """The number of seconds that a client keeps trying to reach the server before it exits."""
     arrival: Annotated[str, one_of("simulated", "real"), Rule.NONE] = "simulated"
-    """The order in which an asynchronous method takes updates. real does not repeat."""
+    """The order in which an asynchronous method takes the clients' updates. `simulated` follows the
+    simulated clock. `real` takes updates as they arrive, so the run cannot be repeated exactly."""
 
 
 class Config(Section):
-    """One experiment. `load_config` makes one from a file, a recipe's name or a dictionary."""
+    """The validated settings of one experiment.
+
+    `load_config` makes a `Config` from a file, a recipe's name or a dictionary. Read a key as an
+    attribute, such as `config.rounds` or `config.client.lr`. A `Config` is immutable; to get a
+    changed copy, call `load_config(config, overrides)`.
+
+    Besides the top-level keys, a config has the sections `data`, `partition`, `model`, `client`,
+    `strategy`, `privacy`, `compression`, `attack`, `system`, `evaluation`, `checkpoint`, `runtime`,
+    `deployment` and `tracking`. The config reference describes every key.
+    """
 
     seed: Annotated[Whole, Rule.SITES_AGREE] = 0
-    """Every random draw follows from it."""
+    """The random seed. Every random draw of the run is derived from it."""
     rounds: Annotated[Count, Rule.MAY_CHANGE] = 100
-    """Rounds of training."""
+    """The number of communication rounds to train for."""
     clients_per_round: Count = 10
-    """The size of a round's cohort."""
+    """The number of clients that are sampled to train in each round. They are called the round's
+    cohort."""
     task: Annotated[
         Named, Checked(fields.named("task", ["auto", *registry.TASKS])), Rule.SITES_AGREE
     ] = "auto"
-    """classification, multilabel, regression, next_token, instruction, segmentation or
-    module:Name. auto goes by the targets."""
+    """What the model learns: `classification`, `multilabel`, `regression`, `next_token`,
+    `instruction`, `segmentation`, or `module:Name` for your own task. `auto` infers the task from
+    the data's targets."""
     transforms: Annotated[list[Named], list_of(_Transform), Rule.SITES_AGREE] = []
-    """module:Name of each Transform that a client's change passes before it is sent."""
+    """A list of your own `Transform` classes, each as `module:Name`. A client's update passes
+    through them before it is sent."""
     secure_aggregation: Annotated[bool, Rule.SITES_AGREE] = False
-    """The server learns only the sum of a cohort's updates."""
+    """Whether to use secure aggregation, under which the server learns only the sum of a round's
+    updates."""
     topology: Annotated[Named | None, Checked(checked_topology), Rule.PATH] = None
-    """For dfedavg: ring, complete, {name: random, degree: 4}, or a file of edges. For hierfavg:
-    {name: tree, groups: 5}."""
+    """Who exchanges models with whom. For `dfedavg`, give `ring`, `complete`,
+    `{name: random, degree: 4}`, or a file of edges. For `hierfavg`, give a tree such as
+    `{name: tree, groups: 5}`."""
     data: DataConfig = DataConfig()
     partition: PartitionConfig = PartitionConfig()
     model: ModelConfig = ModelConfig()
@@ -477,7 +565,7 @@ class Config(Section):
 
     @property
     def origins(self) -> Origins:
-        """Where each key was set."""
+        """Where each key was set, such as a file and a line, for use in error messages."""
         return self._origins
 
     def note_origins(self, origins: Origins) -> None:
@@ -485,7 +573,10 @@ class Config(Section):
 
     @property
     def laid_out_for_rounds(self) -> str | None:
-        """What is laid out for the number of rounds, so that a resume cannot change it."""
+        """The name of the setting that depends on `rounds`, or None if there is none.
+
+        A resume cannot change `rounds` if there is such a setting.
+        """
         if self.client.lr_schedule == "cosine":
             return "the cosine schedule"
         return "the noise for the target ε" if self.privacy.epsilon else None
@@ -525,7 +616,7 @@ Section.whole_config = Config
 
 
 def rule_of(key: str) -> Rule:
-    """For a dotted key, be it a declared one or an argument of a user's class."""
+    """The rules of a dotted key, which may be a declared key or an argument of a user's class."""
     home, _, name = key.partition(".")
     section, name = (SECTIONS[home], name) if home in SECTIONS and name else (Config, key)
     stated = section.model_fields[name].metadata if name in section.model_fields else []

@@ -22,7 +22,7 @@ _KEYS: dict[str, dict[str, Any]] = {
 
 
 def _rates(value: Any) -> Rates:
-    """A number, a file, or one of the names with its keys."""
+    """Check a speed or a bandwidth: a number, a file, or a name from `_KEYS` with its keys."""
     if not isinstance(value, dict):
         if isinstance(value, int | float) or re.fullmatch(r"[-+0-9.,_eE ]+", str(value)):
             return float(values.read_as(_Rate, value))
@@ -60,15 +60,19 @@ def _checked(given: dict[str, Any], kinds: dict[str, Any]) -> dict[str, Any]:
 
 class SystemConfig(OptionalSection):
     speed: Annotated[Rates, Checked(_rates), Rule.PATH] = 100.0
-    """Examples a second, for each client: a number; lognormal (median 100, sigma 1); or a CSV file
-    of devices (column)."""
+    """How many examples a simulated client trains on per second. Give one number for all clients,
+    `lognormal` to draw a speed for each client (keys `median`, default 100, and `sigma`, default
+    1), or a CSV file of devices (keys `file` and `column`)."""
     bandwidth: Annotated[Rates | None, Checked(_bandwidth), Rule.PATH] = None
-    """Bytes a second, likewise (median 1e6); or `up` and `down` apart. By default, no limit."""
+    """How many bytes a simulated client transfers per second, in any form that `system.speed`
+    takes; `lognormal` has a default median of 1e6. The keys `up` and `down` set the two directions
+    separately. By default there is no limit."""
     dropout: Fraction = 0.0
-    """The chance that a drawn client never answers."""
+    """The probability that a sampled client never answers."""
     availability: Fraction = 1.0
-    """The chance that a client can be drawn in a round."""
+    """The probability that a client is available to be sampled in a round."""
     deadline: Positive | None = None
-    """The simulated seconds that a client has to answer."""
+    """The number of simulated seconds that a client has to answer. Later answers are dropped."""
     over_select: Annotated[float, Field(ge=1, le=1000)] = 1.0
-    """Draw this many times clients_per_round, and keep the first to arrive."""
+    """Sample this many times `clients_per_round` clients, and use only the first
+    `clients_per_round` answers that arrive."""

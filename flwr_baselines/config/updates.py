@@ -1,4 +1,4 @@
-"""The sections that wrap any method: privacy, compression and attack."""
+"""The sections that can be added to any method: privacy, compression and attack."""
 
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -29,28 +29,39 @@ _FOR_CLIENTS = ("clip_quantile", "count_noise", "noise_cohort", "population")
 class PrivacyConfig(OptionalSection):
     selector, default_rule = "level", Rule.SITES_AGREE
     level: Annotated[str, one_of("client", "example")] = "client"
-    """Whom ε protects: a whole client (DP-FedAvg), or each example (DP-SGD)."""
+    """What differential privacy protects: `client` for a client's whole data (DP-FedAvg), or
+    `example` for each single example (DP-SGD)."""
     clip: Positive = 1.0
-    """The greatest length of a client's update, or of an example's gradient."""
+    """The clipping bound. It is the maximum L2 norm of a client's update at the level `client`, and
+    of an example's gradient at the level `example`."""
     noise_multiplier: Annotated[float, Field(ge=0, le=10**6)] | None = None
-    """The noise's deviation, in multiples of clip."""
+    """The standard deviation of the Gaussian noise, as a multiple of `privacy.clip`. Give either
+    this key or `privacy.epsilon`."""
     epsilon: Annotated[float, Field(gt=0, le=1000)] | None = None
-    """In its place: the ε to spend by the last round."""
+    """The privacy budget ε to spend by the last round, from which the noise is calculated. Give
+    either this key or `privacy.noise_multiplier`."""
     delta: _Inside = 1e-5
-    """The δ of (ε, δ)."""
+    """The δ of the (ε, δ) differential privacy guarantee."""
     accountant: Annotated[str, one_of("rdp", "pld")] = "rdp"
-    """rdp; or pld, whose ε is tighter and takes longer to find."""
+    """The privacy accountant that computes ε: `rdp` (Rényi differential privacy) or `pld` (privacy
+    loss distributions). `pld` gives a tighter ε but is slower."""
     clip_quantile: _Inside | None = None
-    """A number switches adaptive clipping on: clip then follows this quantile of the lengths."""
+    """Switches on adaptive clipping. The clipping bound then starts at `privacy.clip` and follows
+    this quantile of the norms of the clients' updates."""
     clip_rate: Annotated[float, Field(gt=0, le=10)] = 0.2
-    """How fast it follows."""
+    """The learning rate of adaptive clipping, which sets how fast the bound follows
+    `privacy.clip_quantile`."""
     count_noise: Positive | None = None
-    """The deviation of its count. By default a twentieth of the cohort, or the multiplier if that
-    is more."""
+    """The standard deviation of the noise that adaptive clipping adds to its count of the updates
+    within the bound. The default is a twentieth of the number of clients in a round, or the noise
+    multiplier if that is larger."""
     noise_cohort: Count | None = None
-    """Simulate this larger cohort: its noise, scaled down, and its ε."""
+    """Simulate the privacy of a run with this larger number of clients per round. The noise is
+    multiplied by `clients_per_round` divided by this number. The reported ε is that of the larger
+    run, not of this run."""
     population: Count | None = None
-    """Simulate this number of clients, for ε."""
+    """Compute ε as if there were this many clients in total. The reported ε is that of the
+    simulated population, not of this run."""
 
     @property
     def protects_examples(self) -> bool:
@@ -79,11 +90,15 @@ def _compressor(value: Any) -> Any:
 class CompressionConfig(OptionalSection):
     selector, default_rule = "up", Rule.SITES_AGREE
     up: Annotated[Named, Checked(_compressor)] = "none"
-    """From the clients: topk or randk (share), quantise (bits), sign, float16, or module:Name."""
+    """How clients compress their updates: `none`, `topk` or `randk` (with the key `share`),
+    `quantise` (with the key `bits`), `sign`, `float16`, or `module:Name` for your own
+    compressor."""
     down: Annotated[Named, Checked(_compressor)] = "none"
-    """From the server, likewise."""
+    """How the server compresses the changes to the global model that it sends to the clients. The
+    choices are those of `compression.up`."""
     error_feedback: bool | Auto = "auto"
-    """Add what was lost to the next change. auto does for topk and sign."""
+    """Whether to add the part of an update that compression has lost to the next update. `auto`
+    does so for `topk` and `sign`."""
 
     @property
     def names_own_code(self) -> bool:
@@ -97,15 +112,19 @@ class AttackConfig(OptionalSection):
         ("scale", "target", "poisoned"),
     )
     name: Annotated[str, one_of("none", *registry.ATTACKS, or_import=True)] = "none"
-    """label_flip, sign_flip, noise, alie, ipm, backdoor, or module:Name."""
+    """The attack that malicious clients carry out in a simulation: `label_flip`, `sign_flip`,
+    `noise`, `alie`, `ipm`, `backdoor`, or `module:Name` for your own."""
     share: Fraction = 0.2
-    """The share of the clients that attack."""
+    """The fraction of the clients that attack."""
     scale: Annotated[NonNegative | None, AS_IT_IS] = None
-    """The attack's strength: by default 1, and for alie the paper's z."""
+    """The strength of the attack. The default is 1, except that `alie` uses the value z from Baruch
+    et al. (2019)."""
     target: Annotated[Whole | None, AS_IT_IS] = None
-    """The number of the class that a backdoor leads to: by default 0."""
+    """The index of the class that the `backdoor` attack makes the model predict. The default is
+    0."""
     poisoned: Annotated[PositiveFraction | None, AS_IT_IS] = None
-    """The share of an attacker's images that get the backdoor: by default 0.5."""
+    """The fraction of an attacker's images that get the trigger pattern of the `backdoor` attack.
+    The default is 0.5."""
 
     @property
     def is_on(self) -> bool:
@@ -119,7 +138,7 @@ class AttackConfig(OptionalSection):
 
 
 class Updates(NamedTuple):
-    """What a config does to an update between a client's training and the wire."""
+    """The settings that change an update after a client has trained and before it is sent."""
 
     transforms: list[Named]
     attack: AttackConfig
