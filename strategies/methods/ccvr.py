@@ -1,10 +1,20 @@
-"""CCVR (Luo et al. 2021, arXiv 2106.05001). It trains by FedAvg, and calibrates a copy to score.
+"""CCVR, classifier calibration with virtual representations (Luo et al. 2021, arXiv 2106.05001).
 
     n_c = Σ_k n_ck,   μ_c = Σ_k n_ck μ_ck / n_c                    over all clients
     Σ_c = (Σ_k (n_ck − 1)Σ_ck + Σ_k n_ck μ_ck μ_ckᵀ − n_c μ_c μ_cᵀ) / (n_c − 1)
     head ← SGD on the cross-entropy of `virtual` draws from each N(μ_c, Σ_c)
 
-That SGD has batches of 64, momentum 0.9 and weight decay 1e-5. There is no Tukey transform.
+When the clients' classes are skewed, the model's last layer (the head) can become biased. CCVR
+trains by FedAvg, and retrains the head of a copy of the model before each evaluation. The server
+has no data for that, so it fits a normal distribution to the features of each class, and draws
+`virtual` features from each distribution.
+
+Client k has n_ck examples of class c, whose features have the mean μ_ck and the covariance Σ_ck.
+The server pools these into the count n_c, the mean μ_c and the covariance Σ_c. Σ_k is a sum over
+the clients, and N(μ_c, Σ_c) is the normal distribution.
+
+The head's SGD uses mini-batches of 64, momentum 0.9 and weight decay 1e-5. No Tukey transform is
+applied to the features.
 """
 
 import logging
@@ -37,6 +47,20 @@ Rate = Annotated[Positive, Field(description="The rate of CCVR's calibration.")]
 
 
 class Ccvr(FedAvg):
+    """The server of CCVR: FedAvg, with the head calibrated on drawn features for evaluation.
+
+    Args:
+        model: The network whose tensors are the first global weights.
+        virtual: How many features are drawn for each class.
+        tune_epochs: The number of epochs of calibration. 0 turns calibration off.
+        tune_lr: The learning rate of the calibration.
+        **options: Passed on to `FedAvg`.
+
+    Raises:
+        ValueError: If the model has local tensors, or if its head is not a plain, trainable linear
+            layer.
+    """
+
     polls = True
 
     def __init__(

@@ -1,4 +1,13 @@
-"""The centralised bound: w ← argmin Σ p_k F_k(w), by one client that holds everyone's data."""
+"""Centralised training, the upper baseline for federated methods.
+
+    w ← argmin Σ p_k F_k(w)
+
+One client holds everyone's training data, and trains a single model w. This shows what is possible
+when the data need not stay apart. Each round covers as many examples as an average cohort of a
+federated run would.
+
+F_k is the loss on the data of client k, and p_k is that client's share of all examples.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -18,6 +27,15 @@ class _FirstClient(Sampler):
 
 
 class Centralised(ComposedStrategy):
+    """The server of the centralised baseline, in which client 0 trains on everyone's data.
+
+    A round covers the share `clients_per_round / clients` of all examples in each local epoch.
+
+    Args:
+        model: The network whose tensors are the first global weights.
+        **options: Passed on to `ComposedStrategy`. They may not include `sampler`.
+    """
+
     def __init__(self, model: nn.Module, **options: Any) -> None:
         super().__init__(model, sampler=_FirstClient(), **options)
 

@@ -1,11 +1,16 @@
-"""Decentralised FedAvg (Sun et al. 2022, arXiv 2104.11375). There is no server, only a graph.
+"""Decentralised FedAvg (Sun et al. 2022, arXiv 2104.11375).
 
     z_i = client i's model x_i after its local steps;  z_i = x_i if it has not trained this round
     x_i ← Σ_j W_ij z_j        W has the Metropolis-Hastings weights of the graph
 
-All clients mix in every round, and `clients_per_round` of them train first. `client.momentum` gives
-the paper's DFedAvgM. The global model is the mean x̄ of all x_i, and the logged consensus_distance
-is √(mean_i ‖x_i − x̄‖²). The models are kept on disk.
+This method is for federations without a server. The clients are the nodes of a graph, and each
+keeps its own model x_i. In every round, `clients_per_round` of them train. Then all clients, drawn
+or not, average their models with those of their neighbours. W_ij is the weight that client i gives
+to the model z_j of client j. It is 0 unless j is i or a neighbour of i.
+
+Setting `client.momentum` gives the paper's DFedAvgM. The global model that is evaluated is the mean
+x̄ of all x_i. The metric `consensus_distance`, √(mean_i ‖x_i − x̄‖²), shows how far the clients'
+models are apart. The models are kept on disk.
 """
 
 import math
@@ -27,6 +32,18 @@ from strategies.topology import Graph, Topology
 
 
 class DFedAvg(ComposedStrategy):
+    """Decentralised FedAvg, in which clients average with their neighbours in a graph.
+
+    Args:
+        model: The network whose tensors are the first global weights.
+        topology: The `Graph` of the clients. By default it is a ring.
+        **options: Passed on to `ComposedStrategy`. A filter, a weighting and a server optimiser
+            have no effect.
+
+    Raises:
+        ValueError: If `topology` is not a graph with one node for each client.
+    """
+
     remembered = ("models",)
     takes_topology = has_no_server = True
     only_reads_updates = True
@@ -39,8 +56,9 @@ class DFedAvg(ComposedStrategy):
         if not isinstance(topology, Graph) or len(topology.neighbours) != self.clients:
             raise ValueError("dfedavg needs a graph of its clients; a tree is for hierfavg")
         self.graph = topology
+        """The links between the clients."""
         self.models: ModelFile | None = None
-        """None while all clients still have the model that they began with."""
+        """Each client's model, or None while all clients still have the initial model."""
 
     def client_view(self, server_round: int, client_id: int) -> Tensors:
         return self.weights if self.models is None else self.models.read(client_id, self._form)
@@ -62,7 +80,7 @@ class DFedAvg(ComposedStrategy):
         for i in range(self.clients):
             if (
                 weights := self.graph.mixing_weights(i)
-            ) != last_weights:  # In a clique they repeat.
+            ) != last_weights:  # Clients in a clique have the same weights.
                 x, last_weights = mix(weights), weights
             mixed.write(i, x)
             mean.add(x, 1)

@@ -1,11 +1,19 @@
 """FedAdagrad (Reddi et al. 2021, arXiv 2003.00295, algorithm 2).
 
-g = w − Σ n_k w_k / Σ n_k
-m ← β₁m + (1 − β₁)g
-v ← v + g²                           v starts at eps², as the paper asks; Flower's at 0
-w ← w − lr · m / (√v + eps)
+    g = w − Σ n_k w_k / Σ n_k
+    m ← β₁m + (1 − β₁)g
+    v ← v + g²                           v starts at eps², as the paper asks; Flower's at 0
+    w ← w − lr · m / (√v + eps)
 
-`keras=True` is the authors' code, in which v starts at 0.
+The server treats the difference g between the global model and the clients' average as a gradient,
+and takes an Adagrad step with it. Each parameter thus gets its own step size, which shrinks as that
+parameter's squared gradients add up in v.
+
+w is the global model, w_k is the model that client k returns, and n_k is that client's number of
+training examples. m is a moving average of g with the decay β₁ (`beta1`). lr is the server's
+learning rate, and eps keeps the denominator above 0.
+
+`keras=True` follows the authors' code, in which v starts at 0.
 """
 
 from typing import Any
@@ -19,6 +27,21 @@ from strategies.parts import ServerOptimizer
 
 
 class Adagrad(ServerOptimizer, name="adagrad"):
+    """The Adagrad server optimiser, in the form of Reddi et al. 2021.
+
+    For the weights w and the pseudo-gradient g, a step is::
+
+        m ← β₁m + (1 − β₁)g
+        v ← v + g²
+        w ← w − lr · m / (√v + eps)
+
+    Args:
+        lr: The server's learning rate.
+        beta1: The decay β₁ of the first moment.
+        eps: A constant that is added to the square root of the second moment.
+        keras: Whether the second moment starts at 0, as in Reddi et al.'s code, and not at eps².
+    """
+
     remembered = ("m", "v")
 
     def __init__(
@@ -26,7 +49,9 @@ class Adagrad(ServerOptimizer, name="adagrad"):
     ) -> None:
         self.lr, self.beta1, self.eps, self.keras = lr, beta1, eps, keras
         self.m: Tensors = {}
+        """The first moment, a moving average of the pseudo-gradients."""
         self.v: Tensors = {}
+        """The starting value plus the sum of the squared pseudo-gradients."""
 
     def step(self, weights: Tensors, gradient: Tensors) -> Tensors:
         return self.apply_rule(
@@ -39,6 +64,17 @@ class Adagrad(ServerOptimizer, name="adagrad"):
 
 
 class FedAdagrad(ComposedStrategy):
+    """FedAdagrad: FedAvg with `Adagrad` as the server optimiser.
+
+    Args:
+        model: The network whose tensors are the first global weights.
+        lr: The server's learning rate.
+        beta1: The decay β₁ of the first moment.
+        eps: A constant that is added to the square root of the second moment.
+        keras: Whether the second moment starts at 0, as in Reddi et al.'s code, and not at eps².
+        **options: Passed on to `ComposedStrategy`. They may not include `optimizer`.
+    """
+
     def __init__(
         self,
         model: nn.Module,

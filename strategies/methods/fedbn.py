@@ -1,6 +1,13 @@
-"""FedBN (Li et al., arXiv 2102.07623). Each client keeps its own norm layers.
+"""FedBN (Li et al., arXiv 2102.07623).
 
-w ← Σ n_k w_k / Σ n_k            for all other tensors
+    w ← Σ n_k w_k / Σ n_k            for all other tensors
+
+FedBN is for clients whose inputs are distributed differently, such as images from different
+scanners. Each client keeps its own normalisation layers, which are batch norms by default. The
+server averages all other tensors as FedAvg does.
+
+w is the global model, w_k is the model that client k returns, and n_k is that client's number of
+training examples.
 """
 
 from strategies.method import Method

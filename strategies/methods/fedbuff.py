@@ -1,9 +1,16 @@
-"""FedBuff (Nguyen et al. 2022, arXiv 2106.06639). The buffer S holds `clients_per_round` updates.
+"""FedBuff, buffered asynchronous aggregation (Nguyen et al. 2022, arXiv 2106.06639).
 
     g = − Σ_S (1 + τ_k)^−exponent · (w_k − w^(t − τ_k)) / |S|
     w ← w − lr·g
 
-Client k began τ_k steps ago, from that step's model. Buffers are averaged as they come.
+FedBuff is for clients of very different speeds. The server does not wait for particular clients. It
+collects updates in a buffer S as they arrive, and takes a step once the buffer holds
+`clients_per_round` of them. Older updates count for less.
+
+At step t, client k has started τ_k steps ago from the global model w^(t − τ_k), and returns w_k.
+`exponent` sets how fast its weight falls with τ_k. g is the pseudo-gradient for the global model w,
+and lr is the server's learning rate. The model's own buffers, such as batch-norm statistics, are
+averaged without any discount.
 """
 
 from typing import Any
@@ -20,6 +27,14 @@ from strategies.parts import Weighting
 
 
 class FedBuff(AsyncStrategy, FedAvg):
+    """FedBuff, an asynchronous method that steps once `clients_per_round` updates have arrived.
+
+    Args:
+        model: The network whose tensors are the first global weights.
+        weighting: How the clients' models are averaged, as a name or a `Weighting`.
+        **options: Passed on to `AsyncStrategy` and `FedAvg`.
+    """
+
     def __init__(
         self, model: nn.Module, *, weighting: str | Weighting = "equal", **options: Any
     ) -> None:

@@ -1,15 +1,21 @@
-"""FedCA (Kim, Bae, Lee and Yun 2020): average only the best subset of the cohort.
+"""FedCA (Kim, Bae, Lee and Yun 2020).
 
     K = argmin over subsets of S of cost(mean_K logits_k)
     w ← Σ_K n_k w_k / Σ_K n_k
 
-Each returned model runs once on the server's set. A subset is scored by the mean of its
-members' logits: by accuracy (the paper's "Dirac delta"), or by cross-entropy. The paper writes
-argmax for both; the lowest cross-entropy is meant. Ties go to the larger subset, then to the
-lower ids.
+FedCA averages only the best subset K of the round's cohort S, so that clients whose models would
+harm the average are left out. The server needs labelled examples of its own to judge the models. w
+is the global model, w_k is the model that client k returns, and n_k is that client's number of
+training examples.
 
-The paper averages the subset with `pdp`. The default here is `samples`, which is the same for
-clients of equal size and does not rescale the model when sizes differ.
+Each returned model runs once on the server's examples, which gives logits_k. The cost of a subset
+comes from the mean of its members' logits. It is either the number of errors (the filter
+`accuracy`, which is the paper's "Dirac delta") or the cross-entropy (the filter `loss`). The paper
+writes argmax for both scores, but the lowest cross-entropy is meant. Ties go to the larger subset,
+and then to the lower client ids.
+
+The paper averages the subset with the weighting `pdp`. The default here is `samples`, which is the
+same for clients of equal size, and does not rescale the model when sizes differ.
 """
 
 import logging
@@ -34,6 +40,7 @@ _log = logging.getLogger(__name__)
 class _SubsetFilter(Filter):
     needs_output_rows = True
     only_reads_updates = True
+    """Whether this class never changes an update's tensors in place. It is not inherited."""
 
     def __init__(self, exhaustive_up_to: Annotated[int, Field(ge=1, le=20)] = 12) -> None:
         if not 1 <= exhaustive_up_to <= 20:
@@ -44,7 +51,12 @@ class _SubsetFilter(Filter):
     @staticmethod
     @abstractmethod
     def cost(logits: Tensor, labels: Tensor) -> Tensor:
-        """The summed cost of each subset, from subsets × classes × examples mean logits."""
+        """Return the cost of each subset of clients, summed over the examples. Lower is better.
+
+        Args:
+            logits: The mean logits of each subset, of shape subsets × classes × examples.
+            labels: The class of each example.
+        """
 
     def select(self, updates: Sequence[Update]) -> Sequence[Update]:
         server_set = self.federation.server_set
@@ -63,11 +75,25 @@ class _SubsetFilter(Filter):
 
 
 def _task_cost(task: Task, outputs: Tensor, labels: Tensor) -> Tensor:
-    """Without classes, the loss filter goes by the task's own loss."""
+    """The loss filter's cost for a task that is not classification: the task's own loss."""
     return task.losses(outputs.mT, labels.double().expand(len(outputs), *labels.shape)).sum(dim=1)
 
 
 class LossFilter(_SubsetFilter, name="loss"):
+    """FedCA's filter that keeps the subset of clients whose mean logits have the lowest loss.
+
+    The loss is measured on the server's examples. It is the cross-entropy, or the task's own loss
+    if the task is not classification.
+
+    Args:
+        exhaustive_up_to: The largest number of clients for which every subset is tried. With more,
+            a local search finds a subset that is no worse than the whole cohort or the best single
+            client.
+
+    Raises:
+        ValueError: If `exhaustive_up_to` is not between 1 and 20.
+    """
+
     @staticmethod
     def cost(logits: Tensor, labels: Tensor) -> Tensor:
         shifted = logits - logits.amax(dim=1, keepdim=True)
@@ -76,6 +102,19 @@ class LossFilter(_SubsetFilter, name="loss"):
 
 
 class AccuracyFilter(_SubsetFilter, name="accuracy"):
+    """FedCA's filter that keeps the subset of clients whose mean logits are most accurate.
+
+    The accuracy is measured on the server's examples.
+
+    Args:
+        exhaustive_up_to: The largest number of clients for which every subset is tried. With more,
+            a local search finds a subset that is no worse than the whole cohort or the best single
+            client.
+
+    Raises:
+        ValueError: If `exhaustive_up_to` is not between 1 and 20.
+    """
+
     needs_classes = True
 
     @staticmethod
@@ -84,6 +123,14 @@ class AccuracyFilter(_SubsetFilter, name="accuracy"):
 
 
 class FedCA(FedAvg):
+    """FedCA, which averages only the subset of the cohort that does best on the server's data.
+
+    Args:
+        model: The network whose tensors are the first global weights.
+        filter: How the subset is chosen, as "loss", "accuracy" or a `Filter`.
+        **options: Passed on to `FedAvg`.
+    """
+
     def __init__(
         self, model: nn.Module, *, filter: str | Filter | None = "loss", **options: Any
     ) -> None:

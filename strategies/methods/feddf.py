@@ -1,10 +1,19 @@
-"""FedDF (Lin et al. 2020, arXiv 2006.07242). The cohort's models teach each network.
+"""FedDF, ensemble distillation (Lin et al. 2020, arXiv 2006.07242).
 
     w^j ← Σ n_k w_k / Σ n_k        over the clients of network j; without any, it stays
     w^j ← Adam on KL(softmax(mean_k logits_k(x)) ‖ softmax(logits of w^j at x)),   x at the server
 
-The learning rate falls along a cosine over a fixed number of steps. The labels of the server's
-examples are not used, so there is no early stopping. The global model is the first network's.
+FedDF lets clients with different architectures learn from each other, although their weights cannot
+be averaged together. The server keeps one model w^j for each network j, and first averages the
+clients that train that network. Then it distils the whole cohort into each w^j, by training w^j to
+predict what the cohort's models predict together on the server's examples.
+
+w_k is the model that client k returns, and n_k is its number of training examples. logits_k(x) is
+the output of w_k on an example x, and KL is the Kullback-Leibler divergence.
+
+Adam's learning rate falls along a cosine over a fixed number of steps. The labels of the server's
+examples are not used, so there is no early stopping. The global model is the model of the first
+network.
 """
 
 import copy
@@ -35,6 +44,25 @@ Steps = Annotated[int, Field(ge=0, le=10**6, description="FedDF's distillation s
 
 
 class FedDf(OwnMeanStrategy):
+    """FedDF, whose server distils the cohort's models into one model for each architecture.
+
+    It needs a `server_set` with examples, whose labels it does not use.
+
+    Args:
+        model: The network whose tensors are the first global weights.
+        distil_steps: The number of distillation steps in each round. With 0, it only averages.
+        lr: The learning rate of Adam at the start of each round's distillation.
+        server_batch_size: The mini-batch size of the distillation.
+        **options: Passed on to `ComposedStrategy`. A filter and a server optimiser have no effect.
+
+    Raises:
+        ValueError: If the first client's network does not have the shapes of `model`, or if the
+            weighting is neither "equal" nor "samples".
+
+    Attributes:
+        batch_size: The value of `server_batch_size`.
+    """
+
     remembered = ("others",)
     takes_unlike_networks = needs_server_set = needs_classes = True
     only_reads_updates = True
@@ -59,7 +87,7 @@ class FedDf(OwnMeanStrategy):
             )
         self._students = {place: _own_copy(each) for place, each in networks.items()}
         self.others: dict[int, Tensors] = {p: each.start for p, each in networks.items() if p}
-        """The model of each network but the first."""
+        """The model of each network but the first, under its key in `distinct_networks`."""
 
     @property
     def clients_have_own_models(self) -> bool:

@@ -1,7 +1,16 @@
-"""FedDyn's server (Acar et al., arXiv 2111.04264). α is not scaled by client size.
+"""FedDyn, federated learning with dynamic regularisation (Acar et al., arXiv 2111.04264).
 
-h ← h − (α/N) Σ_S (w_k − w)
-w ← mean_S w_k − h/α
+    h ← h − (α/N) Σ_S (w_k − w)
+    w ← mean_S w_k − h/α
+
+When clients have different data, each drifts towards the minimum of its own loss, and the mean of
+those minima is not the minimum of the global loss. FedDyn gives each client a regulariser that
+changes from round to round to cancel this drift. The server keeps a matching correction h, which
+starts at 0, and applies it to the clients' mean.
+
+w is the global model, S is the round's cohort, and w_k is the model that client k returns. N is the
+number of all clients. α (`alpha`) is the strength of the regulariser, and is not scaled by client
+size.
 """
 
 from typing import Annotated, Any
@@ -37,6 +46,18 @@ class _DynamicStep(ServerOptimizer):
 
 
 class FedDyn(ComposedStrategy):
+    """The server of FedDyn, which corrects client drift by dynamic regularisation.
+
+    Args:
+        model: The network whose tensors are the first global weights.
+        alpha: The strength α of the regulariser. The clients get it as `mu`.
+        **options: Passed on to `ComposedStrategy`. They may not include any of the four parts, or
+            `mu`.
+
+    Raises:
+        ValueError: If a `sampler` or a `filter` is given.
+    """
+
     optimizer: _DynamicStep
     only_reads_updates = True
 

@@ -1,10 +1,15 @@
-"""FedEx-LoRA (Singhal et al. 2025, arXiv 2410.09432). The base takes up the error of averaging.
+"""FedEx-LoRA (Singhal et al. 2025, arXiv 2410.09432).
 
     A ← mean A_k,   B ← mean B_k
     Δ ← Δ + s · (mean(B_k A_k) − B A)
 
-So W + Δ + s B A is exactly the mean of the clients' layers. With K clients of rank r, the step of
-Δ has a rank of at most (K − 1) r.
+A LoRA adapter adds s·B A to a layer's frozen base weights W, where A and B are low-rank factors and
+s is a fixed scale. Averaging the clients' factors A_k and B_k separately is inexact, because the
+product of the means is not the mean of the products. FedEx-LoRA adds that error to Δ, the
+accumulated change of the base weights.
+
+So W + Δ + s B A is exactly the mean of the clients' layers. With K clients whose adapters have the
+rank r, one round's change of Δ has a rank of at most (K − 1) r.
 """
 
 from collections.abc import Iterator
@@ -21,6 +26,18 @@ from strategies.parts import Weighting
 
 
 class FedExLora(BaseChangingStrategy):
+    """FedEx-LoRA, which averages LoRA factors and adds the error of that to the base weights.
+
+    Args:
+        model: A network with LoRA adapters, built with `model.global_lora: merged`.
+        weighting: How much each client counts, either "equal" or "samples".
+        **options: Passed on to `ComposedStrategy`. A filter and a server optimiser have no effect.
+
+    Raises:
+        ValueError: If the model has no such adapters, if a factor is frozen or local, or if the
+            weighting is another one.
+    """
+
     only_reads_updates = True
 
     def __init__(

@@ -1,8 +1,14 @@
-"""FedGH's server (Yi et al. 2023, arXiv 2303.13137). It trains one head for all networks.
+"""FedGH (Yi et al. 2023, arXiv 2303.13137).
 
     head ← SGD on the cross-entropy of (h_ck, c), the clients' mean features of each class
 
-It follows HtFLlib's server. As the authors' own loop is written, the head never learns.
+FedGH is for clients with different architectures, whose weights cannot be averaged. The clients
+share only the last layer (the head). Each client k sends h_ck, the mean of its features over its
+examples of class c. The server trains one head to predict c from h_ck, and the clients take that
+head in place of their own.
+
+The server follows the one in HtFLlib. As the authors' own loop is written, the shared head never
+learns.
 """
 
 from typing import Annotated, Any
@@ -27,6 +33,19 @@ Size = Annotated[int, Field(ge=1, le=10**6, description="Examples in a step of t
 
 
 class FedGh(FedProto):
+    """The server of FedGH, which trains one shared head on the clients' mean features per class.
+
+    Args:
+        model: A network with a linear head. The shared head starts as a copy of it.
+        lr: The learning rate of the server's SGD.
+        server_epochs: The server's passes over the class means in each round.
+        server_batch_size: The number of class means in one of the server's mini-batches.
+        **options: Passed on to `FedProto`.
+
+    Raises:
+        ValueError: If the clients' heads differ in shape, or if only some of them have a bias.
+    """
+
     remembered = ("head",)
 
     def __init__(
@@ -45,6 +64,7 @@ class FedGh(FedProto):
             raise ValueError("the networks' heads must all have a bias, or all have none")
         own = linear_head_of(model)[1].named_parameters()
         self.head = {name: parameter.detach().float().clone() for name, parameter in own}
+        """The shared head's `weight`, and its `bias` if it has one."""
 
     def extras(self) -> Tensors:
         return {f"head/{name}": tensor for name, tensor in self.head.items()}

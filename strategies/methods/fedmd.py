@@ -1,6 +1,11 @@
-"""FedMD's server (Li and Wang 2019, arXiv 1910.03581). It has no model, and only logits travel.
+"""FedMD (Li and Wang 2019, arXiv 1910.03581).
 
     consensus(x) ← mean_k logits_k(x),   for public examples x that are drawn anew each round
+
+FedMD is for clients with different architectures. The server has no model, and only logits travel.
+Each client k sends logits_k(x), its model's output on a public example x that all clients have. The
+server averages these into a consensus, and in the next round the clients train their models to
+match it.
 
 The public examples are the server's set. Round 1 has no consensus yet, so it is the paper's phase
 of transfer learning.
@@ -30,6 +35,20 @@ Public = Annotated[
 
 
 class FedMd(ComposedStrategy):
+    """The server of FedMD, which averages the clients' logits on public examples.
+
+    The public examples are those of `server_set`.
+
+    Args:
+        model: A client's network. With the method's defaults, all of its tensors are local.
+        pretrain_epochs: A client's passes over the labelled public examples, the first time that it
+            trains.
+        fit_epochs: A client's passes to fit the consensus, in each round.
+        fit_batch_size: The mini-batch size for fitting the consensus.
+        public_examples: The most public examples that are drawn for one round's consensus.
+        **options: Passed on to `ComposedStrategy`.
+    """
+
     remembered = ("consensus", "consensus_round")
     needs_server_set = True
     only_reads_updates = True
@@ -47,7 +66,9 @@ class FedMd(ComposedStrategy):
         super().__init__(model, **options)
         self._keys = pretrain_epochs, fit_epochs, fit_batch_size, public_examples
         self.consensus: Tensor | None = None
+        """The latest mean logits, of shape examples × classes, or None before there are any."""
         self.consensus_round = 0
+        """The round that `consensus` comes from, which decides the examples it is about."""
         self._sum: Any = 0
 
     def extras(self) -> Tensors:

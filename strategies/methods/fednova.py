@@ -1,9 +1,15 @@
-"""FedNova (Wang et al. 2020): clients that take more steps do not pull harder.
+"""FedNova, normalised averaging (Wang et al. 2020).
 
     g = (Σ q_k a_k) · Σ q_k (w − w_k)/a_k        q_k = n_k / Σ_K n_k
     w ← w − lr·g
 
-Client k reports a_k: its number of steps, stretched by its momentum.
+In FedAvg, a client that takes more local steps moves further, and so pulls the global model harder
+towards its own data. FedNova removes this bias. It divides each client's update by the amount of
+local training a_k, averages the results, and scales that average by the mean a_k.
+
+Client k reports a_k, which is its number of steps, enlarged to account for its momentum. It returns
+the model w_k and has n_k examples. K is the set of clients that are averaged, w is the global
+model, g is the pseudo-gradient, and lr is the server's learning rate.
 """
 
 from collections.abc import Iterable
@@ -26,7 +32,8 @@ class _NormalisedAverage(Weighting):
     only_reads_updates = True
 
     def average(self, updates: Iterable[Update], current: Tensors) -> Tensors:
-        # There is no distance from a buffer's infinity, and its mean needs none.
+        # A buffer may hold ±inf, from which no difference can be taken. Its mean is the same
+        # from any starting point, so start from 0 there.
         (w,) = elementwise(lambda w: [w.double().nan_to_num(0, 0, 0)], current)
         drift = w.zeros()
         trainable = drift.only(self.federation.layout.names(Role.TRAINABLE))
@@ -46,6 +53,13 @@ class _NormalisedAverage(Weighting):
 
 
 class FedNova(FedAvg):
+    """The server of FedNova, which normalises each update by the client's number of local steps.
+
+    Args:
+        model: The network whose tensors are the first global weights.
+        **options: Passed on to `FedAvg`. They may not include `weighting`.
+    """
+
     only_reads_updates = True
 
     def __init__(self, model: nn.Module, **options: Any) -> None:

@@ -1,6 +1,13 @@
-"""FedProto's server (Tan et al. 2022, arXiv 2105.00243). It has no model, only prototypes.
+"""FedProto (Tan et al. 2022, arXiv 2105.00243).
 
-P_c ← the mean of P_ck over the cohort's clients that have class c; without any, it stays
+    P_c ← the mean of P_ck over the cohort's clients that have class c; without any, it stays
+
+FedProto is for clients whose data or architectures differ. The server has no model, and the clients
+share only prototypes. The prototype P_ck is the mean of client k's features over its examples of
+class c. The server averages these into a global prototype P_c, and each client trains its own model
+to bring its features near the global prototypes.
+
+If no client of the cohort has class c, then P_c keeps its value.
 """
 
 from collections import defaultdict
@@ -23,6 +30,17 @@ Lambda = Annotated[NonNegative, Field(description="The pull towards FedProto's p
 
 
 class FedProto(ComposedStrategy):
+    """The server of FedProto, which averages the clients' mean features (prototypes) per class.
+
+    Args:
+        model: A network with a linear head, whose shape gives the numbers of classes and features.
+        lam: The weight λ of the loss that pulls a client's features towards the prototypes.
+        **options: Passed on to `ComposedStrategy`.
+
+    Raises:
+        ValueError: If the heads of the clients' networks differ in shape.
+    """
+
     remembered: ClassVar[tuple[str, ...]] = ("prototypes", "known")
     briefs_for_scores = True
     only_reads_updates = True
@@ -33,15 +51,17 @@ class FedProto(ComposedStrategy):
         if len({linear_head_of(each.model)[1].weight.shape for each in self.client_networks}) > 1:
             raise ValueError("the networks' features must have one length")
         self.prototypes = torch.zeros(linear_head_of(model)[1].weight.shape, device=self.device)
+        """The global prototypes, of shape classes × features."""
         self.known = torch.zeros(len(self.prototypes), dtype=torch.bool, device=self.device)
+        """For each class, whether it has a global prototype yet."""
         self.received: dict[int, list[Tensor]] = defaultdict(list)
-        """This round's means of each class, in the order of the clients."""
+        """The prototypes that have arrived in this round, by class, in the clients' order."""
 
     def extras(self) -> Tensors:
         return {"prototypes": self.prototypes, "known": self.known}
 
     def expected_extras(self) -> Tensors:
-        """At the most."""
+        """Describe one prototype per class. A client sends only those of the classes it has."""
         return {f"prototype/{c}": each for c, each in enumerate(self.prototypes)}
 
     def client_settings(self, server_round: int) -> Attraction:
@@ -63,7 +83,7 @@ class FedProto(ComposedStrategy):
             self.prototypes[c], self.known[c] = torch.stack(each).mean(0), True
 
     def received_examples(self) -> Examples:
-        """This round's means as examples of their classes, on the host."""
+        """Return this round's prototypes on the CPU, as examples labelled with their classes."""
         classes = sorted(self.received)
         means = torch.stack([mean for c in classes for mean in self.received[c]]).float().cpu()
         return Examples(means, torch.tensor([c for c in classes for _ in self.received[c]]))

@@ -1,6 +1,12 @@
-"""FedRep's server (Collins et al. 2021, arXiv 2102.07078). Each client keeps its own head.
+"""FedRep (Collins et al. 2021, arXiv 2102.07078).
 
-φ ← mean_S φ_k            for the body
+    φ ← mean_S φ_k            for the body
+
+FedRep learns one shared representation (the body) for clients with different data, and a personal
+last layer (the head) for each client. In a round, a client first trains its head with the body
+fixed, and then trains the body with the head fixed. The heads never leave the clients.
+
+φ is the global body, φ_k is the body that client k returns, and S is the round's cohort.
 """
 
 from typing import Annotated, Any
@@ -21,6 +27,16 @@ Refit = Annotated[
 
 
 class FedRep(FedAvg):
+    """The server of FedRep, whose clients train a personal head and then the shared body.
+
+    Args:
+        model: The network whose tensors are the first global weights.
+        head_epochs: The number of epochs for which a client trains its head in each round.
+        refit_heads: Whether clients also fit their heads again before they are evaluated.
+        weighting: How the clients' models are averaged, as a name or a `Weighting`.
+        **options: Passed on to `FedAvg`.
+    """
+
     briefs_for_scores = True
 
     def __init__(
@@ -34,6 +50,7 @@ class FedRep(FedAvg):
     ) -> None:
         super().__init__(model, weighting=weighting, **options)
         self.settings = Alternation(head_epochs, refit_heads)
+        """The hyperparameters that are sent to the clients."""
 
     def client_settings(self, server_round: int) -> Alternation:
         return self.settings

@@ -1,8 +1,13 @@
-"""FedSA-LoRA (Guo et al. 2025, arXiv 2410.01463). Both factors train, but only A is shared.
+"""FedSA-LoRA (Guo et al. 2025, arXiv 2410.01463).
 
     A ← Σ p_k A_k
 
-B stays with its client, and so does a classifier's head. There is no global model.
+FedSA-LoRA fine-tunes a large model into a personal model for each client. A LoRA adapter adds a
+multiple of the low-rank product B A to a frozen layer. The clients train both factors, but share
+only A. B stays with its client, and so does a classifier's head. There is therefore no global
+model.
+
+A_k is the factor that client k returns, and p_k is that client's share of the cohort's examples.
 """
 
 from typing import Any
@@ -16,6 +21,16 @@ from strategies.methods.fedit import FedIT
 
 
 class FedSaLora(FedIT):
+    """FedSA-LoRA, which averages the LoRA factor A and leaves the factor B with each client.
+
+    Args:
+        model: A network with LoRA adapters.
+        **options: Passed on to `FedIT`.
+
+    Raises:
+        ValueError: If the model has no LoRA adapters, or if a factor B is not local.
+    """
+
     def __init__(self, model: nn.Module, **options: Any) -> None:
         super().__init__(model, **options)
         if any(self.layout.roles[layer.b] is not Role.LOCAL for layer in lora_layers(model)):

@@ -1,10 +1,18 @@
-"""FedTGP's server (Zhang et al. 2024, arXiv 2401.03230). It trains the prototypes to lie apart.
+"""FedTGP, trainable global prototypes (Zhang et al. 2024, arXiv 2401.03230).
 
     P_c = linear(ReLU(linear(embedding_c))),   all as wide as the features
     loss = the cross-entropy of −(‖h − P_c‖ + δ · [c is the class of h]) over the clients' means h
     δ = min(τ, the largest distance from a class's centre to its nearest other centre)
 
-That δ is the one of the authors' code.
+FedTGP is for clients with different architectures. As in FedProto, a client shares only h, the mean
+of its features for each of its classes. Plain averages of those means may lie close together. So
+the server instead trains a global prototype P_c for each class c, to be near the means of its own
+class and further from the other means by a margin δ.
+
+P_c is the output of a small network on a trainable vector, embedding_c. The bracket is 1 if its
+condition holds, and otherwise 0. A class's centre is the average of the means that the clients sent
+for it in this round, and τ (`max_margin`) caps the margin. This definition of δ is the one in the
+authors' code.
 """
 
 from typing import Annotated, Any
@@ -27,6 +35,20 @@ Margin = Annotated[NonNegative, Field(description="FedTGP's τ, the most that it
 
 
 class FedTgp(FedProto):
+    """The server of FedTGP, which trains the global prototypes to lie a margin apart.
+
+    The margin of each round is logged as `margin`.
+
+    Args:
+        model: A network with a linear head, whose shape gives the numbers of classes and features.
+        lam: The weight λ of the loss that pulls a client's features towards the prototypes.
+        max_margin: The upper limit τ of the margin.
+        lr: The learning rate of the server's SGD.
+        server_epochs: The server's passes over the clients' class means in each round.
+        server_batch_size: The number of class means in one of the server's mini-batches.
+        **options: Passed on to `FedProto`.
+    """
+
     remembered = (*FedProto.remembered, "generator")
 
     def __init__(
@@ -49,6 +71,7 @@ class FedTgp(FedProto):
             for kind, shape in (("weight", (width, width)), ("bias", (width,))):
                 drawn[f"{layer}.{kind}"] = rng.uniform(-1, 1, shape) / width**0.5
         self.generator = {name: torch.from_numpy(values).float() for name, values in drawn.items()}
+        """The parameters of the small network that produces the prototypes."""
 
     def end_of_round(self, server_round: int, report: RoundReport) -> None:
         if not self.received:

@@ -5,8 +5,17 @@
     v ← v − (1 − β₂) g² sign(v − g²)
     w ← w − lr · m / (√v + eps)
 
-v starts at eps², as the paper asks; Flower starts it at 0. `keras=True` is the authors' code:
-v starts at 0, and lr is multiplied by √(1 − β₂ᵗ)/(1 − β₁ᵗ).
+The server treats the difference g between the global model and the clients' average as a gradient,
+and takes a Yogi step with it. Like Adam, Yogi gives each parameter its own step size. But its
+second moment v changes by an amount that does not grow with v, so the step sizes rise less abruptly
+when the gradients become small.
+
+w is the global model, w_k is the model that client k returns, and n_k is that client's number of
+training examples. m is a moving average of g with the decay β₁ (`beta1`), and β₂ (`beta2`) sets how
+slowly v changes. lr is the server's learning rate, and eps keeps the denominator above 0.
+
+v starts at eps², as the paper asks, whereas Flower starts it at 0. `keras=True` follows the
+authors' code, in which v starts at 0 and lr is multiplied by √(1 − β₂ᵗ)/(1 − β₁ᵗ) at step t.
 """
 
 from typing import Any
@@ -20,6 +29,28 @@ from strategies.parts import ServerOptimizer
 
 
 class Yogi(ServerOptimizer, name="yogi"):
+    """The Yogi server optimiser, in the form of Reddi et al. 2021.
+
+    For the weights w and the pseudo-gradient g, a step is::
+
+        m ← β₁m + (1 − β₁)g
+        v ← v − (1 − β₂) g² sign(v − g²)
+        w ← w − lr · m / (√v + eps)
+
+    Args:
+        lr: The server's learning rate.
+        beta1: The decay β₁ of the first moment.
+        beta2: The constant β₂. The nearer it is to 1, the more slowly the second moment changes.
+        eps: A constant that is added to the square root of the second moment.
+        keras: Whether to step as Reddi et al.'s code does. The second moment then starts at 0 and
+            not at eps², and the learning rate is corrected for bias.
+
+    Attributes:
+        t: The number of steps taken so far.
+        m: The first moment, a moving average of the pseudo-gradients.
+        v: The second moment, which follows the squared pseudo-gradients.
+    """
+
     remembered = ("t", "m", "v")
 
     def __init__(
@@ -42,7 +73,7 @@ class Yogi(ServerOptimizer, name="yogi"):
         )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict({"t": 0, **state})  # Format 1 has no t.
+        super().load_state_dict({"t": 0, **state})  # Checkpoints of format 1 have no t.
 
     def _rule(self, w: Tensor, g: Tensor, m: Tensor, v: Tensor) -> tuple[Tensor, ...]:
         m = self.beta1 * m + (1 - self.beta1) * g
@@ -52,6 +83,19 @@ class Yogi(ServerOptimizer, name="yogi"):
 
 
 class FedYogi(ComposedStrategy):
+    """FedYogi: FedAvg with `Yogi` as the server optimiser.
+
+    Args:
+        model: The network whose tensors are the first global weights.
+        lr: The server's learning rate.
+        beta1: The decay β₁ of the first moment.
+        beta2: The constant β₂. The nearer it is to 1, the more slowly the second moment changes.
+        eps: A constant that is added to the square root of the second moment.
+        keras: Whether to step as Reddi et al.'s code does. The second moment then starts at 0 and
+            not at eps², and the learning rate is corrected for bias.
+        **options: Passed on to `ComposedStrategy`. They may not include `optimizer`.
+    """
+
     def __init__(
         self,
         model: nn.Module,

@@ -1,10 +1,19 @@
-"""FlexLoRA (Bai et al. 2024, arXiv 2402.11505). Each client gets the best part that its rank holds.
+"""FlexLoRA (Bai et al. 2024, arXiv 2402.11505).
 
     D = Σ p_k s_k B_k A_k = U Σ Vᵀ
     a client of rank r gets   A = the first r rows of Vᵀ,   B = U_r Σ_r / s
 
-The global model has all of D, in an adapter with room for the ranks of a whole cohort. The base
-never changes. Where D has fewer directions than a rank, the further rows of A stay as they were.
+FlexLoRA is for clients whose LoRA adapters have different ranks, so that their factors cannot be
+averaged. The server averages the adapters' full products into a matrix D. Each client then gets the
+best approximation of D that its rank can hold.
+
+Client k returns the factors A_k and B_k, its adapter has the scale s_k, and p_k is its share of the
+cohort's examples. U Σ Vᵀ is the singular value decomposition of D. U_r and Σ_r are the parts for
+the r largest singular values, and s is the scale of the client that receives them.
+
+The global model holds all of D, in an adapter with room for the ranks of a whole cohort. The base
+weights never change. If D has fewer directions than a client's rank, the remaining rows of A keep
+their values.
 """
 
 from collections.abc import Iterator
@@ -24,6 +33,18 @@ from strategies.own_mean import RunningMean
 
 
 class FlexLora(LoraStrategy):
+    """FlexLoRA, which averages adapters of any ranks and cuts the result to each rank by SVD.
+
+    Args:
+        model: A network with LoRA adapters, built with `model.global_lora: stacked`.
+        **options: Passed on to `ComposedStrategy`. The weighting must be "equal" or "samples". A
+            filter and a server optimiser have no effect.
+
+    Raises:
+        ValueError: If the model has no adapters with room for the ranks of a whole cohort, or if a
+            factor is frozen or local.
+    """
+
     takes_unlike_networks = True
     only_reads_updates = True
 
@@ -69,7 +90,10 @@ class FlexLora(LoraStrategy):
 
 
 def _singular_factors(b: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
-    """U Σ and Vᵀ of b a, without forming it. The largest entry of each row of Vᵀ is positive."""
+    """Return U Σ and Vᵀ from the SVD of the product b a, without forming that product.
+
+    The signs are chosen so that the largest entry of each row of Vᵀ is positive.
+    """
     (left, of_b), (right, of_a) = torch.linalg.qr(b), torch.linalg.qr(a.T)
     u, sigma, v = torch.linalg.svd(of_b @ of_a.T, full_matrices=False)
     v = v @ right.T

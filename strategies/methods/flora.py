@@ -1,10 +1,18 @@
-"""FLoRA (Wang et al. 2024, arXiv 2409.05976). The clients' adapters are merged into the base.
+"""FLoRA (Wang et al. 2024, arXiv 2409.05976).
 
     each client starts a fresh adapter of its own rank:   A ~ U(±1/√inputs),   B = 0
     Δ ← Δ + Σ p_k s_k B_k A_k
 
-That sum is the product of the stacked factors, whose rank is Σ r_k. The global model's own
-adapters stay at B = 0. A classifier's head is averaged.
+FLoRA aggregates LoRA adapters exactly, even if their ranks differ. In each round the clients train
+new adapters. The server adds the weighted sum of their products to Δ, the accumulated change of a
+layer's base weights.
+
+Client k returns the factors A_k and B_k. Its adapter has the rank r_k and the scale s_k, and p_k is
+its share of the cohort's examples. U is the uniform distribution, and "inputs" is the layer's
+number of inputs.
+
+The sum equals the product of the clients' stacked factors, which have the rank Σ r_k. The global
+model's own adapters stay at B = 0. A classifier's head is averaged.
 """
 
 from collections.abc import Iterator
@@ -22,6 +30,17 @@ from strategies.own_mean import RunningMean
 
 
 class FLora(BaseChangingStrategy):
+    """FLoRA, which merges the clients' LoRA adapters, of any ranks, into the base weights.
+
+    Args:
+        model: A network with LoRA adapters, built with `model.global_lora: merged`.
+        **options: Passed on to `ComposedStrategy`. The weighting must be "equal" or "samples". A
+            filter and a server optimiser have no effect.
+
+    Raises:
+        ValueError: If the model has no such adapters, or if a factor is frozen or local.
+    """
+
     takes_unlike_networks = True
     only_reads_updates = True
 

@@ -1,11 +1,16 @@
-"""HeteroFL (Diao et al. 2021, arXiv 2010.01264). A client of width ρ trains a part of each layer.
+"""HeteroFL (Diao et al. 2021, arXiv 2010.01264).
 
-    it gets the first ⌈ρ C⌉ of a layer's C channels
+    a client of width ρ gets the first ⌈ρ C⌉ of a layer's C channels
     each entry ← its mean over the clients that held it; an entry that nobody held stays
 
-Under the masked loss, a client does not hold the head's rows for the classes that it lacks.
-Batch norm is static: before a model is scored, all clients pass their examples through it to find
-its statistics. The scaler is part of a narrow network.
+HeteroFL is for clients with different computing power. A weak client trains a narrow network, which
+has only the fraction ρ of each layer's channels. The server averages each entry of the global
+model's tensors over the clients whose networks contain it.
+
+Under the masked loss, a client ignores the classes that it lacks, and does not count in the mean of
+the head's rows for those classes. Batch norm is static. That is, before a model is evaluated, all
+clients pass their examples through it to find its statistics. The scaler, which divides a layer's
+outputs by the relative width during training, is built into each narrow network.
 """
 
 import logging
@@ -36,6 +41,19 @@ Masked = Annotated[bool, Field(description="Whether a client ignores the classes
 
 
 class HeteroFl(OwnMeanStrategy):
+    """HeteroFL, in which each client trains only as many channels as its width allows.
+
+    Args:
+        model: The global network, of which each of the `client_networks` is a part.
+        masked_loss: Whether a client ignores the classes that it lacks.
+        weighting: How much each client counts, either "equal" or "samples".
+        **options: Passed on to `ComposedStrategy`. A filter and a server optimiser have no effect.
+
+    Raises:
+        ValueError: If a client's network is not a part of `model`, or if the weighting is another
+            one.
+    """
+
     takes_unlike_networks = True
     only_reads_updates = True
 
@@ -66,7 +84,16 @@ class HeteroFl(OwnMeanStrategy):
         self._scored: tuple[Tensors | None, Mapping[int, Tensors]] = None, {}
 
     def kept_channels(self, server_round: int, channels: int, count: int) -> Tensor:
-        """Which `count` of a layer's channels a narrow client trains in that round."""
+        """Choose the channels of a layer that a narrow client trains. By default, the first.
+
+        Args:
+            server_round: The number of the round, counted from 1.
+            channels: The layer's number of channels in the global model.
+            count: The layer's number of channels in the client's network.
+
+        Returns:
+            The indices of `count` channels.
+        """
         return torch.arange(count)
 
     def client_settings(self, server_round: int) -> Masking:
@@ -144,7 +171,7 @@ class HeteroFl(OwnMeanStrategy):
         return [sent[self.place_of_network(k)] for k in range(self.clients)]
 
     def _calibrated(self, about: Instruction) -> Tensors:
-        """With the batch norms' statistics, as means over all batches of all clients."""
+        """Return the model with batch-norm statistics averaged over all clients' batches."""
         if not self._statistics:
             return about.tensors
         mean = RunningMean({name: about.tensors[name] for name in self._statistics})

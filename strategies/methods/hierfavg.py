@@ -1,10 +1,16 @@
-"""HierFAVG (Liu et al. 2020, arXiv 1905.06641). Edge servers stand between clients and the cloud.
+"""HierFAVG, hierarchical federated averaging (Liu et al. 2020, arXiv 1905.06641).
 
     each round:            w^e ← Σ n_k w_k / Σ n_k       over the cohort's clients at edge server e
     every `edge_rounds`:   each w^e ← Σ_e m_e w^e / Σ_e m_e
 
-m_e is the sum of the n_k that edge server e has averaged since the cloud's last mean. A round is
-one of the edge servers. Between two means of the cloud, the global model is what its mean would be.
+HierFAVG reduces the traffic to a distant cloud server by putting edge servers between it and the
+clients. In each round, every edge server e averages its own clients into its model w^e. Only once
+in `edge_rounds` rounds does the cloud average the edge servers' models and send the result back to
+them.
+
+Client k returns w_k and has n_k examples. m_e is the sum of the n_k that edge server e has averaged
+since the cloud's last mean. Between two of the cloud's means, the global model that is evaluated is
+the mean that the cloud would take at that moment.
 """
 
 from collections.abc import Iterator
@@ -27,6 +33,22 @@ EdgeRounds = Annotated[
 
 
 class HierFAvg(OwnMeanStrategy):
+    """HierFAVG, in which edge servers average their clients and a cloud averages the edges.
+
+    Args:
+        model: The network whose tensors are the first global weights.
+        edge_rounds: The number of rounds between two of the cloud's means.
+        topology: The `Tree` that gives the number of edge servers. It is required.
+        **options: Passed on to `ComposedStrategy`. The weighting must be "equal" or "samples". A
+            filter and a server optimiser have no effect.
+
+    Raises:
+        ValueError: If `topology` is not a `Tree`, or if the weighting is another one.
+
+    Attributes:
+        groups: The number of edge servers.
+    """
+
     remembered = ("edge_models", "averaged")
     takes_topology = True
     only_reads_updates = True
@@ -44,8 +66,12 @@ class HierFAvg(OwnMeanStrategy):
             raise ValueError("hierfavg needs the topology tree; a graph is for dfedavg")
         self.edge_rounds, self.groups = edge_rounds, topology.groups
         self.edge_models: dict[int, Tensors] = {}
-        """Of the edge servers that have averaged since the cloud's last mean; under −1, that."""
+        """The model of each edge server that has averaged since the cloud's last mean.
+
+        The key −1 holds that last mean, which the other edge servers still have.
+        """
         self.averaged = np.zeros(self.groups)
+        """For each edge server, the total weight it has averaged since the cloud's last mean."""
         self._views: dict[int, Tensors] = {}
         self._cloud_messages = 0, 0
 

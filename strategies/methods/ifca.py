@@ -1,11 +1,16 @@
-"""IFCA (Ghosh et al. 2020, arXiv 2006.04088), with model averaging, on the models w^1 … w^J.
+"""IFCA, the iterative federated clustering algorithm (Ghosh et al. 2020, arXiv 2006.04088).
 
     j_k = argmin_j F_k(w^j),   and client k trains from that model
     w^j ← the mean of its members' w_k; without any, it stays
 
-All start as the run's model. While some have not been trained, the cohort is dealt to those at
-random. A client's own model is the one that it picks. The global one is the one that most clients
-last picked; ties go to the lower j.
+IFCA is for clients that fall into a few groups with similar data, where the groups are not known.
+The server keeps J (`clusters`) models, w^1 … w^J. Client k picks the model j_k that has the lowest
+loss F_k on its training data, trains it, and returns w_k. The server averages each model over the
+clients that picked it, which are its members. This is the form of IFCA with model averaging.
+
+All J models start as the run's model. As long as some of them have never been trained, the cohort
+is dealt to those models at random. A client's own model is the one that it picks. The global model
+is the one that most clients last picked, and ties go to the lower j.
 """
 
 import math
@@ -32,6 +37,19 @@ Clusters = Annotated[int, Field(ge=1, le=100, description="The number of IFCA's 
 
 
 class Ifca(ComposedStrategy):
+    """IFCA, which keeps several models and lets each client train the one that fits it best.
+
+    Args:
+        model: The network that all of the models start as.
+        clusters: The number of models.
+        weighting: How much each client counts, either "equal" or "samples".
+        **options: Passed on to `ComposedStrategy`.
+
+    Raises:
+        ValueError: If there are more clusters than clients, if the model has no shared tensors that
+            change, or if the weighting is another one.
+    """
+
     remembered = ("models", "trained", "members")
     polls = True
     only_reads_updates = True
@@ -50,10 +68,11 @@ class Ifca(ComposedStrategy):
         if clusters > self.clients or not changing(self.weights):
             raise ValueError("IFCA needs a shared model, and a client for each of its clusters")
         self.models: list[Tensors] = [{}] * clusters
-        """Without the frozen tensors."""
+        """Each cluster's model, without the frozen tensors."""
         self.trained = np.zeros(clusters, bool)
+        """For each cluster, whether any client has trained its model yet."""
         self.members = np.full(self.clients, -1)
-        """The cluster that each client last trained."""
+        """The cluster whose model each client last trained, or −1 if it has not trained."""
         self._picked: dict[int, int] = {}
         self._sent: list[Tensors] = []
 

@@ -1,4 +1,10 @@
-"""The lower bound: every tensor stays with its client, so w_k ← argmin F_k(w_k) alone."""
+"""Local training only, the lower baseline for federated methods.
+
+    w_k ← argmin F_k(w_k)
+
+Each client k trains its own model w_k on its own loss F_k. Every tensor stays with its client, and
+nothing is averaged. This shows what the clients achieve without working together.
+"""
 
 from strategies.method import Method
 

@@ -1,7 +1,14 @@
-"""MimeLite's server (Karimireddy et al. 2021, arXiv 2008.03606). It sends m with the model.
+"""MimeLite (Karimireddy et al. 2021, arXiv 2008.03606).
 
-w ← Σ n_k w_k / Σ n_k
-m ← β·m + (1 − β)·Σ n_k ∇F_k(w) / Σ n_k          the gradients are at the old w; m starts at 0
+    w ← Σ n_k w_k / Σ n_k
+    m ← β·m + (1 − β)·Σ n_k ∇F_k(w) / Σ n_k          the gradients are at the old w; m starts at 0
+
+MimeLite reduces the drift of clients towards their own data. The server sends a momentum m with the
+model, and the clients mix that fixed m into every local step. Each client also returns ∇F_k(w), the
+gradient of its loss over all of its examples, from which the server updates m.
+
+w is the global model, w_k is the model that client k returns, and n_k is that client's number of
+training examples. β (`momentum`) is the decay of m.
 """
 
 from collections.abc import Iterator
@@ -23,6 +30,14 @@ Beta = Annotated[BelowOne, Field(description="Under mimelite, the clients' steps
 
 
 class MimeLite(FedAvg):
+    """The server of MimeLite, whose clients apply the server's momentum in every local step.
+
+    Args:
+        model: The network whose tensors are the first global weights.
+        momentum: The decay β of the server's momentum, which is also its share in a local step.
+        **options: Passed on to `FedAvg`.
+    """
+
     remembered = ("m",)
     only_reads_updates = True
 
@@ -30,6 +45,7 @@ class MimeLite(FedAvg):
         super().__init__(model, **options)
         self.momentum = momentum
         self.m: Tensors = Vector.of(self.weights).only(self.layout.names(Role.TRAINABLE)).zeros()
+        """The server's momentum, a moving average of the clients' full gradients."""
         self._summed: Tensors = {}
         self._examples = 0
 

@@ -4,7 +4,12 @@
     S = the m of them with the highest loss; ties go to who was drawn first
     w ← mean_S w_k
 
-A candidate that does not report comes last.
+Power-of-Choice aims to speed up training by choosing the clients on which the global model w does
+worst. The server draws d (`candidates`) clients in proportion to their numbers of examples, and
+asks each for F_k(w), the loss on its training data. The m (`clients_per_round`) candidates with the
+highest loss form the cohort S. Each of them trains, and returns its model w_k.
+
+A candidate that does not report a loss is ranked last.
 """
 
 import math
@@ -25,6 +30,16 @@ Candidates = Annotated[int, Field(ge=1, le=10**7, description=_ABOUT)]
 
 
 class HighestLoss(Sampler, name="power_of_choice"):
+    """Power-of-Choice's sampler, which chooses the candidates with the highest training loss.
+
+    It draws the candidates in proportion to their numbers of examples, without replacement, and
+    asks each for the global model's loss.
+
+    Args:
+        candidates: The number d of candidates, capped at the number of clients. By default it is
+            20, or twice the cohort's size if that is more.
+    """
+
     polls = True
 
     def __init__(self, candidates: Candidates | None = None) -> None:
@@ -44,6 +59,16 @@ class HighestLoss(Sampler, name="power_of_choice"):
 
 
 class PowerOfChoice(FedAvg):
+    """Power-of-Choice: FedAvg with the sampler `HighestLoss`, which prefers poorly fit clients.
+
+    Args:
+        model: The network whose tensors are the first global weights.
+        candidates: The number d of candidates, capped at the number of clients. By default it is
+            20, or twice the cohort's size if that is more.
+        weighting: How the clients' models are averaged, as a name or a `Weighting`.
+        **options: Passed on to `FedAvg`. They may not include `sampler`.
+    """
+
     def __init__(
         self,
         model: nn.Module,

@@ -1,11 +1,19 @@
-"""q-FFL by q-FedAvg (Li et al. 2020, arXiv 1905.10497): clients with a high loss count for more.
+"""q-FFL, fair federated learning, solved by q-FedAvg (Li et al. 2020, arXiv 1905.10497).
 
     Δ_k = F_k^q · (w − w_k)/η
     h_k = q·F_k^(q−1) · ‖(w − w_k)/η‖² + F_k^q/η
     w ← w − Σ_S Δ_k / Σ_S h_k
 
-F_k is the loss of w plus 1e-10, and η the clients' rate. Clients are drawn by size, without
-replacement. Buffers take the mean that is weighted by F_k^q.
+A model that is good on average can still serve some clients badly. q-FFL makes clients with a high
+loss count for more, so that the model's quality is more even across clients. The larger q is, the
+more they count, and q = 0 gives the plain mean.
+
+w is the global model, S is the round's cohort, and w_k is the model that client k returns. F_k is
+the loss of w on that client's data, plus 1e-10, and η is the clients' learning rate. Δ_k is the
+client's weighted update, and the sum of the h_k sets the length of the step.
+
+Clients are drawn in proportion to their numbers of examples, without replacement. Buffers, such as
+batch-norm statistics, take the mean that is weighted by F_k^q.
 """
 
 from collections.abc import Iterable
@@ -64,6 +72,15 @@ def _loss(update: Update) -> float:
 
 
 class QFfl(FedAvg):
+    """The server of q-FFL, a fair method in which clients with a high loss count for more.
+
+    Args:
+        model: The network whose tensors are the first global weights.
+        q: The power of its loss by which a client is weighted. 0 gives the plain mean.
+        sampler: How each round's clients are drawn, as a name or a `Sampler`.
+        **options: Passed on to `FedAvg`. They may not include `weighting`.
+    """
+
     only_reads_updates = True
 
     def __init__(

@@ -1,7 +1,16 @@
-"""SCAFFOLD's server (Karimireddy et al. 2020). It sends its control variate c with the model.
+"""SCAFFOLD (Karimireddy et al. 2020).
 
-w ← w − lr·(w − mean_S w_k)
-c ← c + Σ_S Δc_k / N
+    w ← w − lr·(w − mean_S w_k)
+    c ← c + Σ_S Δc_k / N
+
+When clients have different data, each drifts towards the minimum of its own loss. SCAFFOLD corrects
+this with control variates. A client's c_k estimates the gradient of its own loss, and the server's
+c is the mean of all c_k. The server sends c with the model, and the client adds c − c_k to the
+gradient in every local step.
+
+w is the global model, S is the round's cohort, and w_k is the model that client k returns. Δc_k is
+the change of that client's control variate in this round. N is the number of all clients, and lr is
+the server's learning rate.
 """
 
 from collections.abc import Iterator
@@ -21,6 +30,14 @@ from strategies.parts import Weighting
 
 
 class Scaffold(FedAvg):
+    """The server of SCAFFOLD, which corrects client drift with control variates.
+
+    Args:
+        model: The network whose tensors are the first global weights.
+        weighting: How the clients' models are averaged, as a name or a `Weighting`.
+        **options: Passed on to `FedAvg`.
+    """
+
     only_reads_updates = True
 
     def __init__(
@@ -28,6 +45,7 @@ class Scaffold(FedAvg):
     ) -> None:
         super().__init__(model, weighting=weighting, **options)
         self.c: Tensors = Vector.of(self.weights).only(self.layout.names(Role.TRAINABLE)).zeros()
+        """The server's control variate, with one tensor for each trainable tensor."""
         self._change: Tensors = {}
 
     def extras(self) -> Tensors:
@@ -37,7 +55,7 @@ class Scaffold(FedAvg):
         return self.c
 
     def observe(self, update: Update) -> None:
-        # A client that the filter drops has moved its c_k all the same, and c is their mean.
+        # A client that the filter drops has still changed its c_k, and c is the mean of all c_k.
         for summed, change in pairs(self._change, update.extras):
             summed.add_(change)
 
