@@ -1,6 +1,7 @@
-"""A strategy written for either of Flower's APIs, such as Krum, behind our tensor interface.
+"""Adapters that give a strategy written for Flower, such as its Krum, our tensor interface.
 
-It is given seeded draws and results in id order, which makes it repeatable.
+Both of Flower's strategy APIs are supported. The wrapped strategy gets seeded draws, and gets its
+results in id order, which makes it repeatable.
 """
 
 from collections.abc import Iterator, Mapping
@@ -34,7 +35,10 @@ Outcome = tuple[NDArrays | None, Mapping[str, Any]]
 
 
 class _SeededManager(SimpleClientManager):
-    """Flower's own draws from the global generator, in order of arrival."""
+    """A client manager with seeded draws.
+
+    Flower's own manager draws from the global generator, over clients in their order of arrival.
+    """
 
     def __init__(self, proxies: list[ClientProxy], rng: np.random.Generator) -> None:
         super().__init__()
@@ -54,7 +58,7 @@ class _SeededManager(SimpleClientManager):
 
 
 class FlowerAdapter(TensorStrategy):
-    """For `flwr.server.strategy`."""
+    """The adapter for a strategy from `flwr.server.strategy`."""
 
     only_reads_updates = True
 
@@ -124,7 +128,7 @@ class FlowerAdapter(TensorStrategy):
 
 
 class MessageAdapter(FlowerAdapter):
-    """For `flwr.serverapp.strategy`. A node's id is its client's plus one."""
+    """The adapter for a strategy from `flwr.serverapp.strategy`. Client k is node k + 1."""
 
     def _configure(self, server_round: int) -> Iterator[tuple[int, Any]]:
         for name in ("_run_id", "_node_id", "_task_id"):  # Without them no message can be made.
@@ -157,7 +161,10 @@ class MessageAdapter(FlowerAdapter):
 
 
 def _in_place_of(old: torch.Tensor, array: Any) -> torch.Tensor:
-    """Flower's optimisers step buffers too, which makes NaN of a mask's −inf."""
+    """Convert an array into the tensor that replaces `old`, keeping infinities that became NaN.
+
+    Flower's optimisers step buffers too, which turns a mask's −inf into NaN.
+    """
     new = torch.as_tensor(array).to(old)
     return torch.where(new.isnan() & old.isinf(), old, new)
 
@@ -167,7 +174,7 @@ def _record(tensors: Tensors) -> ArrayRecord:
 
 
 def _capture(strategy: Any) -> dict[str, Any]:
-    """Flower's strategies have no `state_dict`; their arrays and plain values stand in for it."""
+    """Return a strategy's state. Without a `state_dict`, that is its arrays and plain values."""
     if hasattr(strategy, "state_dict"):
         return dict(strategy.state_dict())
     state: dict[str, Any] = {}

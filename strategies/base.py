@@ -137,7 +137,7 @@ class TensorStrategy(Strategy):
     """Whether the constructor has an argument `topology`, which gets the config's topology."""
 
     has_no_server: ClassVar[bool] = False
-    """Whether the method is decentralised, so that the strategy only stands for client links."""
+    """Whether the method has no server, so that the strategy only simulates the clients' links."""
 
     needs_classes: ClassVar[bool] = False
     """Whether the server's own computations need a task with one class for each example."""
@@ -335,9 +335,10 @@ class TensorStrategy(Strategy):
         return networks[client_id % len(networks)].start if networks else self.weights
 
     def about_global_model(self, server_round: int, model: Tensors, **config: bool) -> Instruction:
-        """Make an instruction that a client follows with the global network.
+        """Make an instruction about the global model, for a poll, a question or an evaluation.
 
-        The client does so even if it trains another network, unless the model has local tensors.
+        A client that trains another network follows it with the global network, unless the model
+        has local tensors.
 
         Args:
             server_round: The number of the round, counted from 1.

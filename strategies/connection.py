@@ -1,4 +1,4 @@
-"""What a run gives a strategy from outside: its clients, and privacy's parts."""
+"""What a run gives a strategy: a way to reach the clients, and the parts that add privacy."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -30,12 +30,12 @@ class Connection:
     clients_count_for_themselves: bool = False
     """Whether a client may report any number of examples, as one written for Flower may."""
     scratch_folder: Path | None = None
-    """Where a strategy may keep files without a name while it runs."""
+    """The folder in which a strategy may keep unnamed temporary files while it runs."""
 
 
 @dataclass(frozen=True)
 class PrivateParts:
-    """Under client-level privacy, these take the place of a strategy's own two parts."""
+    """Under client-level privacy, these replace a strategy's own sampler and weighting."""
 
     sampler: Sampler
     weighting: Weighting

@@ -1,4 +1,4 @@
-"""Learning who Flower's clients are, since their transport ids change from run to run."""
+"""Asking Flower's clients for their ids, since Flower's own ids change from run to run."""
 
 import logging
 import time

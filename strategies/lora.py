@@ -24,17 +24,18 @@ def require_adapters(model: nn.Module, method: str) -> None:
 
 
 class LoraStrategy(OwnMeanStrategy):
-    """The server of a method that works on the products B A."""
+    """The base class of methods that work on each LoRA adapter's product B A."""
 
     def __init__(self, model: nn.Module, **options: Any) -> None:
         super().__init__(model, **options)
         require_adapters(model, type(self).__name__)
         self.layers = lora_layers(model)
-        """Those of the global network."""
+        """The layers of the global network that have LoRA adapters."""
         self._layers_at = [lora_layers(each.model) for each in self.client_networks] or [
             self.layers
         ]
         self.factors = {name for layer in self.layers for name in (layer.a, layer.b)}
+        """The names of the tensors A and B of all adapters."""
         if any(self.layout.roles[name] is not Role.TRAINABLE for name in self.factors):
             raise ValueError(
                 "it trains and sends both factors; remove model.freeze and model.local"
@@ -45,7 +46,7 @@ class LoraStrategy(OwnMeanStrategy):
         return False
 
     def layers_of(self, client_id: int) -> list[LoraLayer]:
-        """The same layers, with the s of that client's rank."""
+        """Return the adapted layers of a client's network, whose scale s goes with its rank."""
         return self._layers_at[self.place_of_network(client_id)]
 
     def rank_of(self, client_id: int) -> int:
@@ -58,10 +59,11 @@ class LoraStrategy(OwnMeanStrategy):
 
 
 class BaseChangingStrategy(LoraStrategy):
-    """It adds a low-rank matrix to each adapted layer's Δ in every round.
+    """The base class of methods that add a low-rank matrix to the base weights in every round.
 
-    A client catches up by the factors of all that was added since it last answered, or by Δ itself
-    in any layer where that is smaller. The bytes count that.
+    Δ is the sum of those matrices for one adapted layer. A client catches up by receiving the
+    factors of all that was added since it last answered, or Δ itself in any layer where that is
+    smaller. The count of bytes sent down follows this rule.
     """
 
     remembered = ("added_rank", "rank_at_client")
@@ -71,6 +73,7 @@ class BaseChangingStrategy(LoraStrategy):
         if any(layer.change not in self.weights for layer in self.layers):
             raise ValueError("it changes the base, which needs model.global_lora merged")
         self.added_rank = 0
+        """The sum of the ranks of the matrices that have been added to a layer so far."""
         self.rank_at_client = np.zeros(self.clients, np.int64)
         """What `added_rank` was in the last model that each client has trained."""
 
@@ -100,7 +103,10 @@ class BaseChangingStrategy(LoraStrategy):
             yield update
 
     def with_base_changed(self, tensors: Tensors, steps: Tensors, rank: int) -> Tensors:
-        """The next weights: those tensors, and each Δ after its step of at most that rank."""
+        """Return the next weights, with `tensors` put in and `steps` added to each layer's Δ.
+
+        `rank` is the highest rank that a step can have.
+        """
         self.added_rank += rank
         changes = {name: (self.weights[name] + step).float() for name, step in steps.items()}
         return pack_apart({**self.weights, **tensors, **changes}, self.layout)

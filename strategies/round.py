@@ -24,13 +24,13 @@ class Clients(Protocol):
         """Whether many of these clients could answer in one `UpdateStack`."""
 
     def train(self, assignments: Sequence[Assignment], in_stacks: bool) -> Iterator[Any]:
-        """Their replies in id order, after their own transforms and compression."""
+        """Train the clients, and yield their transformed, compressed replies in id order."""
 
     def train_into_sum(self, assignments: Sequence[Assignment], total: SecureSum) -> Iterator[Any]:
-        """The same, but their updates go into the total, and the replies have no tensors."""
+        """Like `train`, but the updates are added to `total`, and the replies have no tensors."""
 
     def receive(self, replies: Iterable[Any]) -> Iterator[Any]:
-        """The same replies, counted as they cross the wire."""
+        """Pass the replies on, and count their bytes as they cross the wire."""
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,9 @@ class Outcome:
     report: RoundReport
     arrivals: Arrivals
     privacy: dict[str, Any]
-    """The ε that is spent so far, for the round's line of metrics."""
+    """The privacy budget ε that has been spent so far, for the round's line of metrics."""
     bytes_down: int
-    """Also to clients that do not answer in this round."""
+    """The bytes sent to the clients, including clients that do not answer in this round."""
 
 
 def run_round(server: Server, clients: Clients, server_round: int) -> Outcome:

@@ -1,4 +1,4 @@
-"""Whether an update may enter the average."""
+"""The checks that decide whether a client's update may enter the average."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,7 +17,11 @@ class NotFinite(str):
 
 
 def find_fault(update: Update, tensors: Tensors, extras: Tensors, size: int | None) -> str | None:
-    """What is wrong with the update, given tensors of the right form and the client's size."""
+    """Return what is wrong with an update, or None.
+
+    `tensors` and `extras` have the names, shapes and dtypes that the update must have. `size` is
+    the client's number of examples, if it is known.
+    """
     if update.examples < 1 or (size is not None and update.examples > size):
         expected = "" if size is None else f", but has {size}"
         return f"it claims {update.examples} examples{expected}"
@@ -42,7 +46,10 @@ def find_misfit(update: Update, tensors: Tensors, extras: Tensors) -> str | None
 
 
 def find_odd_extra(extras: Tensors, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
-    """For extras whose names differ between clients: that they are exactly those, and real."""
+    """Return what is wrong with extras whose names differ between clients, or None.
+
+    The extras must have exactly the names and shapes in `shapes`, and be real and finite.
+    """
     for name in sorted(extras.keys() | shapes.keys()):
         if (
             name not in extras
@@ -54,7 +61,10 @@ def find_odd_extra(extras: Tensors, shapes: Mapping[str, tuple[int, ...]]) -> st
 
 
 def first_not_finite(tensors: Tensors, before: Tensors | None = None) -> str | None:
-    """A value that was the same `before`, such as a mask's −inf, is the model's own."""
+    """Return the name of the first tensor with a value that is not finite, or None.
+
+    A value that was the same in `before`, such as a mask's −inf, belongs to the model and passes.
+    """
     if (packed := as_vector(tensors)) is not None and packed.known_finite:
         return None
     sums = float_sums(tensors)
@@ -72,9 +82,9 @@ def first_not_finite(tensors: Tensors, before: Tensors | None = None) -> str | N
 def checked_in_groups(
     replies: Iterable[Update | Failure], weights: Tensors, device: torch.device
 ) -> Iterator[Update | Failure]:
-    """The replies on that GPU, with those that are finite marked as such.
+    """Move the replies to a GPU, and mark the updates that are finite.
 
-    That takes one wait for each group of updates, where screening would wait for each update.
+    This waits for the GPU once for each group of updates. Screening would wait for each update.
     """
     size, remaining = max(_GROUP_BYTES // max(changing_bytes(weights), 1), 1), iter(replies)
     while group := list(islice(remaining, size)):

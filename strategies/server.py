@@ -1,4 +1,4 @@
-"""A strategy with what a run puts around it: the clock, the transforms and privacy's ledger."""
+"""A strategy with what a run puts around it: the clock, transforms and privacy accounting."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -38,7 +38,7 @@ class Server:
     noise_source: NoiseSource
     traffic: Traffic = field(default_factory=Traffic)
     fixed_point: FixedPoint | None = None
-    """Under secure aggregation, how updates become whole numbers."""
+    """Under secure aggregation, how updates are encoded as integers."""
 
     @property
     def is_private(self) -> bool:
@@ -46,11 +46,11 @@ class Server:
 
     @property
     def takes_stacks(self) -> bool:
-        """Whether nothing here or in the strategy has to see single updates."""
+        """Whether updates may come in stacks, because nothing needs to see them one by one."""
         return self.uplink is None and self.fixed_point is None and takes_stacks(self.strategy)
 
     def start(self, connection: Connection) -> None:
-        """Once the clients are known, before round 1 and before `load_state_dict`."""
+        """Start all parts once the clients are known, before round 1 and `load_state_dict`."""
         strategy, sizes = self.strategy, connection.sizes
         known = np.zeros(strategy.clients, np.int64) if sizes is None else np.array(sizes, np.int64)
         if self.is_private:
@@ -66,11 +66,14 @@ class Server:
         return SecureSum.planned(self.strategy, self.fixed_point, server_round, assignments)
 
     def decode(self, due: Sequence[Assignment], replies: Replies) -> Replies:
-        """Compressed updates as named tensors. One that is malformed becomes a `Failure`."""
+        """Decode compressed updates into named tensors. A malformed one becomes a `Failure`."""
         return replies if self.uplink is None else _decoded(self.uplink, due, replies)
 
     def check_finite(self, replies: Replies) -> Replies:
-        """An engine on a GPU has checked its own updates, but not those that are made here."""
+        """On a GPU, check in groups that the decoded or discounted updates are finite.
+
+        The training engine has checked its own updates, but not the ones that the server rebuilds.
+        """
         strategy, made_here = self.strategy, self.uplink is not None or self.schedule.discounts
         if made_here and devices.has_graphs(strategy.device):
             return checked_in_groups(replies, strategy.weights, strategy.device)
@@ -86,7 +89,7 @@ class Server:
         return records
 
     def state_dict(self) -> dict[str, Any]:
-        """All that crosses rounds, apart from the strategy's weights."""
+        """Return all state that lasts across rounds, except the strategy's weights."""
         states = {kind: part.state_dict() for kind, part in self._parts().items()}
         own = {kind: state for kind, state in states.items() if state}
         return self.strategy.state_dict() | ({_KEY: own} if own else {})

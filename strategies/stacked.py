@@ -1,7 +1,8 @@
 """The server's half of a round on stacks of updates, with no tensor operation for each client.
 
-It computes what `ComposedStrategy.aggregate` does. A strategy or a part with a hook that looks at
-single updates does not come this way, and gets its updates singly as ever.
+A stack holds many clients' updates, as one row for each client. The result is the same as that of
+`ComposedStrategy.aggregate`. If a strategy or a part has a hook that looks at single updates, this
+path is not used, and the strategy gets its updates one by one.
 """
 
 from collections import Counter
@@ -44,7 +45,10 @@ def takes_stacks(strategy: TensorStrategy) -> bool:
 
 
 def _averages_stacks(weighting: Weighting) -> bool:
-    """An inherited `average_stacks` does not count if a subclass has changed the average since."""
+    """Whether the weighting has an `average_stacks` that matches its `average`.
+
+    An inherited `average_stacks` does not count if a subclass overrides `average` or `weight`.
+    """
     for kind in type(weighting).__mro__:
         if "average_stacks" in vars(kind):
             return kind is not Weighting
@@ -56,7 +60,7 @@ def _averages_stacks(weighting: Weighting) -> bool:
 def aggregate_stacks(
     strategy: TensorStrategy, server_round: int, replies: Iterable[StackReply]
 ) -> RoundReport:
-    """Advance a strategy that `takes_stacks`. They come in the order of their clients' ids."""
+    """Advance a strategy for which `takes_stacks` holds. The replies come in client id order."""
     assert isinstance(strategy, ComposedStrategy)
 
     def combine(server_round: int, stacks: Iterator[UpdateStack], report: RoundReport) -> Tensors:
@@ -77,7 +81,7 @@ def _screened(
     replies: Iterable[StackReply],
     report: RoundReport,
 ) -> Iterator[UpdateStack]:
-    """A stack with any fault in it is screened client by client, which names the culprits."""
+    """Yield the valid stacks. A faulty stack is checked client by client, to name who failed."""
     for reply in replies:
         singles: Iterable[Update | Failure]
         if not isinstance(reply, UpdateStack):
@@ -105,7 +109,7 @@ def _is_sound(stack: UpdateStack, strategy: ComposedStrategy) -> bool:
 def _counted(
     stacks: Iterable[UpdateStack], draws: Counter[int], largest: Tensors
 ) -> Iterator[UpdateStack]:
-    """Each row as often as its client was drawn, noting the maxima of the integer buffers."""
+    """Repeat each row once per draw, and put the integer buffers' maxima in `largest`."""
     drawn_twice = {client_id for client_id, count in draws.items() if count > 1}
     for position, stack in enumerate(stacks):
         for name, most in largest.items():

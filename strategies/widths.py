@@ -9,7 +9,7 @@ from torch import Tensor
 from clients.protocol import Tensors
 
 Choice = Callable[[int, int], Tensor]
-"""Given a layer's channels and how many a narrow network has, which ones those are."""
+"""A function that picks a narrow network's channels, given the full and the narrow count."""
 Index = tuple[Tensor, ...]
 
 
@@ -22,7 +22,10 @@ class _Axis:
 
 
 class Slices:
-    """Any axis that is shorter in the narrow network is taken to hold the channels of one layer."""
+    """The position of each tensor of a narrow network within the global network's tensor.
+
+    Any axis that is shorter in the narrow network is taken to hold the channels of one layer.
+    """
 
     def __init__(self, whole: Tensors, narrow: Tensors) -> None:
         if list(whole) != list(narrow):

@@ -1,7 +1,7 @@
-"""Robust averages that bound how far one client can pull. clip(x, r) = x · min(1, r/‖x‖).
+"""Robust averages that limit how far one client can pull the global model.
 
-Every client counts alike. Float buffers take their median, since a clipped variance could turn
-negative.
+They clip a vector x to the length r by clip(x, r) = x · min(1, r/‖x‖). Every client counts equally.
+Float buffers take their median, since a clipped variance could turn negative.
 """
 
 from collections.abc import Iterable, Sequence
@@ -22,10 +22,21 @@ Radius = Annotated[float, Field(gt=0, le=1e30, description="A length of the weig
 
 
 class NormBound(Weighting, name="norm_bound"):
-    """w + mean clip(Δ_k, bound) (Sun et al. 2019)"""
+    """A robust mean that clips each client's update to a maximum length (Sun et al. 2019).
+
+    With w for the global model and Δ_k for the change that client k made to it, the result is::
+
+        w + mean clip(Δ_k, bound)        clip(x, r) = x · min(1, r/‖x‖)
+
+    Every client counts equally. Float buffers take their median.
+
+    Args:
+        bound: The largest L2 norm that a client's change may have.
+    """
 
     streams = False
     only_reads_updates = True
+    """Whether this class never changes an update's tensors in place. It is not inherited."""
 
     def __init__(self, bound: Radius = 1.0) -> None:
         self._radius = bound
@@ -52,9 +63,18 @@ class NormBound(Weighting, name="norm_bound"):
 
 
 class CenteredClipping(NormBound, name="centered_clipping"):
-    """w + v, where v is the last round's, after `iterations` of (Karimireddy et al. 2021)
+    """A robust mean that clips updates around the last round's step (Karimireddy et al. 2021).
 
-    v ← v + mean clip(Δ_k − v, radius)
+    With w for the global model and Δ_k for the change that client k made to it, the result is w +
+    v. The step v starts as the last round's, or as 0, and is refined `iterations` times by::
+
+        v ← v + mean clip(Δ_k − v, radius)        clip(x, r) = x · min(1, r/‖x‖)
+
+    Every client counts equally. Float buffers take their median.
+
+    Args:
+        radius: The L2 distance from v at which a client's change is clipped.
+        iterations: How often v is refined in each round.
     """
 
     remembered = ("centre",)
@@ -65,6 +85,7 @@ class CenteredClipping(NormBound, name="centered_clipping"):
         super().__init__(radius)
         self.iterations = iterations
         self.centre: Tensor | None = None
+        """The latest step v as a flat vector, or None before the first round."""
 
     def _step(self, changes: Sequence[Tensor]) -> Tensor:
         centre = torch.zeros_like(changes[0]) if self.centre is None else self.centre

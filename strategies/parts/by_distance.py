@@ -1,6 +1,6 @@
-"""Robust averages that go by the distances between n clients' models, of which f may attack.
+"""Robust averages that use the distances between the models of n clients, of which f may attack.
 
-Every client counts alike. Float buffers count in the distances, as the weights do.
+Every client counts equally. Float buffers count in the distances, as the weights do.
 """
 
 from collections.abc import Iterable, Sequence
@@ -21,8 +21,17 @@ _COLUMNS = 2**18
 
 
 class Krum(Equal, name="krum"):
-    """The mean of the `keep` models whose n − f − 2 nearest others are nearest, by the sum of the
-    squared distances (Blanchard et al. 2017). It needs n ≥ 2f + 3."""
+    """A robust average that keeps the models closest to their neighbours (Blanchard et al. 2017).
+
+    Suppose that f of n clients may attack. Each model's score is the sum of its squared distances
+    to the n − f − 2 nearest other models. The result is the plain mean of the `keep` models with
+    the lowest scores. It needs n ≥ 2f + 3.
+
+    Args:
+        attackers: The number f of attackers to resist. By default it is the most that n allows. If
+            too few clients answer, f falls to what their number allows.
+        keep: How many models are averaged. A value above 1 gives multi-Krum.
+    """
 
     streams = False
     only_reads_updates = True
@@ -42,8 +51,16 @@ class Krum(Equal, name="krum"):
 
 
 class Bulyan(Equal, name="bulyan"):
-    """Krum picks n − 2f models, one after another. Each value is then the mean of those n − 4f
-    of theirs that are nearest to their median (El Mhamdi et al. 2018). It needs n ≥ 4f + 3."""
+    """A robust average that combines Krum with a trimmed mean (El Mhamdi et al. 2018).
+
+    Suppose that f of n clients may attack. `Krum` picks n − 2f models, one after another. For each
+    coordinate, the result is then the mean of the n − 4f values among those models that are nearest
+    to their median. It needs n ≥ 4f + 3.
+
+    Args:
+        attackers: The number f of attackers to resist. By default it is the most that n allows. If
+            too few clients answer, f falls to what their number allows.
+    """
 
     streams = False
     only_reads_updates = True
@@ -70,9 +87,16 @@ class Bulyan(Equal, name="bulyan"):
 
 
 class GeometricMedian(Equal, name="geometric_median"):
-    """The z with the least Σ ‖w_k − z‖, by the smoothed Weiszfeld steps of Pillutla et al. (2022).
+    """A robust average: the point z with the least sum of distances to the clients' models w_k.
 
-    z ← Σ β_k w_k / Σ β_k        β_k = 1 / max(‖w_k − z‖, smoothing), from the mean on
+    It is found by the smoothed Weiszfeld algorithm of Pillutla et al. (2022). z starts as the plain
+    mean, and each iteration is::
+
+        z ← Σ β_k w_k / Σ β_k        β_k = 1 / max(‖w_k − z‖, smoothing)
+
+    Args:
+        iterations: The number of iterations.
+        smoothing: A lower limit on the distances, which avoids a division by 0.
     """
 
     streams = False
@@ -115,14 +139,18 @@ def _krum_scores(distances: NDArray[np.float64], attackers: int) -> NDArray[np.f
 
 
 def _distances(updates: Sequence[Update], current: Tensors) -> NDArray[np.float64]:
-    """Squared."""
+    """Return the squared distance between each pair of the clients' models."""
     squares = (products := _products(updates, current)).diagonal()
     found: NDArray[np.float64] = (squares[:, None] + squares - 2 * products).clip(min=0)
     return found
 
 
 def _products(updates: Sequence[Update], current: Tensors) -> NDArray[np.float64]:
-    """Of the changes, which are small, so that little cancels. A mask's −inf has no change."""
+    """Return the inner products between the clients' changes to the global model.
+
+    The changes are small, so distances computed from them lose little to cancellation. A mask's
+    −inf counts as unchanged.
+    """
     start = (flattener := Flattener(current)).read(current)
     changes = [flattener.read(update.tensors).sub_(start).nan_to_num_() for update in updates]
     products = start.new_zeros((len(updates), len(updates)), dtype=torch.float64)

@@ -1,16 +1,23 @@
-"""Oort (Lai et al. 2021, arXiv 2010.06081): draw clients whose loss is high and who are quick.
+"""Oort (Lai et al. 2021, arXiv 2010.06081), a sampler that prefers fast clients with a high loss.
 
     U_k = n_k · √(mean loss²)                    in client k's last round, L_k
     score = (Û_k + √(0.1 · ln R / L_k)) · min(1, T / t_k)^penalty
 
-in round R. t_k is its time for a round. Û is U cut at its 95th percentile, and scaled to run from
-0 to 1, as in the authors' code. A share ε of the cohort is drawn from the untried clients, by
-speed. The other j are drawn by score, from those within 95% of the j-th best. ε falls by 0.98 a
-round. T is a percentile of t, which rises by 5 when 20 rounds have less U than the 20 before.
+The utility U_k of client k comes from its n_k examples and their losses in L_k, the last round in
+which it was drawn. R is the current round, and t_k is the time that the client needs for a round. Û
+is U clipped at its 95th percentile and scaled to run from 0 to 1, as in the authors' code.
 
-`as_in_code` takes two rules from the authors' code instead. Untried clients are drawn by
-n_k · min(1, T / t_k)^penalty. T's percentile rises by 5 when the U of 20 rounds is within 10% of
-the 20 before, and falls by 5 when it has changed by five times that U.
+A share ε of the cohort is drawn from the clients that have not been tried yet, in proportion to
+their speed. ε is multiplied by 0.98 in each round. The other j clients are drawn in proportion to
+their scores, from the clients that reach 95% of the j-th best score.
+
+The preferred time T is a percentile of the clients' times. That percentile rises by 5 when 20
+rounds have gathered less utility than the 20 rounds before them.
+
+`as_in_code` replaces two rules by those of the authors' code. Untried clients are then drawn in
+proportion to n_k · min(1, T / t_k)^penalty. The percentile rises by 5 when the utility of 20 rounds
+is within 10% of that of the 20 before, and falls by 5 when the change is at least five times that
+earlier utility.
 """
 
 import math
@@ -29,6 +36,29 @@ _DECAY, _CUT, _WINDOW, _PACE = 0.98, 0.95, 20, 5
 
 
 class Oort(Sampler, name="oort"):
+    """Oort, a sampler that prefers fast clients with a high loss (Lai et al. 2021).
+
+    A part of each cohort explores clients that have not been tried yet. The rest is drawn by a
+    score that grows with a client's size and training loss (its utility), and shrinks if the client
+    is slower than a preferred time. Without a simulated clock, all clients count as equally fast.
+
+    Args:
+        exploration: The share of the first cohort that is set aside for untried clients. It is
+            multiplied by 0.98 in each round.
+        least_exploration: The lower limit of that share.
+        penalty: The exponent of the penalty on clients that are slower than the preferred time.
+        percentile: The percentile of the clients' times that is the preferred time at first. It is
+            adjusted every 20 rounds.
+        as_in_code: Whether to explore clients and adjust the percentile as the authors' code does,
+            and not as their paper does.
+
+    Attributes:
+        utility: Each client's latest utility, or NaN if it has reported none.
+        last: The last round in which each client was drawn, or 0.
+        earned: The total utility of the previous window of 20 rounds, and of the current window.
+        window: The number of the current window, counted from 0.
+    """
+
     remembered = ("utility", "last", "percentile", "earned", "window")
     needs_losses = True
 
@@ -49,7 +79,6 @@ class Oort(Sampler, name="oort"):
         self.utility = np.full(len(federation.sizes), np.nan)
         self.last = np.zeros(len(federation.sizes), np.int64)
         self.earned, self.window = [0.0, 0.0], 0
-        """The U of the window before, and of this one."""
 
     def observe(self, update: Update) -> None:
         # A client with a loss of its own may have logged only its mean.
@@ -59,7 +88,10 @@ class Oort(Sampler, name="oort"):
             self.earned[1] += float(self.utility[update.client_id])
 
     def scores(self, server_round: int) -> NDArray[np.float64]:
-        """One who was drawn and never heard has the mean U."""
+        """Return each client's score in that round, by id.
+
+        A client that has never reported a loss is given the mean utility of the clients that have.
+        """
         known = self.utility[~np.isnan(self.utility)]
         scaled = np.zeros(len(self.utility))
         if len(known) and (spread := np.ptp(known)):
@@ -121,7 +153,10 @@ class Oort(Sampler, name="oort"):
 def _by_weight(
     ids: NDArray[np.int64], weights: NDArray[np.float64], count: int, rng: np.random.Generator
 ) -> list[int]:
-    """Without replacement: the first to ring among clocks that run at those rates."""
+    """Draw `count` ids without replacement, in proportion to their weights.
+
+    Each id gets an exponential waiting time whose rate is its weight, and the shortest times win.
+    """
     rings = rng.exponential(size=len(ids)) / np.maximum(weights, 1e-300)
     drawn: list[int] = ids[np.argsort(rings)[:count]].tolist()
     return drawn

@@ -1,6 +1,7 @@
-"""Coordinate-wise robust averages (Yin et al. 2018). Every client counts alike.
+"""Coordinate-wise robust averages (Yin et al. 2018). Every client counts equally.
 
-Float buffers are treated as the weights are, or one bad client could spoil the model by them.
+Float buffers are treated as the weights are. Otherwise one bad client could spoil the model through
+its buffers.
 """
 
 from abc import abstractmethod
@@ -18,6 +19,7 @@ from strategies.parts import Weighting
 class _MiddleMean(Weighting):
     streams = False
     only_reads_updates = True
+    """Whether this class never changes an update's tensors in place. It is not inherited."""
 
     @abstractmethod
     def _cut(self, count: int) -> int:
@@ -36,14 +38,26 @@ class _MiddleMean(Weighting):
 
 
 class Median(_MiddleMean, name="median"):
-    """The middle value, or the mean of the middle two."""
+    """A robust average that takes the clients' median in each coordinate (Yin et al. 2018).
+
+    With an even number of clients, it takes the mean of the middle two values.
+    """
 
     def _cut(self, count: int) -> int:
         return (count - 1) // 2
 
 
 class TrimmedMean(_MiddleMean, name="trimmed_mean"):
-    """The mean without the ⌊trim·|K|⌋ lowest and as many highest values."""
+    """A robust mean that drops the extreme values in each coordinate (Yin et al. 2018).
+
+    Of n clients' values, it drops the ⌊trim·n⌋ lowest and as many highest, and averages the rest.
+
+    Args:
+        trim: The fraction of the values that is dropped at each end.
+
+    Raises:
+        ValueError: If `trim` is below 0, or is 0.5 or more.
+    """
 
     def __init__(self, trim: Annotated[float, Field(ge=0, lt=0.5)] = 0.2) -> None:
         if not 0 <= trim < 0.5:

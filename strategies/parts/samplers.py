@@ -1,4 +1,8 @@
-"""Samplers that do not learn. A round costs them the cohort's size, not the population's."""
+"""Samplers that do not learn from the clients' answers.
+
+With all clients available, `Uniform` and `Weighted` take time in proportion to the cohort's size,
+not the population's.
+"""
 
 from collections.abc import Iterable
 
@@ -10,14 +14,14 @@ from strategies.parts import Federation, Sampler
 
 
 class Uniform(Sampler, name="uniform"):
-    """Without replacement."""
+    """The sampler that draws clients with equal probability, without replacement."""
 
     def sample(self, server_round: int, count: int, rng: np.random.Generator) -> Iterable[int]:
         clients, available = len(self.federation.sizes), self.available_clients
         drawn = _without_replacement(clients, count, rng)
         if available is None or available[drawn].all():
             return drawn
-        # Mostly a few more draws do, and spare a pass over the population.
+        # A few more draws usually find enough available clients, without a pass over all.
         drawn = _without_replacement(clients, min(4 * count + 16, clients), rng)
         if len(drawn := drawn[available[drawn]]) < count:
             drawn = rng.permutation(np.flatnonzero(available))
@@ -37,7 +41,7 @@ def _without_replacement(clients: int, count: int, rng: np.random.Generator) -> 
 
 
 def draw_by_size(sampler: Sampler, count: int, rng: np.random.Generator) -> NDArray[np.int64]:
-    """Without replacement, each time in proportion to n_k among the available who are left."""
+    """Draw available clients without replacement, in proportion to their numbers of examples."""
     available = sampler.available_clients
     sizes = sampler.federation.sizes * (1 if available is None else available)
     if not (count := min(count, int(np.count_nonzero(sizes)))):
@@ -46,7 +50,10 @@ def draw_by_size(sampler: Sampler, count: int, rng: np.random.Generator) -> NDAr
 
 
 class BySize(Sampler, name="by_size"):
-    """Without replacement."""
+    """The sampler that draws clients by their numbers of examples, without replacement.
+
+    Each draw picks one of the remaining clients, with a probability in proportion to its size.
+    """
 
     draws_by_size = True
 
@@ -59,7 +66,11 @@ class BySize(Sampler, name="by_size"):
 
 
 class Weighted(Sampler, name="weighted"):
-    """With replacement, client k with probability p_k = n_k / Σn."""
+    """The sampler that draws clients by their numbers of examples, with replacement.
+
+    Each draw picks client k with the probability p_k = n_k / Σn, its share of all examples. A
+    client that is drawn twice trains once, and counts twice in the average.
+    """
 
     draws_by_size = True
 

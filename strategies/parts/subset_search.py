@@ -17,10 +17,10 @@ _VALUES_PER_BLOCK = {"cpu": 2**17, "cuda": 2**24}
 
 
 def best_subset(logits: Tensor, labels: Tensor, cost: Cost, exhaustive_up_to: int) -> Subset:
-    """Positions in `logits` (models × examples × classes).
+    """Return the positions in `logits` (models × examples × classes) of the best subset.
 
-    Past `exhaustive_up_to` models the result is a local optimum, and no worse than all of them
-    together or the best one alone.
+    With more than `exhaustive_up_to` models, the result is a local optimum. It is no worse than all
+    models together, or than the best model alone.
     """
     # Finite weights can still overflow, and one such model would poison every sum.
     usable = [i for i, own in enumerate(logits) if own.isfinite().all()]

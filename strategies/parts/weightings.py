@@ -32,6 +32,7 @@ class WeightedMean(Weighting):
     """
 
     only_reads_updates = True
+    """Whether this class never changes an update's tensors in place. It is not inherited."""
 
     @abstractmethod
     def weight(self, update: Update) -> float:

@@ -1,4 +1,4 @@
-"""How long each client takes, and when it is there at all.
+"""How long each client takes for a round, and in which rounds it is available.
 
 seconds = bytes down / bandwidth + examples trained on × cost / speed + bytes up / bandwidth
 """
@@ -20,26 +20,26 @@ class Devices:
     seed: int
     settings: LocalTraining
     speed: NDArray[np.float64]
-    """In examples a second, by client."""
+    """Each client's training speed, in examples per second."""
     up: NDArray[np.float64]
     down: NDArray[np.float64]
-    """In bytes a second. They may be infinite."""
+    """Each client's bandwidth in bytes per second, as is `up`. Both may be infinite."""
     bytes_up: int | NDArray[np.int64]
-    """Of an update, as it is known before training: one number, or one for each client."""
+    """The size of an update as known before training: one number, or one for each client."""
     cost: float | NDArray[np.float64] = 1.0
-    """What an example costs on a client's network, where the dearest network has 1."""
+    """The time for an example on a client's network, relative to the most expensive network."""
     dropout: float = 0.0
     availability: float = 1.0
     deadline: float = math.inf
 
     @property
     def sha256(self) -> str:
-        """Of rounded rates, since another processor may draw other last bits."""
+        """A hash of the rates. They are rounded, as their last bits may vary by processor."""
         rates = np.stack([self.speed, self.up, self.down]).astype(np.float32)
         return hashlib.sha256(rates.tobytes()).hexdigest()
 
     def seconds_after_receipt(self, sizes: NDArray[np.int64]) -> NDArray[np.float64]:
-        """To train and to send, by client."""
+        """Return the time that each client needs to train and to send its update."""
         settings, known = self.settings, np.maximum(sizes, 1)
         steps = np.ceil(known / settings.batch_size)
         epochs, further = np.divmod(float(settings.max_steps or 0), steps)
@@ -54,7 +54,7 @@ class Devices:
         return float(assignment.bytes_to_receive(layout) / bandwidth)
 
     def online(self, server_round: int) -> NDArray[np.bool_] | None:
-        """None if everyone is."""
+        """Return whether each client is available in that round, or None if all always are."""
         if self.availability == 1:
             return None
         rng = generator(self.seed, "availability", server_round)

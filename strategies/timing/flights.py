@@ -1,8 +1,9 @@
-"""An asynchronous method's clients in flight. A round is one step of the server.
+"""The schedule of an asynchronous method, in which a round is one step of the server.
 
-A flight is a client, the round whose model it got, and when it lands. It is trained only once its
-update is due, and a model is kept only while a flight has it. All who land at one instant are
-absorbed before any is replaced. A client whose update waits in the buffer is not drawn.
+A flight is one client's job. It records the client, the round whose model the client got, and the
+time at which it ends (lands). The client is trained only once its update is due, and a global model
+is kept only while a flight needs it. All flights that land at the same instant are taken in before
+any new flight starts. A client whose update waits in the buffer is not drawn.
 """
 
 import heapq
@@ -23,16 +24,16 @@ from strategies.screening import find_misfit
 from strategies.timing.devices import Devices
 from strategies.timing.schedule import Arrivals, Available, Clocked, Draw, Replies
 
-# A step gives up after this many losses for each place in flight and in the buffer.
+# A step gives up after this many dropped clients for each place in flight and in the buffer.
 _PATIENCE = 20
-# Where one update is a step, the run ends only after this many failures in a row.
+# If each step has one update, the run ends only after this many failures in a row.
 _MOST_FAILURES = 10
 
 
 class Flight(NamedTuple):
     lands: float
     lot: float
-    """Breaks ties."""
+    """A random number that breaks ties between flights that land at the same time."""
     client_id: int
     round: int
     answers: bool
@@ -40,7 +41,7 @@ class Flight(NamedTuple):
 
 @dataclass(kw_only=True)
 class Buffer(Draw):
-    """A step that is under way. Its `assignments` are those of the clients that take off in it."""
+    """A step that is under way. Its `assignments` are for the clients that start during it."""
 
     round: int
     rng: np.random.Generator
@@ -88,7 +89,7 @@ class Flights(Clocked):
     def discount(self, server_round: int, due: Sequence[Assignment], replies: Replies) -> Replies:
         strategy, sent = self.strategy, {each.client_id: each.instruction for each in due}
         for reply in replies:
-            # What is malformed is left as it is, for the strategy to name.
+            # A malformed update is left as it is, so that the strategy can report its fault.
             if isinstance(reply, Update) and not find_misfit(reply, strategy.weights, {}):
                 start, tensors = sent[reply.client_id], reply.to(strategy.device).tensors
                 tensors = strategy.discounted(tensors, start.tensors, server_round - start.round)
@@ -105,7 +106,7 @@ class Flights(Clocked):
         return Buffer(round=server_round, rng=rng, offline=offline)
 
     def take_off(self, step: Buffer) -> None:
-        """Fill the places that are free, with the present model."""
+        """Start clients on the current model, until `concurrency` of them are in flight."""
         strategy = self.strategy
         if not (places := strategy.concurrency - len(self.flying)):
             return

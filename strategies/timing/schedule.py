@@ -26,7 +26,7 @@ class Draw:
 
     assignments: list[Assignment] = field(default_factory=list)
     dropped: list[int] = field(default_factory=list)
-    """Those who were drawn, and are known by now not to answer."""
+    """The clients that were drawn, but are already known not to answer."""
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,13 @@ class Arrivals:
     """The clients whose updates count in this round."""
 
     due: list[Assignment]
-    """What each of them was asked to do, in id order."""
+    """What each of these clients was asked to do, in id order."""
     noted: dict[str, Any] = field(default_factory=dict)
-    """For the round's line of metrics."""
+    """Values to add to the round's line of metrics."""
     replies: list[Update | Failure] | None = None
-    """Their replies, if those have come already."""
+    """The clients' replies, if they have already arrived."""
     may_fail: bool = False
-    """Whether the run goes on even if all of them fail."""
+    """Whether the run goes on even if all of these clients fail."""
 
     @property
     def to_train(self) -> list[Assignment]:
@@ -48,7 +48,10 @@ class Arrivals:
 
 
 def upload_bytes(strategy: TensorStrategy) -> NDArray[np.int64]:
-    """By client, the size of the models that it sends in a round. It receives about as much."""
+    """Return the bytes of the models that each client sends in a round.
+
+    A client receives about as many bytes as it sends.
+    """
     kinds = range(max(len(strategy.client_networks), 1))
     sizes = [model_bytes(strategy.update_form(k), strategy.layout_of(k)) for k in kinds]
     copies = np.array(list(map(strategy.copies_uploaded, range(strategy.clients))), np.int64)
@@ -56,7 +59,7 @@ def upload_bytes(strategy: TensorStrategy) -> NDArray[np.int64]:
 
 
 class Schedule(Part):
-    """Without a clock: everyone is available, and everyone who is drawn answers in time."""
+    """The schedule without a clock: all clients are available, and all answer in time."""
 
     devices: Devices | None = None
     discounts = False
@@ -76,11 +79,14 @@ class Schedule(Part):
         return Draw(self.strategy.plan(server_round))
 
     def arrivals(self, server_round: int, draw: Draw, sent: list[Assignment]) -> Arrivals:
-        """`sent` are the draw's assignments as they travel, which may be compressed."""
+        """Decide whose updates count in this round.
+
+        `sent` holds the draw's assignments in the form in which they travel, perhaps compressed.
+        """
         return Arrivals(sent)
 
     def discount(self, server_round: int, due: Sequence[Assignment], replies: Replies) -> Replies:
-        """The decoded replies as the strategy is to see them, which matters if they are stale."""
+        """Return the decoded replies for the strategy, with any stale updates discounted."""
         return replies
 
     def conclude(self, report: RoundReport) -> None:
@@ -106,7 +112,7 @@ class Clocked(Schedule):
         )
 
     def wait_for(self, server_round: int, each: Assignment, attempt: int = 0) -> tuple[float, bool]:
-        """After how long the server stops waiting for that client, and whether it has answered."""
+        """Return how long the server waits for a client, and whether the client answers."""
         devices = self.devices
         seconds = devices.seconds_to_receive(each, self.strategy.layout)
         seconds += float(self._seconds_after_receipt[each.client_id])
@@ -116,7 +122,7 @@ class Clocked(Schedule):
 
 
 class Synchronous(Clocked):
-    """A round ends with the last answer that it needs, or when none can come any more."""
+    """Rounds that end with the last answer they need, or when no further answer can come."""
 
     def __init__(self, strategy: TensorStrategy, devices: Devices, over_select: float) -> None:
         super().__init__(strategy, devices)

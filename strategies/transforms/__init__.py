@@ -1,3 +1,3 @@
-"""What happens to an update on its way, around any method, on the server's side."""
+"""The server's side of compression, privacy and secure aggregation, which wrap any method."""
 
 __all__: list[str] = []

@@ -2,8 +2,9 @@
 
     w ← w + C(the server's step)
 
-A client gets the codes of the steps since the model that it last had, or the whole model if that
-is smaller. Either way it then has exactly the server's.
+The global model w moves by the step as it is after compression by C. A client gets the compressed
+steps (codes) since the model that it last had, or the whole model if that is smaller. Either way,
+the client then has exactly the server's model.
 """
 
 from collections.abc import Iterable
@@ -29,7 +30,10 @@ class Downlink(Part):
         return assignments
 
     def step(self, server_round: int, old: Tensors, new: Tensors, had: Iterable[int]) -> Tensors:
-        """The next global weights, in place of `new`. Those clients `had` the old ones."""
+        """Return the global weights to use in place of `new`.
+
+        `had` lists the clients that are known to have the `old` weights.
+        """
         return new
 
 
@@ -39,13 +43,13 @@ class CompressedDownlink(Downlink):
     def __init__(self, codec: Codec) -> None:
         self._codec, self.steps = codec, 0
         self.codes: list[Tensors] = []
-        """Of the latest steps, as many as are smaller than a model together."""
+        """The codes of the latest steps, as many as together are smaller than a model."""
         self.state: Tensors = {}
 
     def start(self, federation: Federation) -> None:
         super().start(federation)
         self.held = np.full(len(federation.sizes), -1)
-        """After how many steps each client last got the model."""
+        """For each client, the number of steps in the model it last got, or −1 for none."""
 
     def encode(self, assignments: list[Assignment], weights: Tensors) -> list[Assignment]:
         instructions = {id(each.instruction): each.instruction for each in assignments}
@@ -83,7 +87,7 @@ class CompressedDownlink(Downlink):
 
 
 def follow(codec: Codec, held: Tensors, shortcut: Instruction) -> Instruction:
-    """A client's side: the whole instruction, from the model that it last had."""
+    """On a client, rebuild the whole instruction from the codes and the model it last had."""
     config, tensors = dict(shortcut.config), Vector.copy_of(held)
     for place in range(int(config.pop(_STEPS))):
         tensors = codec.flattener.moved(

@@ -1,10 +1,15 @@
-"""DP-FedAvg (McMahan et al. 2018), as a sampler and a weighting. m is the expected cohort size.
+"""DP-FedAvg (McMahan et al. 2018), as a sampler and a weighting.
 
     each of the N clients joins a round with the probability m/N
     average = w + (Σ Δ_k · min(1, C/‖Δ_k‖) + N(0, (z·C)²)) / m
 
-Adaptive clipping (Andrew et al. 2021) moves C towards the quantile γ of the norms. The count has
-noise of deviation σ, so the sum takes (z⁻² − (2σ)⁻²)^−½ for z, and ε stays that of z.
+m is the expected cohort size, w is the global model, and Δ_k is the change that client k made to
+it. C is the clipping norm, z is the noise multiplier, and N(0, ·) is Gaussian noise.
+
+Adaptive clipping (Andrew et al. 2021) moves C towards the quantile γ of the norms. It uses b, a
+noisy estimate of the share of updates that are not clipped. The count behind b has noise with the
+standard deviation σ. To keep the ε that belongs to z, the sum of the updates then uses the
+multiplier (z⁻² − (2σ)⁻²)^−½ in place of z.
 
     b = ½ + (Σ ([‖Δ_k‖ ≤ C] − ½) + N(0, σ²)) / m
     C ← C · exp(−rate · (b − γ))
@@ -32,7 +37,8 @@ class Poisson(Sampler):
         self._noise_source = noise_source
 
     def sample(self, server_round: int, count: int, rng: np.random.Generator) -> Iterable[int]:
-        # The same as a coin for each client, at the cost of the cohort and not of the population.
+        # This equals an independent coin flip for each client, but its time grows with the
+        # cohort and not with the population.
         own, clients = (
             self._noise_source.generator("cohort", server_round),
             len(self.federation.sizes),

@@ -1,4 +1,4 @@
-"""The ε that a run has spent so far, at either level."""
+"""The privacy budget ε that a run has spent so far, at the client or the example level."""
 
 from dataclasses import replace
 from typing import Any
@@ -16,20 +16,20 @@ Entered = tuple[list[Assignment], dict[str, Any]]
 
 
 class Ledger(Part):
-    """Without privacy, there is nothing to count."""
+    """The ledger of a run without privacy, which counts nothing."""
 
     level: str | None = None
     budget: Budget
     multiplier: float
     simulated = False
-    """Whether ε is of a larger cohort or population than the run has."""
+    """Whether ε is computed for a larger cohort or population than the run has."""
 
     def enter(self, server_round: int, assignments: list[Assignment]) -> Entered:
-        """Count a round that those clients are about to train.
+        """Count a round in which these clients are about to train.
 
         Returns:
-            The assignments with what the clients must know of the noise, and what the round's line
-            of metrics gets.
+            The assignments, with what the clients must know about the noise, and the values to add
+            to the round's line of metrics.
         """
         return assignments, {}
 
@@ -59,7 +59,10 @@ class ClientLedger(Ledger):
 
 
 class ExampleLedger(Ledger):
-    """A client pays for each round that it is asked to train, even if its answer is lost."""
+    """The ledger of example-level privacy, which keeps an ε for each client.
+
+    A client spends budget in each round that it is asked to train, even if its answer is lost.
+    """
 
     level = "example"
     remembered = ("rounds", "largest")

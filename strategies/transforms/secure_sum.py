@@ -1,6 +1,7 @@
-"""The server's half of secure aggregation: it has a cohort's sum, and no single update.
+"""The server's half of secure aggregation, in which it sees a cohort's sum but no single update.
 
-A deployment gets that sum through masks. They cancel exactly, so a simulation only adds.
+In a deployment the clients mask their updates, and the masks cancel in the sum. They cancel
+exactly, so a simulation leaves them out and only adds the updates.
 """
 
 from collections import Counter
@@ -18,7 +19,7 @@ from strategies.screening import NotFinite
 from strategies.transforms.dp_fedavg import PrivateMean
 
 FEWEST = 3
-"""In a sum of two, either client could work out the other's update."""
+"""The fewest clients in a sum. In a sum of two, each could work out the other's update."""
 
 # What the protocol sends, in bytes: two public keys; two encrypted shares; and one plain share.
 _KEYS, _SEALED_SHARES, _SHARE = 2 * 32, 12 + 2 * 16 + 16, 16
@@ -29,7 +30,7 @@ class Skipped(Failure):
 
 
 class LeftOver(Failure):
-    """This client is sound, but too many of the others have failed."""
+    """This client's update is valid, but too many of the other clients have failed."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class SumPlan:
 
     round: int
     weights: dict[int, int]
-    """By client id."""
+    """Each client's weight in the sum, by client id."""
     clip: float | None = None
 
     @property
@@ -52,7 +53,10 @@ class SumPlan:
 
 @dataclass
 class SecureSum:
-    """One round's. A runtime fills `total`, and gives an `Update` without tensors for each part."""
+    """The secure sum of one round.
+
+    A runtime fills `total`, and gives an `Update` without tensors for each client in the sum.
+    """
 
     plan: SumPlan
     fixed_point: FixedPoint
@@ -80,7 +84,7 @@ class SecureSum:
         return cls(SumPlan(server_round, weights, clip), fixed_point)
 
     def too_small(self) -> list[Update | Failure] | None:
-        """The replies, if so few were drawn that nobody is asked."""
+        """Return a `Skipped` for each client if too few were drawn for a sum, or else None."""
         if (count := len(self.plan.weights)) >= FEWEST:
             return None
         reason = f"the round is skipped, since a secure sum needs {FEWEST} clients and has {count}"
@@ -89,7 +93,7 @@ class SecureSum:
     def add_unmasked(
         self, assignments: Sequence[Assignment], replies: Iterable[Update | Failure]
     ) -> list[Update | Failure]:
-        """A simulation's way to the total."""
+        """Add the updates to `total` without masks, as a simulation does."""
         receipts: list[Update | Failure] = []
         for each, reply in zip(assignments, replies, strict=True):
             if isinstance(reply, Update):
@@ -109,7 +113,7 @@ class SecureSum:
         return self.concluded(receipts)
 
     def concluded(self, receipts: list[Update | Failure]) -> list[Update | Failure]:
-        """Counts the bytes. Below the threshold there is no sum, and so all clients fail."""
+        """Count the protocol's bytes. If too few clients are left for a sum, fail them all."""
         members, summed = len(receipts), sum(isinstance(each, Update) for each in receipts)
         sealed = members * (members - 1) * _SEALED_SHARES
         self.bytes_up = members * _KEYS + sealed + summed * (self.total.nbytes + members * _SHARE)
@@ -122,7 +126,7 @@ class SecureSum:
     def aggregate(
         self, strategy: TensorStrategy, receipts: Iterable[Update | Failure]
     ) -> RoundReport:
-        """The server's step, from the total."""
+        """Take the server's step from `total`."""
         assert isinstance(strategy, ComposedStrategy)
         report, server_round = RoundReport(), self.plan.round
         for each in sorted(receipts, key=lambda each: isinstance(each, LeftOver)):

@@ -12,9 +12,10 @@ from strategies.parts import Federation, Part
 
 
 class Traffic(Part):
-    """Every client begins with the frozen tensors, so they count only if a strategy changes them.
+    """Counts the bytes that are sent to the clients.
 
-    All of them then go to each client once more, the next time that it is asked to train.
+    Every client begins with the frozen tensors, so these count only if a strategy changes them. All
+    frozen tensors then go to each client once more, the next time that it is asked to train.
     """
 
     def start(self, federation: Federation) -> None:

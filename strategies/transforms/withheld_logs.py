@@ -1,4 +1,7 @@
-"""Under privacy, the clients' logs have no noise, so nothing that makes the model may see them."""
+"""Keeps the clients' logs from the strategy in a private run.
+
+The logs have no noise, so nothing that affects the model may see them.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -10,7 +13,7 @@ from strategies.base import RoundReport
 
 
 class WithheldLogs:
-    """Of one round."""
+    """The clients' logs of one round, held back until the server has taken its step."""
 
     def __init__(self, private: bool) -> None:
         self._private = private
@@ -18,11 +21,11 @@ class WithheldLogs:
         """Each client's logs, and its number of examples."""
 
     def taken_from(self, replies: Iterable[Any]) -> Iterable[Any]:
-        """The replies as the strategy may see them."""
+        """Return the replies for the strategy, without their logs if the run is private."""
         return self._without_logs(replies) if self._private else replies
 
     def add_to(self, report: RoundReport) -> None:
-        """After the server's step, they may go into the round's metrics."""
+        """Add the withheld logs to the round's metrics. Call it after the server's step."""
         for logs, examples in (self._by_client[k] for k in report.answered if self._private):
             for name, value in logs.items():
                 report.log(name, value, examples)
