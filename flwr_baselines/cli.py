@@ -509,7 +509,10 @@ def report(
 
 @app.command("list")
 def list_names() -> None:
-    """Show the strategies, tasks, models, datasets, partitions and recipes."""
+    """Show the built-in names that a config can use.
+
+    These include the strategies, tasks, models, datasets, partitions and recipes.
+    """
     print("strategies")
     for name, method in catalogue.METHODS.items():
         print(f"  {name:<17}{method['summary']}")

@@ -1,6 +1,6 @@
-"""The settings of our methods and parts, so that a config can be checked without importing torch.
+"""The settings of the built-in methods and parts, for checking a config without importing torch.
 
-`make reference` derives catalogue.json from their declarations.
+`make reference` generates catalogue.json from the declarations of those methods and parts.
 """
 
 import json
@@ -31,13 +31,16 @@ def annotation(schema: Schema) -> Any:
 
 
 def read(schema: Schema, value: Any) -> Any:
-    """A whole number stays one, since the names of a sweep's runs follow from its spelling."""
+    """Check a value against its schema, without turning an integer into a float.
+
+    The names of a sweep's runs depend on how a number is spelt, so 1 must not become 1.0.
+    """
     found = read_as(annotation(schema), value)
     return value if (type(value), type(found)) == (int, float) else found
 
 
 def declared() -> str:
-    """What the file should hold."""
+    """The text that catalogue.json should hold, generated from the declarations."""
     methods, parts = {}, {}
     for name, path in registry.METHODS.items():
         method = plugins.resolve(path, name)

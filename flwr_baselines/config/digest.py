@@ -1,4 +1,4 @@
-"""A digest of a Python object's code and content that, unlike a pickle's, is the same next time."""
+"""A hash of a Python object's code and content that, unlike a pickle, is stable across runs."""
 
 import dis
 import hashlib
@@ -16,7 +16,7 @@ _PLAIN = None | int | float | complex | str | bytes | range
 
 
 def import_path(value: Any) -> str | None:
-    """Of a class or function that another process can import."""
+    """The `module:name` of a class or function that another process can import, or else None."""
     module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", None)
     if not isinstance(name, str) or module == "__main__" or module not in sys.modules:
         return None
@@ -28,10 +28,14 @@ def import_path(value: Any) -> str | None:
 
 class Digest:
     def __init__(self, value: Any, with_settings: bool = True) -> None:
-        """Without `with_settings`, it is the digest of the releases that left those out."""
+        """Hash `value` and everything that it refers to.
+
+        `with_settings` includes the global dictionaries and objects that a function reads. Without
+        it, the digest matches the run folders of releases that did not hash those globals.
+        """
         self._with_settings, self.has_settings = with_settings, False
         self.modules: set[str] = set()
-        """Those that it refers to. Their code is not in the digest."""
+        """The modules that the value refers to. Their code is not part of the digest."""
         self._seen: dict[int, Any] = {}
         sha256, waiting = hashlib.sha256(), [value]
         while waiting:
@@ -53,7 +57,9 @@ class Digest:
                 dense = value.detach().cpu().to_dense()
                 yield dense.float().numpy() if dense.dtype is torch.bfloat16 else dense.numpy()
             yield from (str(value.dtype), value.requires_grad)
-        elif isinstance(value, Mapping):  # A module's hooks are filed under ever new numbers.
+        # Skip the key of a callable value: torch stores a module's hooks under ids that differ each
+        # time.
+        elif isinstance(value, Mapping):
             yield from (each for pair in value.items() for each in pair[callable(pair[1]) :])
         elif isinstance(value, list | tuple) or _is_array(value):
             yield from (len(value), *value)
@@ -80,7 +86,8 @@ class Digest:
             yield value.__name__
         else:
             own = dict(getattr(value, "__dict__", {}))
-            if hasattr(value, "combine"):  # A strategy of ours starts from the run's weights.
+            # A `TensorStrategy` gets its weights from the run, so they are not hashed.
+            if hasattr(value, "combine"):
                 own.pop("weights", None)
             yield from (type(value), own or repr(value).partition(" at 0x")[0])
 
@@ -91,7 +98,7 @@ def _names(code: CodeType) -> list[str]:
 
 
 def _globals_read(code: CodeType) -> list[str]:
-    """Unlike `_names`, without attributes that happen to be named as a global is."""
+    """The globals that the code reads. Unlike `_names`, this leaves out attribute names."""
     steps = dis.get_instructions(code)
     own = [step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
     inner = (each for each in code.co_consts if isinstance(each, CodeType))
@@ -99,7 +106,10 @@ def _globals_read(code: CodeType) -> list[str]:
 
 
 def _holds_settings(value: Any) -> bool:
-    """A dictionary, an array, a namespace or a script's own object; but no logger or module."""
+    """Whether a global looks like settings rather than, say, a logger or a module.
+
+    Dictionaries, arrays, namespaces and objects of a script's own classes count as settings.
+    """
     if callable(value) or isinstance(value, _PLAIN | tuple):
         return False
     is_plain = isinstance(
@@ -110,5 +120,8 @@ def _holds_settings(value: Any) -> bool:
 
 
 def _is_array(value: Any) -> bool:
-    """Without importing NumPy, which the command line does only once its input is checked."""
+    """Whether the value is a NumPy array, found without importing NumPy.
+
+    The command line imports NumPy only after it has checked its input.
+    """
     return isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))

@@ -16,15 +16,15 @@ from flwr_baselines.errors import KeyProblem, suggest
 class Rule(Flag):
     NONE = 0
     MAY_CHANGE = auto()
-    """On a resume."""
+    """The key may be changed when a run is resumed."""
     SITES_AGREE = auto()
     """The server and its sites must have the same value."""
     SPEED_ONLY = auto()
-    """It affects speed, and at most the last bits."""
+    """The key affects speed, and changes at most the last bits of the results."""
     INCIDENTAL = auto()
-    """It says where a run is made or how it is recorded, not what is computed."""
+    """The key says where a run is made or how it is recorded, not what is computed."""
     PATH = auto()
-    """It names a file. Only the content counts, since paths differ between machines."""
+    """The key names a file. Only its content is compared, as paths differ between machines."""
 
 
 Auto = Annotated[Literal["auto"], Checked(lambda value: str(value).strip().lower())]
@@ -47,7 +47,7 @@ def one_of(*names: str, or_import: bool = False) -> Checked:
 
 
 def named(kind: str, names: Collection[str]) -> values.Check:
-    """A name, or a section with `name` and that thing's own keys."""
+    """Make a check that accepts a name, or a section with `name` and that choice's own keys."""
     check_name = Choice(names, or_import=True)
 
     def check(value: Any) -> Any:
@@ -79,7 +79,7 @@ def augmentation(value: Any) -> Any:
 
 
 def list_of(item: Any, least: int = 0) -> Checked:
-    """A lone value is a list of one."""
+    """Make a check for a list of `item`, which also accepts a single value as a list of one."""
 
     def check_each(value: Any) -> list[Any]:
         items = value if isinstance(value, list | tuple) else [] if value is None else [value]
@@ -99,7 +99,7 @@ def share_or_file(value: Any) -> float | str | None:
 
 
 def share_or_sites(value: Any) -> float | list[str] | None:
-    """A fraction is a share of the clients. Anything else names one client, or lists several."""
+    """Read a fraction as a share of the clients, and anything else as a list of client names."""
     if isinstance(value, str) and re.fullmatch(r"0?[.,][0-9]+", value):
         value = read_as(Fraction, value)
     if isinstance(value, float):
@@ -114,7 +114,7 @@ def label_or_none(value: Any) -> int | str | None:
 
 
 def header_row(value: Any) -> int | None:
-    """0 stands for a file without one."""
+    """Read the number of a table's header row. 0 stands for a file without a header."""
     if value is None or isinstance(value, bool) or str(value).lower() in ("none", "false"):
         return None if value is None else int(value is True)
     return int(read_as(Annotated[int, Field(ge=0, le=10**6)], value))
@@ -147,7 +147,7 @@ def column_names(value: Any) -> list[str] | None:
 
 
 def lora(value: Any) -> dict[str, Any] | None:
-    """A bare number is the rank, and a bare list has the clients' ranks."""
+    """Check `model.lora`. A bare number is the rank, and a bare list gives the clients' ranks."""
     if value is None or value is False or str(value).lower() == "none":
         return None
     given = value if isinstance(value, dict) else {} if value is True else {"rank": value}

@@ -1,4 +1,4 @@
-"""The flag form: the command lines of FederatedLearningBaselines, with that tool's defaults."""
+"""Configs from the command-line flags of FederatedLearningBaselines, with that tool's defaults."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ from flwr_baselines.errors import InputError, suggest
 
 _log = logging.getLogger(__name__)
 
-# Flags that are one config key, with the tool's default where it has one.
+# Flags that map to one config key each, with that tool's default where it has one.
 _KEYS: dict[str, tuple[str, Any]] = {
     "fed_type": ("strategy", "fedavg"),
     "epochs": ("rounds", 4000),
@@ -47,10 +47,10 @@ _SERVER_KEYS = {
     "beta2": "beta2",
     "adam_eps": "eps",
 }
-# Where the tool's server defaults are not ours.
+# That tool's server defaults, where they differ from this package's.
 _SERVER_DEFAULTS = {"fedadam": {"strategy.lr": 1.0, "strategy.weight_decay": 1e-5}}
 _FIXED = {"client.weight_decay": 1e-5, "evaluation.every": 1}
-# Flags that decide a key together, or not at all.
+# Flags that decide a config key together with other flags, or that have no effect.
 _OTHERS: dict[str, tuple[Any, Any]] = {
     "frac": (fields.Fraction, 0.1),
     "iid": (bool, False),

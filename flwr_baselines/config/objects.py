@@ -1,7 +1,8 @@
 """Python objects in a config. Each is replaced by a name, so that a config stays plain text.
 
-A class or function that can be imported has its own. Anything else is kept here, under a name that
-ends in a digest of it, so that a resume and a sweep notice when it has changed.
+A class or function that can be imported is named by its import path. Any other object is kept in
+this module, under a name that ends in the object's digest. A resume or a sweep can therefore notice
+when the object has changed.
 """
 
 import os
@@ -31,11 +32,12 @@ HOLDS_DATA = re.compile(r"data(\.(name|train|val|test))?")
 class _Given:
     value: Any
     modules: frozenset[str]
-    """Those that its code comes from."""
+    """The modules that the object's code comes from."""
     digest: str
-    """When it was given, or after its last use: what it has counted or cached is no change."""
+    """The digest from when the object was given, or from after its last use. It is renewed after a
+    use so that the object's own counters and caches do not count as a change."""
     earlier_name: str
-    """By the digest of the releases that left out the dictionaries and objects that it reads."""
+    """The object's name in releases whose digest left out the global settings that it reads."""
     was_used: bool = False
 
 
@@ -43,12 +45,12 @@ _given: dict[str, _Given] = {}
 
 
 def named(value: Any, key: str = "") -> Any:
-    """The value of that dotted key, with names in place of the objects in it."""
+    """Return the value of a dotted key, with each Python object in it replaced by a name."""
     if not _has_objects(value):
         return value
     if isinstance(value, Mapping):
         inner = {k: f"{key}.{k}".lstrip(".") for k in value}
-        # A dataset under `train` is what a name stands for elsewhere.
+        # A dataset object under `data.train` is stored under `data.name`.
         renamed = {k: k.replace("train", "name") for k in value if inner[k] == "data.train"}
         return {renamed.get(k, k): named(item, inner[k]) for k, item in value.items()}
     if isinstance(value, list | tuple) and not HOLDS_DATA.fullmatch(key):
@@ -72,10 +74,13 @@ def find(name: str) -> Any:
 
 @contextmanager
 def in_use(settings: Mapping[str, Any]) -> Iterator[None]:
-    """Around a command. It tells what a function does to its globals from what its user does.
+    """Wrap a command, to detect changes that the user makes to a given function's globals.
+
+    A function may change its own globals while the command runs. Its digest is renewed afterwards,
+    so that such a change is not taken for an edit by the user.
 
     Raises:
-        InputError: If code in those settings has been edited since they were loaded.
+        InputError: If code in `settings` has changed since the settings were loaded.
     """
     for key, value in settings.items():
         for kept in (_given[name] for name in names_in(value) if name in _given):
@@ -93,12 +98,12 @@ def in_use(settings: Mapping[str, Any]) -> Iterator[None]:
 
 
 def as_named_earlier(value: Any) -> str:
-    """Its `repr`, with the names that a run from an earlier release has for its objects."""
+    """The value's `repr`, with each object under the name that earlier releases gave it."""
     return _NAME.sub(lambda m: _given[m[0]].earlier_name if m[0] in _given else m[0], repr(value))
 
 
 def restored(value: Any) -> Any:
-    """An argument for a user's class, with its objects in it again."""
+    """Return an argument for a user's class, with each name replaced by its object again."""
     if isinstance(value, dict):
         return {key: restored(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -107,7 +112,10 @@ def restored(value: Any) -> Any:
 
 
 def one_per_client(data: Any) -> bool:
-    """A list of examples is itself a dataset, as it is to a `DataLoader`."""
+    """Whether `data` is a list with one dataset for each client.
+
+    A list of examples is not: it is a single dataset, as it is to a `DataLoader`.
+    """
     return isinstance(data, list | tuple) and not any(isinstance(d, tuple | dict) for d in data)
 
 
@@ -135,7 +143,11 @@ def require_at_hand(settings: Mapping[str, Any]) -> None:
 
 
 def pickled(names: Iterable[str]) -> bytes:
-    """For the workers that this process starts. What a script defines goes by value."""
+    """Serialise the named objects for the workers that this process starts.
+
+    Classes and functions that a script defines are pickled by value, since workers cannot import
+    them.
+    """
     if not (own := {name: _given[name] for name in names if name in _given}):
         return b""
     import ray.cloudpickle

@@ -7,7 +7,7 @@ from flwr_baselines.errors import InputError, KeyProblem
 
 @dataclass(frozen=True)
 class Origins:
-    """Where a config came from. Equal configs stay equal whatever this holds."""
+    """Where a config and its keys came from. This is ignored when configs are compared."""
 
     source: str = field(default="config", compare=False)
     places: dict[str, str] = field(default_factory=dict, compare=False)

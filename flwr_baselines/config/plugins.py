@@ -28,13 +28,13 @@ _BUILT_BY_US = ("model", "layout", "server_set", "strategy", "terms", *registry.
 
 
 def search_also(folders: Iterable[str | Path]) -> None:
-    """Last on the path, so that a user's `strategies.py` cannot shadow our package."""
+    """Add folders to `sys.path`, at the end so that a user's `strategies.py` shadows nothing."""
     sys.path.extend(dict.fromkeys(str(f) for f in folders if str(f) not in sys.path))
     importlib.invalidate_caches()
 
 
 def resolve(target: Any, key: str) -> Any:
-    """The object at an import path; anything that is not text is the object already."""
+    """Import the object at an import path. A target that is not a string is returned as it is."""
     if not isinstance(target, str):
         return target
     if objects.is_given(target):
@@ -61,10 +61,11 @@ def resolve(target: Any, key: str) -> Any:
 
 
 def parameters_of(target: Callable[..., Any]) -> tuple[dict[str, Parameter], bool]:
-    """What `target` takes, through its bases too, and whether it takes any other name.
+    """The parameters of `target` and its base classes, and whether it accepts any other keyword.
 
-    Their annotation is the check of a config's value. It is `Any` unless the function has one that
-    is `Annotated`, since plain ones are often written loosely.
+    A parameter's annotation is used to check the config's value. Annotations are kept only if the
+    function has at least one `Annotated` hint, since plain hints are often written loosely.
+    Otherwise they are replaced by `Any`.
     """
     functions = [target]
     if isinstance(target, type):
@@ -82,7 +83,8 @@ def parameters_of(target: Callable[..., Any]) -> tuple[dict[str, Parameter], boo
 
 
 def _checked_hints(function: Any) -> dict[str, Any]:
-    with suppress(NameError, TypeError):  # It names what only a type checker has, or is a partial.
+    # A hint may name a type that only a type checker imports, or `function` may be a partial.
+    with suppress(NameError, TypeError):
         hints = get_type_hints(function, include_extras=True)
         if hints != get_type_hints(function):
             return {n: h for n, h in hints.items() if n not in _BUILT_BY_US}
@@ -92,7 +94,11 @@ def _checked_hints(function: Any) -> dict[str, Any]:
 def arguments(
     target: Any, section: str, given: Mapping[str, Any], offered: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
-    """The `given` keys of a config section, checked, and those `offered` that `target` names."""
+    """The keyword arguments with which to call `target`.
+
+    They are the `given` keys of a config section, which are checked, and the `offered` values for
+    which `target` has a parameter.
+    """
     if not callable(target):
         raise KeyProblem(section, f"{target!r} is neither a class nor a function")
     taken, open_ended = parameters_of(target)
@@ -110,7 +116,11 @@ def arguments(
 def construct(
     target: Any, section: str, given: Mapping[str, Any], offered: Mapping[str, Any] | None = None
 ) -> Any:
-    """What is made already is copied, so that a run leaves the caller's as it was."""
+    """Call `target` with a config section's keys.
+
+    A target that is already an instance is copied, so that a run leaves the caller's object
+    unchanged.
+    """
     if not callable(target) and not isinstance(target, _NOTHING_TO_MAKE):
         refuse_keys(given, section, target)
         with blamed_on(section):
@@ -127,13 +137,13 @@ def refuse_keys(given: Mapping[str, Any], section: str, made: object) -> None:
 
 
 def with_keys(target: Any, keywords: Mapping[str, Any]) -> Callable[..., Any]:
-    """A callable from a class, which takes the keys when built, or from a function."""
+    """Bind the keywords: instantiate a class with them, or make a partial of a function."""
     return target(**keywords) if isinstance(target, type) else partial(target, **keywords)
 
 
 @contextmanager
 def blamed_on(key: str) -> Iterator[None]:
-    """What goes wrong while a config's choice is being built is that choice's fault."""
+    """Report any exception inside the block as an error in the config key `key`."""
     try:
         yield
     except InputError:
@@ -143,7 +153,10 @@ def blamed_on(key: str) -> Iterator[None]:
 
 
 def source_files(import_paths: Iterable[str]) -> dict[str, Path]:
-    """The files of the users' modules among these, and of the neighbours that they import."""
+    """The source files of the user's modules among `import_paths`, by module name.
+
+    Modules that they import from the same folder are included.
+    """
     files, paths = dict[str, Path](), list(import_paths)
     behind = {name for path in paths for name in objects.modules_of(path)}
     named = {path.partition(":")[0] for path in paths}
@@ -159,7 +172,7 @@ def source_files(import_paths: Iterable[str]) -> dict[str, Path]:
 
 
 def is_users(module: str, file: Path) -> bool:
-    """A module that can be imported, and is not part of an installed library."""
+    """Whether a module is the user's own: importable, and not part of an installed library."""
     libraries = (Path(sysconfig.get_path(k)).resolve() for k in ("purelib", "platlib", "stdlib"))
     return module != "__main__" and not any(file.is_relative_to(folder) for folder in libraries)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from flwr_baselines.errors import InputError, suggest
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel carries the folder inside the package; a checkout has it beside.
+# A wheel has the configs folder inside the package, and a checkout has it next to the package.
 FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 
@@ -18,11 +18,11 @@ def recipes() -> dict[str, Path]:
 
 
 def find_file(name: str | os.PathLike[str], beside: Path = Path()) -> Path:
-    """The file at that path, taken from `beside`; or else the recipe of that name."""
+    """Find the file `name` relative to the folder `beside`, or else the recipe of that name."""
     text = os.fspath(name)
     for spelling in (text, text.replace("\\", "/")):
         path = beside / os.path.expanduser(spelling)  # noqa: PTH111
-        # Unlike Path's, these answer for names that are too long or hold a NUL.
+        # Unlike Path's methods, these functions accept names that are too long or hold a NUL.
         if os.path.exists(path) and not os.path.isdir(path):  # noqa: PTH110, PTH112
             return path
     shipped = recipes()

@@ -116,8 +116,8 @@ class DataConfig(Section):
     numeric: _Columns = None
     """The columns to treat as numbers although a Parquet or JSON file stores them as text."""
     unlabelled: Annotated[int | str | None, Checked(fields.label_or_none), AS_IT_IS] = None
-    """The label that marks a row as unlabelled, so that the row is left out; `none` keeps all rows.
-    The default is -1, if the other labels are classes."""
+    """The label that marks a row as unlabelled, so that the row is left out. Use `none` if no label
+    has that meaning. The default is -1, if the other labels are classes."""
     splits: Annotated[dict[str, Any] | None, Checked(fields.files_by_split), AS_IT_IS] = None
     """For a folder of tables, the files that belong to `train`, `val`, `test` or `ignore`, as in
     `{test: week9.csv}`. By default, each file's name decides."""

@@ -15,19 +15,23 @@ AS_IT_IS = pydantic.SerializeAsAny()
 
 
 class Section(pydantic.BaseModel):
-    """Keys beyond the declared ones are arguments for a user's own class, and else refused."""
+    """A section of the config.
+
+    Keys that are not declared are passed as arguments to the user's own class, if the section names
+    one. Otherwise they are refused.
+    """
 
     model_config = pydantic.ConfigDict(extra="allow", frozen=True, use_attribute_docstrings=True)
     selector: ClassVar[str | None] = None
-    """The key that a bare word in place of the section sets."""
+    """The key that is set when the section is given as a single word, as in `model: lenet`."""
     checked_by_config: ClassVar[bool] = False
     default_rule: ClassVar[Rule] = Rule.NONE
-    """Of each key that states none of its own."""
+    """The rule for each key that does not state its own."""
     optional_keys: ClassVar[tuple[str, ...]] = ()
-    """Keys for some of our own choices. A user's code gets them unchecked, as any other key, and
-    they are in no saved config unless they are given."""
+    """Keys that apply only to some built-in choices. A user's own class gets them unchecked, like
+    any undeclared key. A saved config includes them only if they were given."""
     whole_config: ClassVar[type["Section"]]
-    """The config that it is part of, where a misplaced key may be at home."""
+    """The class of the whole config, used to suggest the right section for a misplaced key."""
 
     @property
     def further(self) -> dict[str, Any]:
@@ -69,7 +73,7 @@ class Section(pydantic.BaseModel):
 
 
 class OptionalSection(Section):
-    """It is off until a key of it is given, and until then in no saved config."""
+    """A section that is off, and left out of a saved config, until one of its keys is given."""
 
     @property
     def is_given(self) -> bool:

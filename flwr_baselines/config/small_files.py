@@ -17,7 +17,7 @@ T = TypeVar("T", bound=SmallFile)
 
 
 def read_small_file(path: Path, kind: type[T]) -> T:
-    """Raises `InputError` with the first fault, and its line."""
+    """Read and validate a file. Raises `InputError` with the first error and its line number."""
     values, lines = read_yaml(path)
     try:
         return kind.model_validate(values)

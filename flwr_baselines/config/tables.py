@@ -37,7 +37,7 @@ def split_named(name: str) -> str | None:
 
 
 def has_sites(data: Mapping[str, Any]) -> bool:
-    """From the `data` section as it is written."""
+    """Whether the data is divided into sites, judged from the unvalidated `data` section."""
     name = str(data.get("name")).strip().lower()
     if name == "table" and not data.get("owner"):
         with suppress(ValueError, OSError, TypeError, AttributeError):
@@ -50,12 +50,12 @@ def has_sites(data: Mapping[str, Any]) -> bool:
 
 
 def visible_in(folder: Path) -> list[Path]:
-    """Without hidden files, and those by which Excel marks a file as open."""
+    """A folder's entries, without hidden files and Excel's lock files."""
     return [path for path in sorted(folder.iterdir()) if not path.name.startswith((".", "~$"))]
 
 
 def files_in(folder: Path) -> list[Path]:
-    """Those that are tables."""
+    """The files in a folder that are tables."""
     inside = [path for path in visible_in(folder) if path.is_file()]
     usual = [path for path in inside if path.suffix.lower() in ENDINGS]
     return usual or [path for path in inside if path.suffix.lower() in OTHER_ENDINGS]
@@ -71,7 +71,10 @@ def roles_by_whole_names(paths: Sequence[Path]) -> list[FileRole]:
 
 
 def roles_of(paths: Sequence[Path], stated: Mapping[str, Any]) -> list[FileRole]:
-    """Each file's split, by a word in its name; the rest of the name is its site, if those differ.
+    """Find each file's split and site from its name.
+
+    A word such as "test" gives the split. The rest of the name gives the site, if the training
+    files differ in that part.
 
     Args:
         paths: A folder's tables.
@@ -80,7 +83,7 @@ def roles_of(paths: Sequence[Path], stated: Mapping[str, Any]) -> list[FileRole]
     given = _stated_splits(paths, stated)
     parsed = {path: _split_and_rest(path.stem) for path in paths}
     splits = {path: given.get(path) or split or "train" for path, (split, _) in parsed.items()}
-    # dev and holdout are the test set only where there is no other.
+    # Files named dev or holdout are the test set only if there is no other test file.
     held_out = "val" if "test" in splits.values() else "test"
     splits = {path: held_out if split == "held out" else split for path, split in splits.items()}
     plain = roles_by_whole_names(paths)
@@ -121,7 +124,7 @@ def _stated_splits(paths: Sequence[Path], stated: Mapping[str, Any]) -> dict[Pat
 
 
 def _split_and_rest(stem: str) -> tuple[str | None, str]:
-    """The split that a word of the name means, or "held out"; and the other words."""
+    """The split that a word of the name stands for (or "held out"), and the remaining words."""
     name = re.sub(r"(?i)(h[oe]ld)[-_ ](out)", r"\1\2", _SHARD_OR_COPY.sub("", stem))
     words = [word for word in re.split(r"[-_ .]+|(?<=[a-z])(?=[A-Z\d])", name) if word]
     for place in reversed(range(len(words))):

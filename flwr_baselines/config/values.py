@@ -1,4 +1,4 @@
-"""Config values in their usual spellings. pydantic checks them; the words for a fault are ours."""
+"""Reading config values in any usual spelling. pydantic checks them, and we word the errors."""
 
 import os
 import re
@@ -32,7 +32,10 @@ def is_import_path(value: Any) -> bool:
 
 
 def read_as(annotation: Any, value: Any) -> Any:
-    """The first reading of the value that has that type. Raises `ValueError` if none has."""
+    """Convert a value to the annotated type, trying each way to read it, such as "1" as 1.
+
+    Raises `ValueError` if no reading has that type.
+    """
     value = value.item() if getattr(value, "ndim", None) == 0 else value
     adapter = TypeAdapter(annotation, config=_STRICT)
     faults: dict[str, Any] = {}
@@ -67,7 +70,7 @@ def _out_of_range(faults: dict[str, Any], adapter: TypeAdapter[Any]) -> str | No
     for fault in (f for f in faults.values() if f.get("ctx", {}).keys() & _LIMITS.keys()):
         schema = adapter.json_schema()
         stated = {k: v for option in schema.get("anyOf", [schema]) for k, v in option.items()}
-        # A limit that only guards against overflow is told only to those who pass it.
+        # A limit that only guards against overflow is mentioned only if it was exceeded.
         told = [
             k for k, n in SCHEMA_LIMITS.items() if stated.get(n, 1e18) < 1e18 or k in fault["ctx"]
         ]
@@ -87,7 +90,7 @@ def _of_another_kind(faults: dict[str, Any], value: Any, words: str) -> str:
 
 @dataclass(frozen=True)
 class Choice:
-    """One of the names, in any letter case and with or without its underscores."""
+    """A check that accepts one of the names, in any letter case, with or without underscores."""
 
     names: Collection[str]
     or_import: bool = False
@@ -113,7 +116,7 @@ def text(value: Any) -> str:
 
 
 def path(value: Any) -> str:
-    """Made absolute, so that a saved config means the same from any working directory."""
+    """Make a path absolute, so that a saved config means the same in any working directory."""
     if isinstance(value, bool) or not isinstance(value, str | int | os.PathLike) or value == "":
         raise ValueError(f"expected a path, but found {show(value)}")
     spelt = os.path.expandvars(os.path.expanduser(str(value)))  # noqa: PTH111
@@ -129,7 +132,7 @@ def hub_name(value: Any) -> str:
 
 
 def show(value: Any) -> str:
-    """A value as a message quotes it."""
+    """Format a value for an error message."""
     if value is None or isinstance(value, bool):
         return {None: "nothing", True: "true", False: "false"}[value]
     if isinstance(value, dict | list):
@@ -138,7 +141,7 @@ def show(value: Any) -> str:
 
 
 def describe(value: Any) -> str:
-    """A value as a run's or a row's name has it."""
+    """Format a value for the name of a run or of a report's row."""
     if isinstance(value, dict):
         return " ".join(
             describe(v) if k == "name" else f"{k}={describe(v)}" for k, v in value.items()

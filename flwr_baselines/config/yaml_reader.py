@@ -35,7 +35,8 @@ def read_yaml(path: Path) -> tuple[dict[str, Any], dict[KeyPath, int]]:
         raise InputError(f"{path}: has {path.stat().st_size:,} bytes; the limit is {MAX_BYTES:,}")
     reader = _Reader(str(path))
     values = reader.read(decode_text(raw))
-    if values is None:  # As a failed save leaves it; the defaults would train the wrong thing.
+    # A failed save can leave an empty file, and the defaults would then train the wrong thing.
+    if values is None:
         raise InputError(f"{path}: holds no settings; write {{}} to take every default")
     if not isinstance(values, dict):
         raise InputError(f"{path}: expected lines of the form `key: value`")

@@ -24,14 +24,15 @@ _ASIDE = Rule.SPEED_ONLY | Rule.INCIDENTAL
 
 
 class Run:
-    """A run's files, as far as it has come."""
+    """The files of a run, which need not be finished."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self.finished, self.diverged = folder.summary_file.exists(), folder.diverged_file.exists()
         self.facts = folder.provenance() if folder.provenance_file.exists() else {}
         self.metrics = folder.metrics()
-        if self.finished and self.metrics:  # In format 1, a cut run has its last scores only there.
+        # In folder format 1, a run that was cut short has its last scores only in summary.json.
+        if self.finished and self.metrics:
             closing = {k: v for k, v in folder.summary().items() if is_score(k) and v is not None}
             self.metrics[-1] |= closing
         self.evaluations = [m for m in self.metrics if any(map(is_score, m))]
@@ -46,27 +47,27 @@ class Run:
 
     @cached_property
     def clients(self) -> list[dict[str, Any]]:
-        """Without the unseen ones."""
+        """The lines of clients.jsonl, without those of unseen clients."""
         return [line for line in self.client_lines if line["client"] is not None]
 
     @property
     def client_names(self) -> list[str]:
-        """Empty unless every client has one."""
+        """The clients' names, or an empty list unless every client has a name."""
         names = [line.get("name") for line in self.clients]
         return [str(name) for name in names] if all(names) else []
 
     @property
     def warnings(self) -> list[str]:
-        """Those that it has stored on finishing."""
+        """The warnings that the run stored when it finished."""
         return list(self.folder.summary().get("warnings", [])) if self.finished else []
 
     @property
     def has_fallen(self) -> bool:
-        """Whether it has ended far below its best validation score."""
+        """Whether the run has ended far below its best validation score."""
         return self.finished and fall_from_best(self.metrics, self.facts["selection"]) is not None
 
     def score(self, name: str, at: str) -> float | None:
-        """At the last evaluation, at the best by validation, or as the mean of the last five."""
+        """A score at the last evaluation, at the best by validation, or over the last five."""
         lines = self.evaluations[-5:] if at == "last5" else self.evaluations[-1:]
         if at == "best" and self.evaluations:
             chosen_by, sign = self.selection
@@ -76,7 +77,7 @@ class Run:
         return fmean(found) if found and len(found) == len(lines) else None
 
     def latest(self, name: str) -> float | None:
-        """Of a value in metrics.jsonl. A list counts as its length."""
+        """The latest value of `name` in metrics.jsonl. A list counts as its length."""
         found = next((line[name] for line in reversed(self.metrics) if name in line), None)
         return len(found) if isinstance(found, list) else found
 
@@ -84,20 +85,23 @@ class Run:
         return float(sum(line[name] for line in self.metrics))
 
     def take_global_as_personal(self) -> None:
-        """A client without a model of its own has the global one, on the same hold-out."""
+        """Use the global model's validation scores as personal scores where the run has none.
+
+        A client without its own model uses the global model, on the same hold-out.
+        """
         for line in self.evaluations:
             shared = {f"personal_{k}": v for k, v in line.items() if k.startswith("val_")}
             line |= shared | line
 
     @property
     def main_score(self) -> tuple[str, int]:
-        """Its task's, and the sign that makes higher better."""
+        """The name of the task's main score, and the sign that makes higher better."""
         task = self.facts.get("task", {"score": "accuracy", "lower_is_better": False})
         return task["score"], -1 if task["lower_is_better"] else 1
 
     @property
     def selection(self) -> tuple[str, int]:
-        """The validation score that it goes by, and the sign that makes higher better."""
+        """The validation score that picks the best round, and the sign that makes higher better."""
         selection = self.facts["selection"]
         return selection["score"], -1 if selection["lower_is_better"] else 1
 
@@ -121,7 +125,7 @@ class Group:
 
     @property
     def counted(self) -> list[Run]:
-        """Finished runs are never averaged with others; those stand in only until one finishes."""
+        """The runs to average: the finished ones, or those under way if none has finished yet."""
         finished = [run for run in self.runs if run.finished]
         return finished or [run for run in self.runs if run.evaluations and not run.diverged]
 
@@ -131,9 +135,10 @@ def is_score(name: str) -> bool:
 
 
 def winner(candidates: Sequence[Sequence[RunFolder]], at: str, when_all_ended: bool) -> int | None:
-    """The candidate with the best mean validation score. One that diverged on any seed loses.
+    """The index of the candidate with the best mean validation score.
 
-    A method whose clients have models of their own goes by their score.
+    A candidate that diverged on any seed loses. If the clients have their own models, the score of
+    those models is used.
     """
     if when_all_ended and not all(folder.has_ended() for each in candidates for folder in each):
         return None
@@ -149,7 +154,8 @@ def _validation(run: Run, at: str) -> float:
     if run.diverged:
         return -math.inf
     name, sign = run.selection
-    # An older run does not say, so its sweep keeps the winner that it has run on the other seeds.
+    # An older run does not record `has_own_models`. Its global score is then used, so that its
+    # sweep keeps the winner that has already run on the other seeds.
     has_own_models = run.facts.get("has_own_models")
     is_left_open = has_own_models and not run.config.evaluation.select.startswith("val_")
     if is_left_open and f"personal_{name}" in run.evaluations[-1]:
@@ -158,7 +164,7 @@ def _validation(run: Run, at: str) -> float:
 
 
 def collect(folders: Sequence[Path]) -> tuple[list[Group], dict[str, Any]]:
-    """The rows; and the report options of the first sweep among the folders, if any."""
+    """Return the table's rows, and the report options of the first sweep among the folders."""
     sweeps: list[Path] = []
     loose: list[Path] = []
     for folder in dict.fromkeys(path.resolve() for path in folders):
@@ -208,7 +214,10 @@ def _sweep_rows(folder: Path, index: dict[str, Any]) -> list[Group]:
 
 
 def _at_edge(best: dict[str, Any], tried: list[dict[str, Any]]) -> list[str]:
-    """Nothing lies below 0, so that is no edge."""
+    """The tuned keys whose best value is the lowest or the highest that was tried.
+
+    A lowest value of 0 does not count, since there is nothing lower to try.
+    """
     found = []
     for key, value in best.items():
         values = [each[key] for each in tried]
@@ -218,7 +227,10 @@ def _at_edge(best: dict[str, Any], tried: list[dict[str, Any]]) -> list[str]:
 
 
 def _loose_rows(runs: list[Run]) -> list[tuple[str, Group]]:
-    """Runs of one experiment under different seeds share a row, which has the first one's name."""
+    """Group the runs that belong to no sweep into rows.
+
+    Runs of one experiment with different seeds share a row, which is named after the first run.
+    """
     rows: dict[str, list[list[Run]]] = defaultdict(list)
     for run in runs:
         settings = {

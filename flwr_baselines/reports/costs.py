@@ -11,9 +11,10 @@ AXES = {"rounds": "round", "clock": "simulated seconds", "bytes": "MB sent", "ep
 
 
 def costs(runs: Sequence[Run], kind: str, rounds: Iterable[int]) -> list[float] | None:
-    """The mean over the runs, but the largest ε. One that has stopped costs no more.
+    """The cumulative cost at each of `rounds`, or None if any run lacks this kind of cost.
 
-    None if one of them has no such cost.
+    The cost is the mean over the runs, except that ε is the maximum. A run that has stopped keeps
+    its final cost.
     """
     if kind == "rounds":
         return list(rounds)

@@ -1,11 +1,12 @@
-"""Signs that a finished run's result only looks right."""
+"""Signs that a finished run's result should not be trusted."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-# A score that is better when higher has fallen far if it has lost this much, and this share of it.
+# A score where higher is better has fallen far if its drop exceeds both this amount and this share
+# of its best value.
 _LEAST_FALL, _SHARE_LOST = 0.1, 0.25
-# One that is better when lower, if it has grown by this factor.
+# A score where lower is better has fallen far if it has grown by this factor.
 _GROWTH = 2
 
 
@@ -30,7 +31,10 @@ def fall_from_best(lines: Sequence[Mapping[str, Any]], selection: Mapping[str, A
 
 
 def nobody_answered(lines: Sequence[Mapping[str, Any]]) -> str | None:
-    """A client that sends no weights still reports its loss."""
+    """A warning if no client has ever answered.
+
+    A reported loss counts as an answer, because under some methods a client sends no weights.
+    """
     if any(line.get("bytes_up") or "train_loss" in line for line in lines):
         return None
     return "No client has ever answered, so the model is untrained. See the section system."

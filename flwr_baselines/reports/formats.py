@@ -94,7 +94,7 @@ def spread(name: str) -> Callable[[Record], str]:
 
 
 def _difference(score: str, record: Record) -> str:
-    """With its 95% interval."""
+    """Format a row's difference from the baseline, with its 95% confidence interval."""
     if record["difference"] is None:
         return "–"
     text = ("+" if record["difference"] > 0 else "") + shown(score, record["difference"])
@@ -112,7 +112,7 @@ def _p_value(record: Record) -> str:
 
 
 def legend(table: Table) -> str:
-    """What the marks in its cells mean. Empty without any."""
+    """Explain the marks in the table's cells. The text is empty if there are none."""
     notes = []
     if any(record["p_value"] is not None for record in table.records):
         notes.append(

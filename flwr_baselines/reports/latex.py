@@ -1,4 +1,4 @@
-"""A table as LaTeX that needs booktabs and nothing else, in any engine. So it is plain ASCII."""
+"""A table as LaTeX that needs only booktabs. It is plain ASCII, so that any engine compiles it."""
 
 import logging
 import unicodedata
@@ -49,7 +49,7 @@ def to_latex(cells: Cells, bold: Collection[tuple[int, int]] = (), legend: str =
 
 
 def _escaped(text: str) -> str:
-    """Every second part is mathematics that the user has asked for."""
+    """Escape text for LaTeX. The parts between `MATH` marks are typeset as mathematics."""
     parts = enumerate(text.split(MATH))
     return "$".join("".join(map(_in_math if k % 2 else _in_text, part)) for k, part in parts)
 

@@ -9,7 +9,7 @@ from flwr_baselines.host.terminal import printable
 from flwr_baselines.reports.collect import Group
 
 MATH = "\ue001"
-"""In a name, it stands for a dollar sign that begins or ends mathematics."""
+"""A placeholder in a name for a dollar sign that begins or ends mathematics."""
 
 
 def printable_label(name: str) -> str:
@@ -17,10 +17,10 @@ def printable_label(name: str) -> str:
 
 
 class Names:
-    """`labels` replace a variant, a key, a value, or a `key=value` as a whole."""
+    """The names to display. `labels` may rename a variant, a key, a value or a `key=value`."""
 
     def __init__(self, keys: Sequence[str], labels: Mapping[str, str], math: bool) -> None:
-        """With `math`, what the labels have between dollar signs is mathematics."""
+        """With `math`, the text between dollar signs in a label is typeset as mathematics."""
         self._labels = {old: _with_math(new) if math else new for old, new in labels.items()}
         ends = [key.removesuffix(".name").rpartition(".")[2] for key in keys]
         self._short = {k: end for k, end in zip(keys, ends, strict=True) if ends.count(end) == 1}
@@ -43,7 +43,7 @@ class Names:
         return ", ".join(one(key, value) for key, value in point.items())
 
     def row(self, group: Group, keys: Collection[str] | None = None) -> str:
-        """Its variant, and its place along those keys: by default, all."""
+        """A row's name: its variant and its values for the grid's `keys`, by default all keys."""
         point = self.point({k: v for k, v in group.point.items() if keys is None or k in keys})
         variant = self._labels.get(group.variant, printable(group.variant))
         name = point if point and variant == "base" else f"{variant} {point}".strip()

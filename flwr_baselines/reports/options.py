@@ -1,4 +1,4 @@
-"""What a report is asked for."""
+"""The options of a report, and their checks."""
 
 import math
 import re
@@ -13,21 +13,22 @@ from flwr_baselines.errors import InputError, suggest
 @dataclass(frozen=True)
 class ReportOptions:
     at: str = "last"
-    """Which evaluation leads: last, best or last5."""
+    """The evaluation by which rows are compared: last, best or last5."""
     baseline: str | None = None
-    """The variant that speed-ups are over. By default, the first."""
+    """The variant that the other rows are compared with. By default, the first."""
     target: float | str = "baseline"
-    """The score to reach, or baseline for the baseline's last."""
+    """The score to reach, or "baseline" for the baseline's last score."""
     x: str = "rounds"
-    """What curves and speed-ups go by: rounds, clock, bytes or epsilon."""
+    """The cost that learning curves and speed-ups are measured in: rounds, clock, bytes or
+    epsilon."""
     score: str | None = None
-    """The score that leads. By default, the task's main one."""
+    """The score by which rows are compared. By default, the task's main score."""
     columns: Sequence[str] = ()
-    """Logged values, whose latest the table is to show."""
+    """The names of logged values to add to the table, which shows the latest value of each."""
     labels: Mapping[str, str] = field(default_factory=dict)
-    """Other names for the figures and results.tex."""
+    """Replacement names for the figures and results.tex."""
     math: bool = False
-    """Whether what the labels have between dollar signs is mathematics."""
+    """Whether the text between dollar signs in a label is typeset as mathematics."""
     highlight: Sequence[str] = ()
     """Variants that stand out in the figures."""
     size: Sequence[float] | None = None
@@ -39,7 +40,7 @@ class ReportOptions:
 
 
 def require_fraction(target: float | str) -> None:
-    """For an accuracy."""
+    """Raise `InputError` unless a target accuracy is "baseline" or a fraction up to 1."""
     if not isinstance(target, str) and not 0 < target <= 1:
         raise InputError(
             f"target: expected baseline or a fraction, such as 0.7, but found {target:g}"

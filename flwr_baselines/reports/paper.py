@@ -1,4 +1,4 @@
-"""The table that a paper has: methods down, and the points of the grid across."""
+"""The table for a paper, with a row for each method and a column for each point of the grid."""
 
 from flwr_baselines.reports.formats import Cells, plain, spread
 from flwr_baselines.reports.naming import apart_from_the_method
@@ -8,7 +8,10 @@ from flwr_baselines.reports.units import labelled, shown
 
 
 def for_a_paper(table: Table) -> tuple[Cells, set[tuple[int, int]]]:
-    """The cells, and the places of each column's best. Without a grid, the scores go across."""
+    """Return the cells, and the positions of the best cells in each column.
+
+    Without a grid, there is a column for each score.
+    """
     names, prefix = table.names, PREFIXES[table.options.at]
     has_grid = any(apart_from_the_method(group.point) for group in table.groups)
     scores = [table.lead] if has_grid else [table.lead, *table.further_scores]
@@ -30,7 +33,7 @@ def for_a_paper(table: Table) -> tuple[Cells, set[tuple[int, int]]]:
                 cells[row][-1] += "*" if is_significant(record) else ""
                 cells[row][-1] += "†" if record.get("tuned_at_edge") else ""
             if (mean := record.get(f"{prefix}{score}_mean")) is not None:
-                # As it is printed, so that a tie to the reader is a tie.
+                # Compare the rounded values, so that cells that look equal are a tie.
                 means[row] = table.sign_of(score) * float(shown(score, mean))
         if len(means) > 1:
             best |= {(row, column) for row in means if means[row] == max(means.values())}

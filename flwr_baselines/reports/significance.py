@@ -40,7 +40,7 @@ def compare(rows: Sequence[BySeed], baseline: BySeed) -> list[dict[str, float | 
 
 
 def half_width(values: Sequence[float]) -> float:
-    """Of the 95% interval of their mean, by Student's t."""
+    """Half the width of the 95% confidence interval of the values' mean, by Student's t."""
     from scipy import stats  # It takes a second to import, and most commands do without.
 
     quantile = float(stats.t.ppf(1 - LEVEL / 2, len(values) - 1))

@@ -41,7 +41,7 @@ def called(row: Row) -> str:
 
 
 def score_of(row: Row, score: str) -> float | None:
-    """On its test share; for an unseen client, on all its examples."""
+    """A client's score on its test data, or on all its examples if the client is unseen."""
     found: float | None = row.get(f"test_{score}", row.get(f"unseen_{score}"))
     return found
 
@@ -51,7 +51,7 @@ def _test_scores(run: Run, score: str) -> list[float]:
 
 
 def spread_over_clients(run: Run, score: str) -> float | None:
-    """The sample standard deviation of their test scores. Each client counts once."""
+    """The sample standard deviation of the clients' test scores, with each client counted once."""
     return stdev(found) if len(found := _test_scores(run, score)) > 1 else None
 
 
@@ -61,13 +61,16 @@ def worst_client(run: Run, score: str) -> float | None:
 
 
 def has_sites(run: Run) -> bool:
-    """Whether its clients are worth a table: they have names, test scores or processes."""
+    """Whether a run gets a table of clients: it was deployed, or they have names or test scores."""
     told = (name for line in run.client_lines for name in line)
     return run.folder.sites_file.exists() or any(name in ("name", "test_examples") for name in told)
 
 
 def for_people(run: Run) -> list[list[str]]:
-    """The heading, then the clients; of many, the worst. An unseen one is tested on all it has."""
+    """The heading, then a row for each client. With many clients, only the worst are shown.
+
+    An unseen client's scores on all its examples appear in the test columns.
+    """
     main, sign = run.main_score
     rows = [{k.replace("unseen_", "test_"): v for k, v in row.items()} for row in client_rows(run)]
     if len(rows) > MOST_SHOWN:

@@ -35,10 +35,11 @@ class Table:
     main: str
     """The task's main score."""
     lead: str
-    """The form of it that curves and targets are about."""
+    """The score that curves and targets use. By default it is the main score on one split, such as
+    `test_accuracy`."""
     warnings: list[str]
     sign: int
-    """That makes a higher main score better."""
+    """The factor, 1 or -1, that makes a higher main score better."""
 
     @property
     def names(self) -> Names:
@@ -46,19 +47,19 @@ class Table:
 
     @property
     def further_scores(self) -> list[str]:
-        """Those that are shown beside the leading one."""
+        """The scores that are shown beside the leading score."""
         tests = (
             n for n in self.scores if "test_" in n or n.startswith(("unseen_", ATTACK_SUCCESS))
         )
         return [name for name in tests if name != self.lead and not name.endswith("_loss")]
 
     def leading(self, record: Record) -> tuple[float | None, float | None]:
-        """Its mean and its deviation."""
+        """The mean and the standard deviation of a row's leading score."""
         name = PREFIXES[self.options.at] + self.lead
         return record.get(f"{name}_mean"), record.get(f"{name}_std")
 
     def by_seed(self, group: Group) -> dict[int, float]:
-        """Its runs' leading scores."""
+        """The leading score of each of a row's runs, by seed."""
         return _by_seed(group, self.lead, self.options.at)
 
     def sign_of(self, score: str) -> int:
@@ -97,7 +98,7 @@ def _sign(score: str, main: str, sign_of_main: int) -> int:
 
 
 def _lacking(groups: list[Group], scores: list[str], options: ReportOptions) -> list[str]:
-    """Refuses to go by what no run has, and warns of the rows that lack the cost."""
+    """Refuse a score, column or cost that no run has, and warn of rows that lack the cost."""
     if not (begun := [group for group in groups if group.counted]):
         return []
     logged = {name for g in begun for run in g.counted for line in run.metrics for name in line}
@@ -123,13 +124,13 @@ def _scores_of(group: Group) -> set[str]:
 
 
 def _common(groups: list[Group], names: list[str]) -> list[str]:
-    """Those that all rows have, so that they can be compared."""
+    """The scores among `names` that all rows have, so that the rows can be compared."""
     each = [own for own in map(_scores_of, groups) if own]
     return [name for name in names if all(name in own for own in each)]
 
 
 def by_point(groups: Sequence[Group]) -> list[list[int]]:
-    """The rows that compete with each other: those at one point of the grid, but for the method."""
+    """Group the indices of rows that compete: those whose grid points differ only in the method."""
     members = defaultdict(list)
     for index, group in enumerate(groups):
         members[json.dumps(apart_from_the_method(group.point))].append(index)
@@ -177,7 +178,7 @@ def _record(group: Group, scores: list[str], main: str, columns: Sequence[str]) 
         n for n in ("clock", "epsilon") if any(n in m for r in runs for m in r.metrics[-1:])
     ):
         add(name, Run.latest, name)
-    if "epsilon_mean" in record:  # Only the largest is a guarantee for every one of the runs.
+    if "epsilon_mean" in record:  # Only the largest ε is a guarantee that holds for every run.
         spent = [run.latest("epsilon") for run in runs]
         record["epsilon_max"] = None if None in spent else max(each or 0.0 for each in spent)
     if group.simulates_privacy:
@@ -230,7 +231,10 @@ def _by_seed(group: Group, score: str, at: str) -> dict[int, float]:
 
 
 def _add_significance(rows: list[tuple[Group, Record]], lead: str, options: ReportOptions) -> None:
-    """A run that is still going has no score that could be set against a finished one's."""
+    """Add each row's difference from the baseline, and its significance, to the row's record.
+
+    Unfinished runs are left out, since their scores cannot be compared with final scores.
+    """
     place = _baseline_among(rows, options)
     scores = [
         _by_seed(group, lead, options.at) if all(run.finished for run in group.counted) else {}
@@ -258,7 +262,10 @@ def _warning_of_edges(groups: list[Group]) -> list[str]:
 def _add_speed(
     rows: list[tuple[Group, Record]], lead: str, sign: int, options: ReportOptions
 ) -> None:
-    """By the mean curve over seeds: a single seed may never reach the baseline's mean."""
+    """Add each row's cost to reach the target, and its speed-up over the baseline.
+
+    Both use the mean curve over seeds, because a single seed may never reach the baseline's mean.
+    """
     place = _baseline_among(rows, options)
     baseline = {} if place is None else rows[place][1]
     target: Any = baseline.get(f"{lead}_mean") if options.target == "baseline" else options.target
@@ -297,7 +304,7 @@ def _warnings(groups: list[Group]) -> list[str]:
 
 
 def _warnings_of_runs(groups: list[Group]) -> list[str]:
-    """Each once, with the rows that have it unless all do."""
+    """The runs' warnings, each once. A warning names its rows unless all rows have it."""
     rows: dict[str, dict[str, None]] = defaultdict(dict)
     for group in groups:
         for warning in (warning for run in group.counted for warning in run.warnings):

@@ -28,7 +28,7 @@ _log = logging.getLogger(__name__)
 
 
 def require_free_for_report(out: Path) -> None:
-    """An earlier report of ours may be replaced; anyone else's files may not."""
+    """Refuse to overwrite files in `out`, unless they belong to an earlier report."""
     html, by_client = out / "report.html", out / "clients.csv"
     if not (by_client.is_file() and by_client.read_bytes().startswith(b"variant,")):
         require_absent(by_client)
@@ -91,7 +91,7 @@ def write_report(
 
 
 def _tables_of_sites(table: Table) -> list[tuple[str, formats.Cells]]:
-    """For the first seed of the first rows, each with its caption."""
+    """A table of clients, with its caption, for the first seed of each of the first rows."""
     found = []
     for group in table.groups:
         for run in filter(sites.has_sites, group.counted[:1]):
@@ -109,7 +109,10 @@ def _tables_of_sites(table: Table) -> list[tuple[str, formats.Cells]]:
 
 
 def _show(cells: formats.Cells) -> None:
-    """Headings wrap, numbers never: a narrow terminal folds the line instead of cutting it."""
+    """Print the table, wrapping headings but never numbers.
+
+    A narrow terminal then folds a long line instead of cutting it off.
+    """
     shown = rich.Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     widths = []
     for index, (heading, *texts) in enumerate(zip(*cells, strict=True)):

@@ -1,4 +1,7 @@
-"""Trying out every setting of a sweep, and naming its runs by what their results depend on."""
+"""Checking every setting of a sweep, and naming its runs by what their results depend on.
+
+A cell is one combination of a variant, a point of the grid and values for the tuned keys.
+"""
 
 import hashlib
 import json
@@ -37,20 +40,24 @@ _PLAIN = {**_SWITCHED_OFF, "batch_clients": 1, "lanes": 0, "precision": "auto"}
 
 @dataclass(frozen=True)
 class Setting:
-    """A row's candidate, ready to run under any seed."""
+    """One candidate of a row, checked and ready to run with any seed."""
 
     label: str
     config: Config
     fingerprint: str
 
     def run_name(self, seed: int) -> str:
-        """Changed settings, code or data give another name, so an old run is never taken for it."""
+        """The name of the run's folder.
+
+        The name changes with the settings, the code and the data, so an outdated run is never
+        reused.
+        """
         readable = re.sub(r"[^\w=,.+-]+", "_", self.label, flags=re.ASCII).lstrip(".-")
         return f"{readable[:100]},seed={seed},{self.fingerprint}"
 
 
 def prepare(plan: Plan) -> list[list[Setting]]:
-    """For each row, its candidates. Any fault of any cell is raised here."""
+    """Check every cell before any training, and return the candidates of each row."""
     cells = [(row, candidate) for row in plan.rows for candidate in row.candidates]
     with remembering_datasets(), _without_notes():
         needs = [_server_examples(_try_out(row, candidate)) for row, candidate in cells]
@@ -68,7 +75,8 @@ def prepare(plan: Plan) -> list[list[Setting]]:
 
 
 def _try_out(row: Row, candidate: Candidate) -> Experiment:
-    # The options for speed check themselves when a run starts, and can only fall back.
+    # The speed options need no trial here. A run checks them when it starts, and goes on without an
+    # option that fails.
     config = load_config(candidate.config, {"runtime": _PLAIN})
     try:
         with building(config), hardware.own_device(config.runtime):
@@ -107,7 +115,9 @@ def _fingerprint(label: str, experiment: Experiment) -> str:
     files = [*experiment.user_code.values(), config.partition.file, config.model.weights]
     named = {key: v for key, v in stated.items() if key != "seed" and not rule_of(key) & _UNNAMED}
     for key in [key for key in named if objects.HOLDS_DATA.fullmatch(key)]:
-        if objects.is_given(named[key]):  # Reading it may have changed it; its examples count.
+        # Reading a dataset object may change its digest, so the hash of its examples is used
+        # instead.
+        if objects.is_given(named[key]):
             del named[key]
     hashes = [plugins.file_sha256(Path(file)) for file in files if file]
     facts = [label, named, hashes, experiment.dataset.sha256]
@@ -117,7 +127,7 @@ def _fingerprint(label: str, experiment: Experiment) -> str:
 
 @contextmanager
 def _without_notes() -> Iterator[None]:
-    """What assembling has to say, each run says for itself."""
+    """Silence the warnings from assembling an experiment, since each run logs them itself."""
     logger = logging.getLogger("flwr_baselines.assembly")
     level = logger.level
     logger.setLevel(logging.ERROR)

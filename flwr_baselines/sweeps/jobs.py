@@ -21,7 +21,7 @@ from flwr_baselines.training.launch import simulate
 from flwr_baselines.training.request import Request
 
 Outcome = tuple[str, bool]
-"""What became of a run, and whether it broke off."""
+"""A message on how a run ended, and whether it failed for a reason other than divergence."""
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,14 @@ class Run:
     folder: Path
     shown: bool = False
     is_shared: bool = False
-    """Whether another shard may have taken it up."""
+    """Whether another shard of the sweep may be running this run too."""
 
 
 def side_by_side(runs: Sequence[Run], jobs: int) -> Generator[tuple[Run, Outcome], None, None]:
-    """In the order that they end. Each job has its own pool, since a death breaks a whole pool."""
+    """Train `jobs` runs at a time, and yield each run with its outcome when it ends.
+
+    Each job has its own process pool, because one killed process breaks a whole pool.
+    """
     spawn, others = multiprocessing.get_context("spawn"), set(multiprocessing.active_children())
     given = objects.pickled(name for run in runs for name in objects.names_in(flatten(run.config)))
     pools: dict[int, ProcessPoolExecutor] = {}
@@ -61,7 +64,7 @@ def side_by_side(runs: Sequence[Run], jobs: int) -> Generator[tuple[Run, Outcome
         for pool in pools.values():
             pool.shutdown(wait=False, cancel_futures=True)
         for process in own:
-            process.terminate()  # It makes a run save its checkpoint.
+            process.terminate()  # SIGTERM makes a run save its checkpoint.
         for process in own:
             process.join()
 

@@ -124,7 +124,7 @@ class _SweepFile:
         return Plan(self._path.stem, rows, seeds, tune_seeds or seeds, report)
 
     def _base(self) -> Layers:
-        """A file or a recipe; or a config of its own, which may extend one."""
+        """The sweep's base config: a file, a recipe, or inline settings that may extend either."""
         base, key, layers = self._content.get("base"), self._key("base"), Layers()
         if isinstance(base, Config):
             layers.add_source(base)
@@ -137,7 +137,7 @@ class _SweepFile:
     def _variant(
         self, name: str, given: Any
     ) -> tuple[Settings, dict[str, list[Any]], dict[str, KeyPath]]:
-        """Its settings, its tuned keys, and where each of those is written."""
+        """A variant's settings, its tuned keys with their values, and where each key is written."""
         where = (*self._key("variants"), name)
         if not isinstance(given, dict | None):
             raise self._error(where, f"expected settings, such as {{strategy: {describe(given)}}}")
@@ -207,7 +207,11 @@ def _differences(row: Row, other: Row) -> list[str]:
 
 
 def _runs(candidates: int, seeds: list[int], tune_seeds: list[int]) -> int:
-    """The search, then the winner on the other seeds. The index lists each candidate for those."""
+    """The number of runs that one row counts towards `MAX_CELLS`.
+
+    Every candidate runs on the tuning seeds, and the winner runs on the other seeds. The sweep's
+    index lists every candidate for every seed, so that count is used if it is larger.
+    """
     searched = candidates * len(tune_seeds) + len({*seeds} - {*tune_seeds})
     return max(searched * (candidates > 1), candidates * len(seeds or [0]))
 

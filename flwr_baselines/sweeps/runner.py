@@ -1,4 +1,4 @@
-"""Running a sweep's cells: the search first, then the winners on all seeds."""
+"""Running a sweep: first the hyperparameter search, then the winners on the remaining seeds."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 
 def list_cells(plan: Plan) -> list[str]:
-    """Check every cell, without a download, and describe it."""
+    """Check every cell without downloading data, and return a line for each planned run."""
     with without_downloads():
         settings = prepare(plan)
     lines = []
@@ -41,7 +41,7 @@ def list_cells(plan: Plan) -> list[str]:
 def run_sweep(
     plan: Plan, out: Path, shard: tuple[int, int], jobs: int, progress: bool
 ) -> list[str]:
-    """Returns the faults of runs that broke off for another reason than divergence."""
+    """Run the sweep, and return a message for each run that failed other than by diverging."""
     if jobs > (cores := usable_cores()):
         raise InputError(f"--jobs {jobs} is more than the {cores} cores at hand")
     settings = prepare(plan)
@@ -74,7 +74,7 @@ def run_sweep(
 
 @contextmanager
 def index_lock(out: Path) -> Iterator[None]:
-    """Shards that end together would write the same files."""
+    """Lock the sweep's index and report, which several shards may write at the same time."""
     with FileLock(out / ".sweep.lock"):
         yield
 
@@ -101,7 +101,10 @@ def _write_index(plan: Plan, settings: list[list[Setting]], out: Path) -> None:
 
 @contextmanager
 def _executor(jobs: int, progress: bool) -> Iterator[Callable[[list[Run]], list[str]]]:
-    """Runs take turns on the same Ray workers; with several jobs, each has a process instead."""
+    """Yield a function that trains a list of runs and returns the messages of those that fail.
+
+    With one job, the runs take turns on the same Ray workers. With several, each job has a process.
+    """
     with keeping_workers(), ExitStack() as stack:
 
         def execute(runs: list[Run]) -> list[str]:

@@ -21,7 +21,10 @@ _USUAL_NAMES = ("x_test", "x", "test_images", "images")
 
 
 def arrays_in_file(path: Path) -> Any:
-    """Of an npz file: its only array, its test inputs, or else all arrays by name."""
+    """Read the inputs from an npy or npz file.
+
+    The result is the file's only array, or else its test inputs, or else all its arrays by name.
+    """
     try:
         found = np.load(path, allow_pickle=False)
         if isinstance(found, np.ndarray):
@@ -48,7 +51,7 @@ def from_pixels(given: Any, preprocessing: Preprocessing) -> NDArray[Any]:
 
 
 def columns_of_matrix(given: Any, preprocessing: Preprocessing) -> dict[str, Column]:
-    """For a run whose columns had no names but their places."""
+    """Split a matrix into columns, for a run whose columns had positions but no names."""
     assert preprocessing.encoding is not None
     names = [*preprocessing.encoding.numbers, *preprocessing.encoding.categories]
     if not all(re.fullmatch("x[0-9]+|[0-9]{6}", name) for name in names):
@@ -61,7 +64,10 @@ def columns_of_matrix(given: Any, preprocessing: Preprocessing) -> dict[str, Col
 
 
 def as_given(given: Any, preprocessing: Preprocessing) -> NDArray[Any]:
-    """Tensors as a torch `Dataset` gave them. Sequences of tokens may have any length."""
+    """Check inputs against the tensors that the run's torch `Dataset` gave, and convert them.
+
+    Sequences of tokens may have any length.
+    """
     assert preprocessing.given is not None
     entries = given if isinstance(given, Mapping) and "" not in preprocessing.given else {"": given}
     arrays = {}

@@ -144,7 +144,10 @@ def _order(predictor: Predictor) -> str:
 
 
 def _scores(predictor: Predictor) -> list[str]:
-    """A client's own model is not what the run's scores are of."""
+    """The card's section of scores.
+
+    It is empty for a client's own model, which the run's scores do not describe.
+    """
     found = {} if predictor.origin.client is not None else predictor.origin.scores
     names = [n for n in found if n == "epsilon" or (n.startswith(SCORES) and "personal" not in n)]
     rows = [[name, f"{found[name]:.4g}"] for name in names if found[name] is not None]

@@ -20,12 +20,12 @@ from flwr_baselines.models.shared_base import SharedBase
 from flwr_baselines.storage.folder import FORMAT, RunFolder, read_versioned
 
 _SECTIONS = {"seed", "rounds", "task", "model", "client", "evaluation"}
-# These say where the training data was, and which of it was tested on.
+# These keys describe only the training data and its test split, so model.json leaves them out.
 _OF_THE_TRAINING_DATA = ("test", "splits", "encoding", "subset", "skew_by")
 
 
 class Network(BaseModel):
-    """What the data and a trial of the model have told its builder."""
+    """The facts needed to rebuild a network, learnt from the data and a trial of the model."""
 
     classes: int
     other_inputs: OtherInputs | None
@@ -49,12 +49,12 @@ class Network(BaseModel):
 
 
 class Base(BaseModel):
-    """The pretrained model under a run's adapters, where that is no part of its messages."""
+    """The pretrained model under a run's LoRA adapters, where it is not sent with the updates."""
 
     name: str
     sha256: str
     is_saved: bool
-    """Whether the run's files of weights hold it too."""
+    """Whether the run's weight files also hold the base model."""
 
 
 class Description(BaseModel):
@@ -74,7 +74,8 @@ class Description(BaseModel):
     code_folders: list[str]
     """Where the user's own modules were."""
     client_networks: list[Network] = []
-    """Those that are dealt over the clients, unless all have the global one."""
+    """The networks that are assigned to the clients in turn. The list is empty if all clients have
+    the global network."""
     base: Base | None = None
 
     @classmethod
@@ -117,9 +118,9 @@ class Description(BaseModel):
     def model_spec(
         self, config: Config, hub_files: Path, client_id: int | None = None
     ) -> ModelSpec:
-        """Of the global network, or of that client's.
+        """The specification of the global network, or of the network of `client_id`.
 
-        A transformer is built from the files that the run has kept, if they hold all its weights.
+        A transformer is built from the files in the run folder, if they hold all its weights.
         """
         network, others = self.network, self.client_networks
         if client_id is not None and others:
@@ -150,7 +151,10 @@ class Description(BaseModel):
 
 
 def _table_keys(config: Config) -> dict[str, Any]:
-    """Its columns' roles, and how its files are written. A user's own reader has other keys."""
+    """The `data` keys that give the columns' roles and the files' format.
+
+    A user's own reader has keys with other meanings, which are left out.
+    """
     data = config.data
     keys = {} if data.names_own_code else data.further
     keys = {key: value for key, value in keys.items() if key not in _OF_THE_TRAINING_DATA}

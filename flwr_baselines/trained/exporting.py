@@ -1,4 +1,4 @@
-"""`export`: a file that runs without this package. It is checked before it gets its name."""
+"""`export`: a file that runs without this package. It is checked before it is put in place."""
 
 import json
 import logging
@@ -26,7 +26,7 @@ from flwr_baselines.trained.model import Predictor
 from flwr_baselines.trained.predictions import staged
 
 FACTS = "flwr_baselines.json"
-"""Under this name, the file itself has the classes and the columns."""
+"""The name of the metadata entry in which an exported file lists its classes and columns."""
 
 _TRACED_WITH, _CHECKED_WITH = 2, (1, 5)
 _TOLERANCE = 1e-3
@@ -36,7 +36,10 @@ Exported = Callable[[Tensor], Tensor]
 
 
 def export_model(predictor: Predictor, form: str, out: Path) -> Path:
-    """Returns the model card's file. It lies beside an exported file, and inside a folder."""
+    """Export the model, and return the path of its model card.
+
+    The card lies beside an exported file, or inside an exported folder.
+    """
     is_folder = form in ("peft", "hf")
     card = out / "README.md" if is_folder else out.with_name(f"{out.name}.md")
     with staged(*([out] if is_folder else [out, card])) as stage, torch.no_grad():
@@ -52,7 +55,7 @@ def export_model(predictor: Predictor, form: str, out: Path) -> Path:
                     )
         except (InputError, OSError):
             raise
-        except Exception as error:  # A model can be beyond an exporter in any way.
+        except Exception as error:  # An exporter may raise any exception for such a model.
             cause = describe_error(error.__cause__ or error).partition("\n")[0]
             raise RunError(f"this model cannot be exported as {form}: {cause}") from error
         if not difference <= _TOLERANCE:
@@ -69,7 +72,10 @@ def export_model(predictor: Predictor, form: str, out: Path) -> Path:
 
 
 def _difference(predictor: Predictor, whole: WholeModel, exported: Exported, count: int) -> float:
-    """The largest one from the run's own path. Where values are over 1, as a share of them."""
+    """The largest difference between the export's outputs and those of the run's model.
+
+    If the outputs exceed 1, the difference is relative to the largest output.
+    """
     given, raw = whole.sample(count)
     wanted, found = predictor.meaning.values(predictor.outputs(raw)), exported(given).double()
     if found.shape != wanted.shape:
@@ -140,7 +146,7 @@ _WRITERS = {
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporters warn of their own insides. The check says whether the result is right."""
+    """Silence the exporters' warnings about their internals. The export is checked anyway."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

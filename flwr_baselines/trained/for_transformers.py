@@ -19,7 +19,10 @@ HEAD_FILE = "head.safetensors"
 
 
 def write_folder(predictor: Predictor, form: str, folder: Path) -> float:
-    """Returns how far the folder's outputs lie from the run's, as a share of the largest."""
+    """Write the folder, and return how far its model's outputs differ from the run's.
+
+    If the outputs exceed 1, the difference is relative to the largest output.
+    """
     model, network = predictor.model, transformer_in(predictor.model)
     if network is None:
         name = predictor.config.model.name
@@ -27,7 +30,7 @@ def write_folder(predictor: Predictor, form: str, folder: Path) -> float:
     transformers = extras.require("transformers", "--format")
     folder.mkdir()
     with quiet(transformers):
-        if form == "hf":  # In a shorter dtype, merging would round the adapters away.
+        if form == "hf":  # In a 16-bit dtype, merging would round the adapters away.
             model.float()
         loaded = (_write_adapter if form == "peft" else _write_merged)(predictor, network, folder)
         predictor.reader.texts.save_tokenizer(folder)
@@ -70,7 +73,8 @@ def _write_merged(predictor: Predictor, network: Any, folder: Path) -> Any:
         plain = (adapted := merged.get_submodule(layer.path)).base_layer
         change = _change_of(layer, tensors)
         weight = plain.weight + (change.T if adapted.fan_in_fan_out else change)
-        if adapted is merged.get_output_embeddings():  # It is no longer the input's embedding.
+        # Once merged, the output layer differs from the input embedding.
+        if adapted is merged.get_output_embeddings():
             merged.config.tie_word_embeddings = False
         plain.weight = torch.nn.Parameter(weight.float())
         merged.set_submodule(layer.path, plain)

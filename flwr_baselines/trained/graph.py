@@ -1,4 +1,4 @@
-"""The whole way from raw inputs to predictions as one module, for an export."""
+"""One module that goes all the way from raw inputs to predictions, for an export."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ _MISSING_SHARE = 0.2
 
 
 class WholeModel(nn.Module):
-    """It takes one tensor with any number of examples, and returns one."""
+    """The preprocessing and the network together. It maps one batched tensor to another."""
 
     def __init__(self, predictor: Predictor) -> None:
         super().__init__()
@@ -47,7 +47,7 @@ class WholeModel(nn.Module):
         return self._predictor.prepare(inputs)
 
     def sample(self, count: int) -> tuple[Tensor, NDArray[Any]]:
-        """Made-up inputs as this module takes them, and as the run's own path does."""
+        """Make random inputs in two forms: for this module, and for `Predictor.outputs`."""
         rng, encoding = np.random.default_rng(count), self._encoding
         if encoding is not None and self._kind == "columns":
             return _sample_rows(encoding, count, rng)
@@ -64,7 +64,11 @@ class WholeModel(nn.Module):
 
 
 class _Columns(nn.Module):
-    """First the numbers, with NaN for a missing one; then the index of each column's category."""
+    """Standardises a table's numbers and one-hot encodes its categories.
+
+    An input row has the numeric columns first, with NaN for a missing value. Then it has the index
+    of the category for each categorical column.
+    """
 
     means: Tensor
     deviations: Tensor

@@ -1,4 +1,4 @@
-"""Image files, decoded as the run has decoded its own."""
+"""Decoding new image files in the same way as the run's training images."""
 
 import io
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from flwr_baselines.errors import InputError
 
 
 def as_image_file(given: str | Path | Image.Image, number: int) -> Any:
-    """A PIL image goes the way of a file, so that both are prepared alike."""
+    """Return a path, or pack a PIL image as a file in memory so that both are decoded alike."""
     if not isinstance(given, Image.Image):
         return Path(given).expanduser()
     given.save(buffer := io.BytesIO(), "TIFF", exif=given.getexif())
@@ -28,7 +28,7 @@ def as_image_file(given: str | Path | Image.Image, number: int) -> Any:
 def decoded(
     files: Sequence[Any], preprocessing: Preprocessing
 ) -> tuple[NDArray[Any], list[tuple[int, int]]]:
-    """Their pixels as N×H×W×C, and the height and width that each had."""
+    """Return the images' pixels as N×H×W×C, and each image's original height and width."""
     if preprocessing.channels not in (1, 3):
         raise InputError(f"this model takes {preprocessing.channels} channels; give it an array")
     shape, trained = (*preprocessing.size, preprocessing.channels), preprocessing.depth or Depth()
@@ -44,7 +44,7 @@ def decoded(
 def _depth_for(file: Any, own: Depth | None, trained: Depth) -> Depth:
     if own is None or trained.low <= own.low <= own.high <= trained.high:
         return trained
-    if own.whole and trained.whole:  # Bytes that were saved in 16 bits.
+    if own.whole and trained.whole:  # 8-bit values that were saved in a 16-bit file.
         return own
     raise InputError(
         f"{file} has values on a scale from {own.low:,} to {own.high:,}, and the model's images "

@@ -35,14 +35,14 @@ _MOST_ROWS_AT_ONCE = 10_000
 @dataclass(frozen=True)
 class Piece:
     raw: NDArray[Any]
-    """As a dataset's x_train would have these inputs."""
+    """The inputs, in the form of a dataset's `x_train`."""
     places: Mapping[str, Sequence[Any]]
     """Columns that say where each input came from: its `row`, or its `file`."""
     sizes: Sequence[tuple[int, int]] = ()
-    """Of images that came as files, before they were resized."""
+    """For images that came as files, their height and width before resizing."""
     texts: NDArray[Any] = field(default_factory=lambda: np.empty(0, object))
     chats: Sequence[Chat] = ()
-    """Of prompts that have come with their responses."""
+    """The whole chats, for prompts that came with their responses."""
 
     def at(self, rows: slice) -> "Piece":
         raw, places = self.raw[rows], {name: own[rows] for name, own in self.places.items()}
@@ -52,7 +52,7 @@ class Piece:
 
 
 def tokenizer_in(hub_files: Path, keys: DataConfig) -> Texts:
-    """The copy that the run has kept, if there is one."""
+    """The run's tokenizer, from the copy in the run folder if there is one."""
     kept = hub_files / "tokenizer"
     name = str(kept) if kept.is_dir() else keys.tokenizer or CHARACTERS
     return Texts(np.empty(0, object), name, keys.window)
@@ -71,7 +71,7 @@ class InputReader:
         self._told: set[str] = set()
 
     def pieces(self, inputs: Any) -> Iterator[Piece]:
-        """Only one piece is in memory at a time."""
+        """Yield the inputs in pieces, so that only one piece is in memory at a time."""
         self._told.clear()
         with rules.following(self._rules):
             is_path = isinstance(inputs, str | os.PathLike)

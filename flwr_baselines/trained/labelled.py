@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 
 
 def score_new_data(predictor: Predictor, path: Path) -> dict[str, float]:
-    """Of its test split if it has one, and else of all its examples."""
+    """Score the model on the data's test split if it has one, and else on all its examples."""
     if not path.exists():
         raise InputError(f"--data: there is no {path}")
     task, device = predictor.task, next(predictor.model.parameters()).device
@@ -94,7 +94,8 @@ def _table(predictor: Predictor, path: Path) -> Dataset:
     tables.require_columns(
         sheet := read_sheet(path, tables.dialect_of(keys, needed, encoding)), needed
     )
-    # Only the windows of a text depend on its owners.
+    # The owner column matters only for next-token data, where it decides how texts are cut into
+    # windows.
     has_owner = encoding.targets == "token" and column_key(keys.owner) in sheet.columns
     spare = [name for name in sheet.columns if name not in needed]
     if encoding.inputs == "pixels":
@@ -130,7 +131,7 @@ def _table(predictor: Predictor, path: Path) -> Dataset:
 
 
 def _among(classes: list[str], own: list[str], labels: NDArray[Any], path: Path) -> NDArray[Any]:
-    """The labels, counted in the model's classes."""
+    """Convert labels that index the new data's classes (`own`) to the model's class indices."""
     known = {name.casefold() for name in classes}
     for name in (name for name in own if name.casefold() not in known):
         raise _unknown_class(name, classes, path)

@@ -42,7 +42,8 @@ from flwr_baselines.trained.own_models import (
 _HOST = torch.device("cpu")
 
 ClientWithData = Callable[[int, nn.Module], tuple[Client, Instruction, Tensors]]
-"""Makes that client around a model. It also gives what the client was last told, and its state."""
+"""A function that builds the client with a given id around a model. It returns the client, the last
+instruction that the client got, and the client's state."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,11 @@ def load_model(
     overrides: Mapping[str, Any],
     with_data: ClientWithData | None = None,
 ) -> Predictor:
-    """Without `with_data`, raises `NeedsExamples` if the own model cannot be made without."""
+    """Build the chosen model and load its weights.
+
+    Raises `NeedsExamples` if a client's own model needs that client's data and `with_data` is not
+    given.
+    """
     config = _config(description, overrides)
     file, origin = _find(folder, description, choice)
     device = _device(choice.device)
@@ -82,20 +87,20 @@ def load_model(
             model = own_model(*with_data(origin.client, model))
         elif origin.client is not None and own:
             parts = read_own_parts(folder, origin.client, weights)
-            if is_unlike:  # Such a network starts as it is built.
+            if is_unlike:  # The network's initial local tensors are those it was built with.
                 local = read_tensors(model, spec.layout(model).names(Role.LOCAL))
                 parts = replace(parts, initial_local=local)
             none = AbsentExamples(torch.empty(0), torch.empty(0, device=device), task=task)
             client = _client(origin.client, config, spec, model, none, parts.initial_local)
             model = own_model(client, parts.instruction, parts.state).eval()
-            with torch.no_grad():  # Its `own_outputs` may read the examples too.
+            with torch.no_grad():  # A trial pass, since `own_outputs` may need the examples too.
                 logits_of(model, for_each(_sample(description, spec), torch.Tensor.to, device))
     return Predictor(model.eval(), task, spec, description, config, folder.hub_files, origin)
 
 
 @contextmanager
 def _generators_kept() -> Iterator[None]:
-    """Building a model seeds the global generators, which are the caller's."""
+    """Restore the caller's global random generators, which building a model seeds."""
     states = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng([]):
@@ -119,7 +124,8 @@ def _client(
     initial_local: Tensors,
 ) -> Client:
     kind, further = find_client(config.strategy.name, config.client), {}
-    if is_flower_client(kind):  # It has no hook for an own model, but may have local tensors.
+    # A Flower client has no hook for its own model, but it may have local tensors.
+    if is_flower_client(kind):
         kind = Client
     else:
         further = plugins.arguments(kind, "client", config.client.further)
@@ -138,7 +144,7 @@ def _client(
 
 
 def _config(description: Description, overrides: Mapping[str, Any]) -> Config:
-    """The keys that say where the training data is have no part in it."""
+    """The stored config with the overrides, except those that locate the training data."""
     given = {k: v for k, v in overrides.items() if k not in ("data.root", "data.test")}
     stored = {**description.config, "strategy": description.method}
     config = load_config(stored, given)
@@ -187,7 +193,7 @@ def _find(folder: RunFolder, description: Description, choice: Choice) -> tuple[
 
 
 def _client_id(given: str | int, description: Description, folder: RunFolder) -> int:
-    """A name goes before an id, unless the id is given as a number."""
+    """Find a client's id. A string is tried as a name first, and an integer is always an id."""
     names = {name: client_id for client_id, name in description.client_names.items()}
     if isinstance(given, str) and given in names:
         given = names[given]
@@ -205,7 +211,11 @@ def _client_id(given: str | int, description: Description, folder: RunFolder) ->
 
 
 def _load_weights(file: Path, model: nn.Module, spec: ModelSpec, is_unlike: bool) -> Tensors:
-    """Returns the file's tensors, without a base. A client's unlike network gets its own later."""
+    """Load the file into the model, and return its tensors without those of a base model.
+
+    With `is_unlike`, the client's network differs from the global one. Nothing is loaded then,
+    because the client's own weights are loaded later.
+    """
     try:
         saved = load(file.read_bytes())
     except (OSError, SafetensorError) as error:

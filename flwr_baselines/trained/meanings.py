@@ -20,11 +20,12 @@ from flwr_baselines.trained.inputs import InputReader, Piece
 
 Columns = dict[str, list[Any]]
 NewFile = Callable[[int, str], Any]
-"""Given a row of the batch and an ending, it opens that row's own file for writing."""
+"""A function that takes a row of the batch and a file extension, and returns the path and the name
+of a new file for that row's prediction."""
 
 
 class Meaning:
-    """Numbers, in the units of the target. The other kinds override what differs."""
+    """Interprets outputs as numbers in the target's units. Subclasses cover other targets."""
 
     output_name = "values"
     """What an exported model's output is called."""
@@ -68,7 +69,7 @@ class _Class(Meaning):
         return outputs.softmax(1)
 
     def predictions(self, batch: Piece, outputs: Tensor) -> NDArray[Any]:
-        """A model may have more outputs than there are classes."""
+        """The name of each predicted class. An output beyond the classes is named by its index."""
         spare = [f"(output {index})" for index in range(len(self.names), outputs.shape[1])]
         found: NDArray[Any] = np.array([*self.names, *spare], object)[outputs.argmax(1).numpy()]
         return found
@@ -108,7 +109,7 @@ class _Mask(_Class):
         return found
 
     def columns(self, batch: Piece, outputs: Tensor, new_file: NewFile) -> Columns:
-        """Each mask is as large as its image was, with the values of the training masks."""
+        """Write each mask at its image's original size, with the training masks' pixel values."""
         values, names = self._pixel_values(), []
         for row, mask in enumerate(self.predictions(batch, outputs)):
             whole = resized_by_nearest(mask, batch.sizes[row]) if batch.sizes else mask
@@ -136,7 +137,7 @@ class _NextToken(Meaning):
         return np.array([*map(self.reader.token_as_text, tokens)], object)
 
     def probabilities(self, batch: Piece, outputs: Tensor) -> NDArray[Any]:
-        """Of the token after the last one."""
+        """For each text, the probabilities of the token that follows its last token."""
         last = torch.from_numpy((tokens_of(batch.raw) >= 0).sum(1) - 1)
         found: NDArray[Any] = self.values(outputs[torch.arange(len(last)), last]).numpy()
         return found
@@ -149,7 +150,7 @@ class _NextToken(Meaning):
 
 
 class _Answer(_NextToken):
-    """In a prediction, the outputs are the tokens that were generated."""
+    """Generated answers. In a prediction, `outputs` holds the generated tokens."""
 
     def predictions(self, batch: Piece, outputs: Tensor) -> NDArray[Any]:
         return np.array(
@@ -179,6 +180,6 @@ def meaning_of(task: Task, preprocessing: Preprocessing, reader: InputReader) ->
 
 
 def tokens_of(raw: NDArray[Any]) -> NDArray[Any]:
-    """Of a dictionary of arrays, the one with the tokens. Any other array is itself."""
+    """The field with the tokens if the array has named fields, or else the array itself."""
     tokens = tokens_in(raw)
     return raw if tokens is None else tokens

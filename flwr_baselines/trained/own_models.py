@@ -1,7 +1,7 @@
-"""A client's own model, made as it is for the personal scores.
+"""Saving and rebuilding a client's own model, the same model that the personal scores measure.
 
-The client's state stays where the run has stored it. own-models.safetensors has the rest: what
-the server has told each client, without the tensors that are the global model's.
+The client's state stays where the run stored it. own-models.safetensors holds the rest: the
+server's instruction to each client, without the tensors that the global model already has.
 """
 
 import json
@@ -41,7 +41,10 @@ class NeedsExamples(InputError):
 
 
 class AbsentExamples(Examples):
-    """In place of a client's data. A method that reads it must not get a wrong model silently."""
+    """A placeholder for a client's data that raises `NeedsExamples` when it is read.
+
+    Without this error, a method that needs the data would silently build a wrong model.
+    """
 
     def __getattribute__(self, name: str) -> Any:
         if name in ("indices", "own_labels"):
@@ -59,7 +62,10 @@ class OwnParts:
 def in_bounded_groups(
     model: Tensors, assignments: Sequence[Assignment]
 ) -> Iterator[list[Assignment]]:
-    """One group for each file, so that a model for each client is never all in memory."""
+    """Split the assignments into groups of limited size, one group for each file.
+
+    This way, the models of all clients are never in memory at once.
+    """
     by_instruction = defaultdict(list)
     for each in assignments:
         by_instruction[id(each.instruction)].append(each)
@@ -132,8 +138,12 @@ def _group(stored: Tensors, group: str) -> Tensors:
 
 
 def own_model(client: Client, instruction: Instruction, state: Tensors) -> nn.Module:
-    """It is `client.model`, unless the method computes its own outputs around that."""
-    if isinstance(client.data, AbsentExamples):  # WSM would count the classes, for training only.
+    """Build a client's own model.
+
+    The result is `client.model`, or a wrapper around it if the method overrides `own_outputs`.
+    """
+    # The WSM loss would read the data to count classes, and only training needs that loss.
+    if isinstance(client.data, AbsentExamples):
         client.settings = replace(client.settings, wsm=False)
     ctx = LocalRound(client, instruction, state).ctx
     client.load_own_model(ctx)

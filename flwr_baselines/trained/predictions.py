@@ -23,7 +23,7 @@ from flwr_baselines.trained.model import Predictor
 class _File(NamedTuple):
     path: Path
     name: str
-    """As seen from the CSV file."""
+    """The file's path relative to the CSV file."""
 
 
 def write_predictions(predictor: Predictor, inputs: Any, out: Path) -> int:
@@ -48,7 +48,10 @@ def write_predictions(predictor: Predictor, inputs: Any, out: Path) -> int:
 
 @contextmanager
 def staged(*paths: Path) -> Iterator[Path]:
-    """A folder to write files of those names in. They reach their places only if all goes well."""
+    """Yield a temporary folder in which to write files with the names of `paths`.
+
+    The files are moved to `paths` only if the block succeeds.
+    """
     require_absent(*paths)
     with writable(parent := paths[0].parent):
         parent.mkdir(parents=True, exist_ok=True)
@@ -63,7 +66,7 @@ def staged(*paths: Path) -> Iterator[Path]:
 
 
 def _new_file(folder: Path, batch: Piece, before: int, row: int, ending: str) -> _File:
-    """Its number keeps apart two images of one name."""
+    """The file for one row's prediction. The row's number tells images of one name apart."""
     folder.mkdir(exist_ok=True)
     stem = f"-{Path(batch.places['file'][row]).stem[:100]}" if "file" in batch.places else ""
     name = f"{before + row + 1:06d}{stem}{ending}"

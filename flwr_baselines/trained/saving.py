@@ -22,7 +22,7 @@ from flwr_baselines.trained.own_models import in_bounded_groups, pack_own_models
 
 class ModelWriter:
     def __init__(self, experiment: Experiment, folder: RunFolder, **changes: bool) -> None:
-        """`changes` are to the run's description."""
+        """`changes` replace fields of the run's `Description`."""
         self._folder = folder
         self._description = Description.of(experiment).model_copy(update=changes)
         is_saved = self._description.base and self._description.base.is_saved
@@ -31,7 +31,7 @@ class ModelWriter:
         self._metadata = {METADATA_KEY: self._description.preprocessing.model_dump_json()}
 
     def describe(self) -> None:
-        """Write model.json, and what a transformer would else need from the hub."""
+        """Write model.json, and the files that a transformer would otherwise download again."""
         config, files = self._description.config, self._folder.hub_files
         if self._description.preprocessing.input_kind == "tokens":
             texts = Texts(np.empty(0, object), config["data"]["tokenizer"])
@@ -43,7 +43,7 @@ class ModelWriter:
 
     def save_weights(self, file: Path, weights: Tensors) -> None:
         """The file also holds the preprocessing, for a run that starts from it."""
-        # A copy, since safetensors refuses two names for one memory, as a tied head has.
+        # Copy the tensors: safetensors refuses tensors that share memory, as tied weights do.
         base = {name: tensor.detach().to("cpu", copy=True) for name, tensor in self._base.items()}
         write_whole(file, serialise({**base, **weights}, self._metadata), durable=True)
 
@@ -54,7 +54,10 @@ class ModelWriter:
     def save_own_models(
         self, file: Path, model: Tensors, assignments: Sequence[Assignment], states: Path
     ) -> None:
-        """`states` is the folder of the clients' states. Most methods need no such file."""
+        """Save what is needed to rebuild the clients' own models, if the method has any.
+
+        `states` is the folder of the clients' states.
+        """
         if not self._description.has_own_models:
             return
         place = states.relative_to(self._folder.path)
@@ -67,7 +70,7 @@ class ModelWriter:
 
 
 def save_at_site(experiment: Experiment, folder: RunFolder, assignment: Assignment) -> None:
-    """Into a site's folder for the run, which holds the states of one or more clients."""
+    """Save the final model in a site's folder for the run, beside its clients' states."""
     model, network = assignment.instruction.tensors, assignment.instruction.network
     is_global = network == GLOBAL_NETWORK or not experiment.network.of_clients
     writer = ModelWriter(experiment, folder, **({} if is_global else {"has_global_model": False}))

@@ -45,7 +45,7 @@ def chat_roles(keys: DataConfig) -> Roles:
 
 
 def chats_in(sheet: Sheet, keys: DataConfig) -> tuple[list[Chat], bool]:
-    """One for each row, and whether the table has the responses too."""
+    """Return a chat for each row, and whether the table has the responses too."""
     stated = chat_roles(keys).chat_columns
     columns = stated.completed(sheet, needs_response=False)
     with suppress(KeyProblem):
@@ -58,7 +58,10 @@ def chats_in(sheet: Sheet, keys: DataConfig) -> tuple[list[Chat], bool]:
 
 
 def needed_columns(keys: DataConfig, encoding: Encoding | None) -> list[str]:
-    """A column of lists has become several inputs, such as vector[0] and vector[1]."""
+    """The names of the columns that a new table must have.
+
+    Inputs such as vector[0] and vector[1] came from one column of lists, which is named once.
+    """
     if encoding is None or encoding.inputs == "pixels":
         return []
     if encoding.targets == "response":
@@ -85,7 +88,7 @@ def require_columns(sheet: Sheet, names: list[str]) -> None:
 def pieces_of(
     table: Any, keys: DataConfig, encoding: Encoding | None, rows_at_once: int
 ) -> Iterator[tuple[Sheet, Path]]:
-    """With the folder that its image paths count from."""
+    """Yield the table in pieces, each with the folder that its image paths are relative to."""
     needed = needed_columns(keys, encoding)
     dialect = dialect_of(keys, needed, encoding)
     if not isinstance(table, Path):
@@ -97,7 +100,8 @@ def pieces_of(
     while following is not None:
         sheet, following = following, next(sheets, None)
         require_columns(sheet, needed)
-        if following is not None and evidence is None:  # All pieces must read 1.234 alike.
+        # All pieces must agree on the decimal separator.
+        if following is not None and evidence is None:
             evidence = parsing.decimal_evidence(sheet)
         sheet.decimal_evidence = evidence
         if following is None:
@@ -119,7 +123,11 @@ def _in_memory(table: Any, dialect: Dialect) -> Sheet:
 
 
 def _as_array(cells: Any) -> Any:
-    """Numbers with an empty string for a missing one are read as a CSV file's would be."""
+    """Convert cells to an Arrow array.
+
+    Cells of mixed types, such as numbers with "" for a missing value, become text and are then
+    parsed as in a CSV file.
+    """
     try:
         return pa.array(cells, from_pandas=True)
     except pa.ArrowException:
@@ -127,7 +135,7 @@ def _as_array(cells: Any) -> Any:
 
 
 def _drop_spare_ending(sheet: Sheet) -> None:
-    """A total, footnotes, and empty rows at the end. Any other row keeps its prediction."""
+    """Drop totals, footnotes and empty rows from the table's end. Other rows get a prediction."""
     for note in drop_spare_rows(records := copy.deepcopy(sheet)):
         _log.warning("%s", note)
     if len(sheet.columns) > 1:

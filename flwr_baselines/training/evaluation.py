@@ -1,4 +1,4 @@
-"""Scoring the global model, and the clients' own and personalised ones."""
+"""Scoring the global model, the clients' own models and their personalised models."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -28,10 +28,10 @@ class ByClient:
 
     holdouts: dict[int, Tally] = field(default_factory=dict)
     tests: dict[int, Tally] = field(default_factory=dict)
-    """Of each client's own model, on its test share."""
+    """The tally of each client's own model on that client's test data."""
     unseen: dict[str, Tally] = field(default_factory=dict)
     test_outputs: Tensor | None = None
-    """The global model's, as the task has condensed them."""
+    """The global model's outputs on the test set, in the task's condensed form."""
 
 
 class Evaluator:
@@ -93,7 +93,7 @@ class Evaluator:
         return self._named("test", tally)
 
     def _by_network(self, split: str, tallies: dict[int, Tally]) -> dict[str, float]:
-        """The scores of the clients of each network, where their own models are such networks."""
+        """Score each network over the clients that use it, if clients have their own models."""
         strategy, scores = self._strategy, dict[str, float]()
         if strategy.clients_have_own_models or not self.plan.has_global_model:
             for place in strategy.distinct_networks:
@@ -106,7 +106,7 @@ class Evaluator:
         return {f"{name}_{network}": value for name, value in scores.items()}
 
     def _score_unseen(self, weights: Tensors) -> dict[str, Tally]:
-        """Each client by itself, since only then does its tally have its own statistics."""
+        """Tally each unseen client separately, so that its statistics come from its data alone."""
         sizes, metrics = list(self.plan.unseen.values()), self.plan.scoring.metrics
         outputs = self._runtime.predict([weights], "unseen")[0].split(sizes)
         each = zip(self.plan.unseen, outputs, self.plan.labels["unseen"].split(sizes), strict=True)
@@ -116,7 +116,7 @@ class Evaluator:
         }
 
     def personalise(self, server_round: int, weights: Tensors) -> dict[str, Any]:
-        """The mean over clients of the main score on the hold-out, before and after."""
+        """Personalise each client's model, and return the mean hold-out score before and after."""
         tallies = self._assess(server_round, weights, personalise=True).values()
         found = [each for each in tallies if each.keys() >= {"holdout", "personalised"}]
         task = self.plan.task
@@ -133,7 +133,7 @@ class Evaluator:
         return self._runtime.unscored()
 
     def states_sha256(self) -> str | None:
-        """Over what stays with the clients, which the weights' hash does not cover."""
+        """A hash of the clients' states, which the hash of the weights does not cover."""
         versions = {k: v for k, v in enumerate(self._strategy.state_versions.tolist()) if v}
         each = self._runtime.state_hashes(versions)
         return None if None in each else sha256(str([*versions, *each]).encode()).hexdigest()
@@ -194,7 +194,10 @@ class Evaluator:
         return {f"{split}_examples": tally.count, **self._named(split, tally)} if tally else {}
 
     def own_model_assignments(self, server_round: int, weights: Tensors) -> list[Assignment]:
-        """What each client makes its own model from. The latest scores may have found it."""
+        """For each client, the assignment from which it builds its own model.
+
+        The instructions of the latest evaluation are reused if they are from this round.
+        """
         if self._briefed is None or self._briefed[0] != server_round:
             self._brief(server_round, weights)
         assert self._briefed is not None
@@ -207,7 +210,10 @@ class Evaluator:
     def _assess(
         self, server_round: int, weights: Tensors, **asked: bool
     ) -> dict[int, dict[str, Tally]]:
-        """Of each client's own model. Who shared an instruction still does."""
+        """Score each client's own model.
+
+        Clients that share one instruction object still share one after the scoring keys are added.
+        """
         given, sent = self._brief(server_round, weights), {}
         for key, each in {id(instruction): instruction for instruction in given}.items():
             config = {FOR_SCORES + name: value for name, value in each.config.items()}

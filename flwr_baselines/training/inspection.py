@@ -1,4 +1,4 @@
-"""The commands that look without training: `inspect`, `partition` and `evaluate`."""
+"""The commands that examine data or a run without training: `inspect`, `partition`, `evaluate`."""
 
 import logging
 from contextlib import closing
@@ -41,7 +41,7 @@ def inspect_data(config: Config) -> dict[str, Any]:
         config = complete(config, find_method(config.strategy.name))
         dataset = load_dataset(DataSource.of(config))
         task = build_task(config.task, dataset)
-        # The options for speed say nothing of the data, and would take long to try.
+        # The speed options do not affect the data, and checking them would take long.
         plain = config.model_copy(update={"runtime": RuntimeConfig()})
         try:
             summary = summarise(assemble(plain, torch.device("cpu")), warnings) | {"refused": None}
@@ -111,7 +111,10 @@ def _scores_by_its_state(strategy: TensorStrategy) -> bool:
 
 
 def _last_checkpoint(folder: RunFolder, backend: Backend, device: torch.device) -> Progress | None:
-    """A finished run has its model files, and does without."""
+    """The newest checkpoint, or None.
+
+    A finished run has its model files, so a damaged or outdated checkpoint is no error there.
+    """
     finished = folder.summary_file.exists()
     try:
         with closing(Checkpoints(folder, backend.store(folder))) as checkpoints:
@@ -128,7 +131,10 @@ def _last_checkpoint(folder: RunFolder, backend: Backend, device: torch.device) 
 def _stored_models(
     folder: RunFolder, progress: Progress | None, device: torch.device
 ) -> dict[str, tuple[int, Tensors]]:
-    """From the model files of a finished run; from the newest checkpoint of any other."""
+    """The last and the best model, each with its round.
+
+    They come from the model files if the run is finished, and else from the newest checkpoint.
+    """
     if progress is not None and not folder.summary_file.exists():
         models = {"last": (progress.round, progress.weights)}
         if progress.best and progress.best_weights:

@@ -32,7 +32,7 @@ from strategies.transforms.secure_sum import SecureSum
 
 
 class ClientLink:
-    """The `Clients` of `run_round`. The strategy's polls and questions pass it too."""
+    """The `Clients` that `run_round` uses. A strategy's polls and questions pass through it too."""
 
     def __init__(self, server: Server, runtime: Runtime, plan: ScorePlan, profile: Profile) -> None:
         self._server, self._runtime, self._plan, self._profile = server, runtime, plan, profile
@@ -56,7 +56,8 @@ class ClientLink:
 
     def go_back_to(self, progress: Progress) -> None:
         strategy, start = self._server.strategy, self._server.strategy.weights
-        # A stored run may lack a buffer that was not known to change then.
+        # A checkpoint may lack a buffer that was thought to be constant when it was saved. Such a
+        # buffer keeps its initial value.
         saved = start | progress.weights if start.keys() - progress.weights else progress.weights
         strategy.adopt_weights(pack_apart(saved, self._layout, frozen_in(start)))
         self._server.load_state_dict(copy_tree(progress.strategy))
@@ -85,7 +86,10 @@ class ClientLink:
         return self._profile.waiting_for(receipts())
 
     def receive(self, replies: Iterable[Any]) -> Iterator[Any]:
-        """It also takes out the tally after training, which is not for the strategy."""
+        """Count the replies' bytes, and remove the after-training tallies from them.
+
+        Those tallies are for the run's records, not for the strategy.
+        """
         for reply in replies:
             if isinstance(reply, UpdateStack):
                 self._bytes_up += model_bytes(reply.tensors, self._layout)
@@ -96,12 +100,15 @@ class ClientLink:
             yield reply
 
     def take_bytes(self) -> tuple[int, int]:
-        """Since the last call: all that came up, and what went down for polls and questions."""
+        """Return the bytes up and down since the last call, and reset the counts.
+
+        Bytes up cover every reply. Bytes down cover only polls and questions.
+        """
         counted, self._bytes_up, self._bytes_down = (self._bytes_up, self._bytes_down), 0, 0
         return counted
 
     def take_tallies(self) -> dict[int, Tensor]:
-        """Since the last call: each client's examples and correct answers after its training."""
+        """Return and clear the clients' counts of examples and correct answers after training."""
         tallies, self._tallies = self._tallies, {}
         return tallies
 

@@ -1,4 +1,4 @@
-"""The one server loop of every runtime."""
+"""The server's loop over rounds, which every runtime shares."""
 
 import logging
 import time
@@ -42,9 +42,11 @@ _RESERVED = ("round", "clients", "seconds", "bytes_", "kept", "failed", *SCORES)
 
 
 class RoundLoop(FlowerServer):
-    """Flower's own loop starts at round 1, sends clients singly and holds every result.
+    """The loop over rounds, in place of Flower's.
 
-    This one starts from a checkpoint, hands the runtime whole cohorts and averages as a stream.
+    Flower's loop starts at round 1, sends instructions one client at a time, and keeps every result
+    in memory. This loop can start from a checkpoint, hands whole cohorts to the runtime, and
+    averages updates as they arrive.
     """
 
     strategy: TensorStrategy
@@ -107,7 +109,7 @@ class RoundLoop(FlowerServer):
                     self._states.release(self.strategy.cohort, self.progress)
                 self.profile.rounds += 1
         finally:
-            # Also after an interrupt or a fault: the round under way is dropped, no other.
+            # This also runs after an interrupt or an error. Only the unfinished round is lost.
             self._folder.rewind(self.progress.round)
             self._checkpoints.save(self.progress)
             self._checkpoints.wait()
@@ -115,7 +117,7 @@ class RoundLoop(FlowerServer):
         return History(), self.progress.seconds
 
     def fit_round(self, server_round: int, timeout: float | None) -> None:
-        """One round, which is run again if too few answer and the absent come back."""
+        """Run one round. Repeat it if too few clients answer and absent clients come back."""
         first_try = time.monotonic()
         while True:
             started = time.monotonic()
@@ -167,7 +169,10 @@ class RoundLoop(FlowerServer):
         return line
 
     def time_per_round(self) -> dict[str, float]:
-        """By phase, over this request's rounds. Workers train while the server does the rest."""
+        """The mean seconds per round in each phase, over the rounds that this call has run.
+
+        The workers' training overlaps with the server's phases.
+        """
         seconds = {**self.profile.seconds, "a worker's training": self._runtime.training_seconds}
         return {
             name: total / max(self.profile.rounds, 1) for name, total in seconds.items() if total
@@ -178,8 +183,9 @@ class RoundLoop(FlowerServer):
         self._link.go_back_to(progress)
 
     def result(self) -> Progress:
-        """The last round with all its scores, as metrics.jsonl then has them too."""
-        if self._result is None:  # It was not run now, and may not have been the last back then.
+        """The last round with all its scores. metrics.jsonl is brought up to date with them."""
+        # The last round comes from a checkpoint, and may not have had a final evaluation.
+        if self._result is None:
             self._result = self._evaluated(self.progress, last=True)
             self._folder.set_last_scores(self._result.scores, self._plan.scores_an_attack)
         return replace(self._result, seconds=self.progress.seconds)
@@ -226,7 +232,10 @@ class RoundLoop(FlowerServer):
         return replace(progress, scores=scores, scored=model)
 
     def _model_to_score(self, progress: Progress) -> tuple[Tensors, dict[str, int]]:
-        """With the bytes that it has cost, if any. The strategy is at the end of that round."""
+        """The model to evaluate, and the bytes that were sent to make it, if any.
+
+        The strategy must be in its state from the end of the round `progress.round`.
+        """
         self._link.take_bytes()
         model = self.strategy.model_to_score(progress.round)
         if model is self.strategy.weights:

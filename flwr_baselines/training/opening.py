@@ -1,4 +1,8 @@
-"""Opening a finished run's model. Only an older run, or a few methods, need the run's data."""
+"""Opening a finished run's model.
+
+The run's data is needed only if the folder has no model.json, or if the method makes a client's own
+model from that client's examples.
+"""
 
 from collections.abc import Mapping
 from contextlib import closing
@@ -34,7 +38,7 @@ _IN_THIS_PROCESS = {"engine": "local", "device": "cpu", "address": None}
 def open_model(
     folder: RunFolder, choice: Choice, overrides: Mapping[str, Any], deployed: Backend | None
 ) -> Predictor:
-    """`deployed` is the backend of an older run that a server has made."""
+    """Load the chosen model. `deployed` is the backend of a deployed run without model.json."""
     if folder.description_file.exists():
         try:
             return load_model(folder, Description.read(folder), choice, overrides)

@@ -30,7 +30,7 @@ class Profile:
             self._open.pop()
 
     def move_on_to(self, name: str) -> None:
-        """The rest of the phase that is open counts under that name."""
+        """Count the rest of the current phase under another name."""
         self._charge()
         self._open[-1] = name
 
@@ -41,5 +41,5 @@ class Profile:
         self._since = now
 
     def waiting_for(self, replies: Iterator[T]) -> Iterator[T]:
-        """Charges the time that each reply takes to arrive, but not what is done with it."""
+        """Count the wait for each reply as its own phase, apart from processing the reply."""
         return iter(self.phase("waiting for clients")(partial(next, replies, None)), None)

@@ -1,4 +1,4 @@
-"""A stored run, taken up again."""
+"""Reopening a stored run, to resume or to evaluate it."""
 
 import logging
 from contextlib import suppress
@@ -35,7 +35,7 @@ def reopen(
 ) -> Experiment:
     """The experiment of a stored run, if its data, partition and code are still the same."""
     if not folder.provenance_file.exists() and not folder.checkpoints.exists():
-        # It was killed while the folder was being set up.
+        # The run was killed while its folder was being set up.
         return backend.assemble(config, device, None)
     saved = folder.provenance()
     plugins.search_also([Path.cwd(), *provenance.code_folders(saved)])
@@ -70,7 +70,10 @@ def _inherited_by(folder: RunFolder) -> Preprocessing | None:
 
 
 def _data_rules(saved: dict[str, Any], config: Config, backend: Backend) -> int:
-    """An old run takes up the latest rules if they give it the same data."""
+    """The version of the rules by which the run reads its data.
+
+    A run that has recorded no version uses the latest rules if they give the same data.
+    """
     if (known := backend.sites_rules() or saved.get("data_rules")) is not None:
         return int(known)
     with suppress(InputError):
@@ -81,7 +84,7 @@ def _data_rules(saved: dict[str, Any], config: Config, backend: Backend) -> int:
 
 
 def with_best_restored(saved: Progress, folder: RunFolder, device: torch.device) -> Progress:
-    """A finished run has a second copy of a best model that its checkpoints have lost."""
+    """Restore the best model from a finished run's model file, if the checkpoint has lost it."""
     is_lost = saved.weights and not saved.best_weights  # Some methods have no global model.
     if is_lost and saved.best and folder.summary_file.exists():
         with suppress(OSError, SafetensorError, KeyError):

@@ -31,7 +31,10 @@ class Request:
 
     @classmethod
     def of(cls, config: Config, out: Location | None, resume: bool, *further: Any) -> "Request":
-        """With `resume`, it continues `out` if that holds the beginning of this run."""
+        """Make a request.
+
+        With `resume`, it continues `out` if that folder already holds this run.
+        """
         if out is None and resume:
             raise InputError("--resume needs --out, the folder to continue")
         folder = None if out is None else RunFolder(out)
@@ -54,7 +57,11 @@ def differences(saved: Config, wanted: Config) -> dict[str, tuple[object, object
 def require_continuable(
     folder: RunFolder, wanted: Config, *, complete: bool, any_code: bool
 ) -> None:
-    """Until it is `complete` with its method's defaults, only the keys that it states count."""
+    """Raise `InputError` unless the run in `folder` can continue under the config `wanted`.
+
+    `complete` says whether `wanted` has its method's defaults filled in. If not, only the keys that
+    it states are compared. `any_code` allows the code of given Python objects to differ.
+    """
     saved = folder.config()
     changed = differences(saved, wanted)
     if not complete:

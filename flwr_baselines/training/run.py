@@ -66,7 +66,8 @@ def train_run(request: Request, backend: Backend | None = None) -> dict[str, Any
         stack.callback(experiment.engine.close)
         checkpoints = Checkpoints(folder, backend.store(folder), backend.checkpoint_every)
         stack.enter_context(closing(checkpoints))
-        # A finished run may have been tidied. It cannot go further, but is still finished.
+        # A finished run's checkpoints may have been deleted. It then cannot be extended, but it
+        # still counts as finished.
         if folder.summary_file.exists() and not folder.checkpoints.exists():
             done, saved = folder.summary()["rounds"], None
         else:
@@ -84,7 +85,7 @@ def train_run(request: Request, backend: Backend | None = None) -> dict[str, Any
             writer = ModelWriter(experiment, folder)
             _prepare_folder(folder, experiment, writer, saved)
             data_summary = _stored_data_summary(folder, experiment, warnings)
-            if saved:  # A site is let in only with its state.
+            if saved:  # A site is admitted only if it has the state that the checkpoint expects.
                 experiment.strategy.adopt_state_versions(saved.state_versions)
             title = f"{_title(experiment)} {backend.where}"
             display.announce(title, data_summary, folder.path, done, config.rounds)
@@ -139,7 +140,7 @@ def _prepare_folder(
 def _stored_data_summary(
     folder: RunFolder, experiment: Experiment, warnings: list[str]
 ) -> dict[str, Any]:
-    """As it was when the run began. A run from before there were any gets one now."""
+    """The data summary from the start of the run. It is written here if the folder has none."""
     try:
         summary: dict[str, Any] = json.loads(folder.data_summary_file.read_bytes())
     except (FileNotFoundError, ValueError):
