@@ -4,7 +4,7 @@ QUICK := test_golden.py test_public_interface.py partitions flwr_baselines/confi
 	clients/test_client.py clients/test_vector.py strategies/test_server_optimisers.py \
 	strategies/test_weightings.py
 
-.PHONY: install run lint test quick slow reference gpu-check
+.PHONY: install run lint test quick slow reference docs gpu-check
 
 install: .venv/.installed
 
@@ -37,6 +37,11 @@ reference: install
 	$(BIN)/python -m flwr_baselines.config.catalogue
 	$(BIN)/python -m flwr_baselines.config.reference .
 	$(BIN)/python -m flwr_baselines.assembly.refusals.page .
+	$(BIN)/python -m flwr_baselines.cli_page .
+
+docs: install
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs --doctree-dir build/docs . site
+	cp site/README.html site/index.html
 
 gpu-check: install
 	$(BIN)/pip show --quiet pfl || $(BIN)/pip install --quiet --editable ".[benchmark]"

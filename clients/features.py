@@ -23,7 +23,7 @@ def note_head(model: nn.Module, name: str) -> None:
 def head_of(model: nn.Module) -> tuple[str, nn.Module]:
     name = "head" if isinstance(getattr(model, "head", None), nn.Module) else vars(model).get(_HEAD)
     if name is None:
-        raise ValueError("it needs a model with one last layer; name that `head`")
+        raise ValueError("it needs a model with one last layer; give that layer the name `head`")
     return name, model.get_submodule(name)
 
 

@@ -29,7 +29,10 @@ class Term:
     """
 
     name: ClassVar[str] = ""
-    """The name under which the term is sent. If a class sets none, it is `module:Class`."""
+    """The name under which the term is sent.
+
+    If a class sets none, it is `module:Class`.
+    """
     needs_classes: ClassVar[bool] = False
     """Whether the term needs a task with one class for each example."""
     needs_features: ClassVar[bool] = False

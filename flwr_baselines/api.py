@@ -160,7 +160,7 @@ def evaluate(
         return {predictor.origin.which: {"round": predictor.origin.round, **scores}}
     if client is not None or which not in (None, "last", "best"):
         raise InputError(
-            "the model of one client or round is scored on --data; its scores in the run are in "
+            "the model of one client or round needs --data; its scores from the run itself are in "
             "clients.jsonl and metrics.jsonl"
         )
     stored = RunFolder(folder)

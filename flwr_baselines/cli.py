@@ -154,7 +154,7 @@ def evaluate(
     chosen: Any = {"data": data, "which": which, "client": client, "device": device}
     found = api.evaluate(folder, overrides=_changes(overrides), **chosen)
     if all(scores.keys() == {"round"} for scores in found.values()):
-        raise InputError("there is no score")  # A warning has said why.
+        raise InputError("there is no score; give labelled data with --data")
     print(json.dumps(found, indent=2))
 
 

@@ -1,3 +1,3 @@
 """The version, apart from `__init__.py` so that any module can import it."""
 
-VERSION = "0.1.0"
+VERSION = "0.3.0"

@@ -129,7 +129,7 @@ class ComposedStrategy(TensorStrategy):
         if self.clients_per_round < (least := self.weighting.smallest_cohort):
             raise ValueError(f"this weighting needs a clients_per_round of at least {least}")
         if self.clients_per_round > (most := self.sampler.largest_cohort or self.clients):
-            raise ValueError(f"this sampler draws at most {most}, less than clients_per_round")
+            raise ValueError(f"this sampler draws at most {most} clients; lower clients_per_round")
         for term in terms:
             self.add_term(term)
 

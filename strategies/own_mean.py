@@ -13,6 +13,13 @@ from strategies.composed import ComposedStrategy
 from strategies.parts.weightings import Equal, Samples
 
 
+def refuse_unused_parts(method: type, options: dict[str, Any], *kinds: str) -> None:
+    """Raise a ValueError if `options` has a part that the method would silently ignore."""
+    for kind in kinds:
+        if kind in options:
+            raise ValueError(f"{method.__name__} averages in its own way, and takes no {kind}")
+
+
 class OwnMeanStrategy(ComposedStrategy):
     """The base class of methods that compute their own means in `combine`.
 
@@ -22,6 +29,7 @@ class OwnMeanStrategy(ComposedStrategy):
     only_reads_updates = True
 
     def __init__(self, model: nn.Module, **options: Any) -> None:
+        refuse_unused_parts(type(self), options, "filter", "optimizer")
         super().__init__(model, **options)
         if type(self.weighting) not in (Equal, Samples):
             conflict = conflict_of(Trait.NO_PLAIN_MEAN, Trait.OWN_MEAN)

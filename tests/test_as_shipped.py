@@ -1,25 +1,28 @@
 """The wheel, the README, the generated files and the stored run: what a stranger meets first."""
 
+import doctest
+import inspect
 import json
-import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
 import tarfile
+import tomllib
 import zipfile
 from pathlib import Path
 
 import jsonschema
+import manual
 import pytest
 import tiny
 import torch
 import yaml
-from processes import ROOT, command
+from processes import ROOT
 from safetensors.torch import load_file
 
 import flwr_baselines
+from flwr_baselines import cli_page
 from flwr_baselines.assembly.refusals import page as compatibility
 from flwr_baselines.config import catalogue
 from flwr_baselines.config.recipes import recipes
@@ -31,6 +34,7 @@ def test_the_reference_and_the_schema_are_not_stale():
     further = {
         catalogue.FILE: catalogue.declared(),
         compatibility.PAGE: compatibility.compatibility_page(),
+        cli_page.PAGE: cli_page.commands_page(),
     }
     for file, text in (generated_files(ROOT) | further).items():
         assert (ROOT / file).read_text("utf-8") == text, "run `make reference`"
@@ -47,57 +51,73 @@ def test_the_schema_accepts_the_recipes_and_a_saved_config_and_catches_slips():
         assert not check.is_valid(yaml.safe_load(slip)), slip
 
 
-def test_links_between_the_docs_lead_somewhere():
-    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")):
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
-
-
 def test_the_architecture_page_maps_every_folder():
     page = (ROOT / "docs/explanations/architecture.md").read_text("utf-8")
     for package in ("benchmarks", "clients", "flwr_baselines", "partitions", "strategies"):
         for folder in {path.parent.relative_to(ROOT) for path in (ROOT / package).rglob("*.py")}:
             assert f"`{folder.as_posix().removeprefix('flwr_baselines/')}/`" in page
-    assert len([*ROOT.glob("flwr_baselines/[!_]*.py")]) <= 5
+    assert len([*ROOT.glob("flwr_baselines/[!_]*.py")]) <= 6
 
 
-@pytest.mark.figures
-def test_the_readmes_commands_and_python_example_run():
-    readme = (ROOT / "README.md").read_text("utf-8")
-    lines = re.findall(r"^python run\.py (.*?)\s*(?:#.*)?$", readme, re.MULTILINE)
-    assert len(lines) >= 4
-    for line in lines:
-        result = command(*shlex.split(line))
-        assert (result.returncode, result.stderr) == (0, ""), line
-    assert Path("runs/report/report.html").exists()
-    (example,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
-    found = {}
-    exec(example, found)
-    assert found["summary"]["test_accuracy"] > 0.9
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    return folder, manual.install_wheel(folder)
 
 
-def test_the_wheel_runs_on_ray_beside_a_users_strategies_py(tmp_path):
-    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", ROOT]
-    subprocess.run(build, check=True, capture_output=True)
-    (wheel,), (sdist,) = (list(Path("dist").glob(pattern)) for pattern in ("*.whl", "*.tar.gz"))
-    with zipfile.ZipFile(wheel) as inside, tarfile.open(sdist) as sources:
+def test_the_readme_runs_from_the_wheel_on_ray_beside_a_users_strategies_py(wheel):
+    folder, environment = wheel
+    (built,), (sdist,) = (list(folder.glob(f"dist/*.{kind}")) for kind in ("whl", "tar.gz"))
+    with zipfile.ZipFile(built) as inside, tarfile.open(sdist) as sources:
         kernels = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("clients/**/*.[ch]")}
         data = {"clients/py.typed", "flwr_baselines/configs/schema.json", *kernels}
         assert kernels and data <= set(inside.namelist())
         assert {"LICENSE", "CITATION.cff"} <= {Path(name).name for name in sources.getnames()}
-    install = ["install", "--no-deps", "--no-index", "--target", "site", wheel]
-    subprocess.run([sys.executable, "-m", "pip", *install], check=True, capture_output=True)
+    recipes = folder / "site/flwr_baselines/configs"
+    shutil.copy(recipes / "quickstart.yaml", recipes / "only-in-the-wheel.yaml")
+    listing = subprocess.run(["flwr-baselines", "list"], env=environment, capture_output=True)
+    assert b"only-in-the-wheel" in listing.stdout
     Path("strategies.py").write_text("raise RuntimeError('the wrong strategies')")
-    Path("site/flwr_baselines/configs/quickstart.yaml").rename(
-        "site/flwr_baselines/configs/only-here.yaml"
-    )
-    result = subprocess.run(
-        [sys.executable, "site/bin/flwr-baselines", "only-here", "--set", "rounds=2"],
-        env=os.environ | {"PYTHONPATH": str(tmp_path / "site")},
-        capture_output=True,
-        text=True,
-    )
-    assert (result.returncode, result.stderr) == (0, "") and "Ray worker" in result.stdout
+    assert "Ray worker" in manual.follow("README.md", environment)
+    assert Path("runs/report/report.html").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    ("tutorial", "promised"),
+    [
+        ("first-run", "runs/report/report.html"),
+        ("compare-methods", "paper/results.tex"),
+        ("write-a-method", "runs/mine/report.html"),
+        ("three-sites", "predictions.csv"),
+    ],
+)
+def test_each_tutorial_runs_from_the_wheel(wheel, tutorial, promised):
+    manual.follow(f"docs/tutorials/{tutorial}.md", wheel[1])
+    assert Path(promised).exists()
+
+
+def test_the_examples_in_the_docstrings_run():
+    runner = doctest.DocTestRunner()
+    for function in (flwr_baselines.run, flwr_baselines.load, flwr_baselines.load_config):
+        (examples,) = doctest.DocTestFinder().find(function, globs={})
+        failed, attempted = runner.run(examples)
+        assert attempted and not failed
+
+
+def test_every_public_name_has_a_docstring_of_its_own():
+    named = {name: getattr(flwr_baselines, name) for name in flwr_baselines.__all__}
+    documentable = {k: v for k, v in named.items() if inspect.isclass(v) or inspect.isfunction(v)}
+    # A dataclass without a docstring gets its signature as one.
+    assert not [k for k, v in documentable.items() if (v.__doc__ or f"{k}(").startswith(f"{k}(")]
+
+
+def test_the_version_is_the_same_everywhere():
+    version = flwr_baselines.__version__
+    assert tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"] == version
+    assert yaml.safe_load((ROOT / "CITATION.cff").read_text())["version"] == version
+    assert f"\n## {version}\n" in (ROOT / "CHANGELOG.md").read_text("utf-8")
 
 
 @pytest.mark.parametrize("number", range(1, FORMAT + 1))

@@ -37,8 +37,8 @@ def _uncovered(first: T, privacy: T, problem: str) -> Conflict:
 
 _POOLED = "{b} has one client only, which holds everyone's data"
 _NO_COIN = (
-    "{a} takes the first updates to arrive, and the privacy accountant assumes a coin for each "
-    "client; privacy.level example does not"
+    "{a} takes the first updates to arrive, but the privacy accountant assumes that each client "
+    "joins a round independently, with a fixed probability; privacy.level example does not"
 )
 
 _TASKS = [
@@ -143,7 +143,7 @@ _UPDATES = [
     Conflict(
         T.COMPRESSES_DOWN,
         T.ASYNCHRONOUS,
-        "it sends the steps up to the newest model, and the clients of {b} get older ones",
+        "it sends the changes that lead to the newest model, but the clients of {b} get older ones",
     ),
 ]
 
@@ -181,7 +181,7 @@ _NETWORKS = [
     Conflict(
         T.COMPRESSES_UP,
         T.NO_SERVER,
-        "it encodes a change of the client's model, and under {b} no neighbour has that model",
+        "{a} encodes a change of a client's model, and under {b} no neighbour has that model",
     ),
 ]
 
@@ -223,7 +223,9 @@ _PRIVACY = [
     ),
     _uncovered(T.POOLS_DATA, T.EXAMPLE_PRIVACY, "{a} cuts its rounds from everyone's examples"),
     _uncovered(T.READS_EXAMPLES, T.EXAMPLE_PRIVACY, "{a} may read its examples outside the loss"),
-    _uncovered(T.MIXES_EXAMPLES, T.EXAMPLE_PRIVACY, "{a} lets examples bear on each other"),
+    _uncovered(
+        T.MIXES_EXAMPLES, T.EXAMPLE_PRIVACY, "{a} lets one example affect the gradient of another"
+    ),
     _uncovered(T.DATA_IN_TENSORS, T.EXAMPLE_PRIVACY, "a forward pass changes {a} without noise"),
 ]
 

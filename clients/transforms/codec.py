@@ -60,7 +60,7 @@ class Codec:
     def read(self, code: Tensors, device: torch.device) -> Tensor:
         """Check and decode a code from elsewhere. The size comes from the model, not the code."""
         if code.keys() != self._form.keys():
-            raise ValueError(f"its parts are not {', '.join(self._form)}")
+            raise ValueError(f"the compressed update's parts are not {', '.join(self._form)}")
         for name, (dtype, shape) in self._form.items():
             found = code[name]
             fits = found.shape == shape if self._fixed_size else found.ndim == len(shape)

@@ -120,7 +120,7 @@ class Quantise(Compressor):
 
     def with_feedback(self) -> Self:
         if self.bits == 1:
-            raise ValueError("one bit errs by more than the change, so the error would only grow")
+            raise ValueError("one bit errs by more than the change; use more bits, or no feedback")
         return self
 
 

@@ -132,7 +132,7 @@ def construct(
 
 def refuse_keys(given: Mapping[str, Any], section: str, made: object) -> None:
     for key in given:
-        problem = f"this {type(made).__name__} is made already; give its class, or remove this key"
+        problem = f"cannot change a {type(made).__name__} object; give its class, or remove the key"
         raise KeyProblem(f"{section}.{key}", problem)
 
 

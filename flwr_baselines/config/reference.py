@@ -9,6 +9,7 @@ import yaml
 
 from flwr_baselines import registry
 from flwr_baselines.config import catalogue
+from flwr_baselines.config.method_pages import method_pages
 from flwr_baselines.config.schema import SECTIONS, Config, rule_of
 from flwr_baselines.config.section import OptionalSection, Section
 from flwr_baselines.config.values import describe
@@ -95,6 +96,7 @@ def generated_files(root: Path) -> dict[str, str]:
         _METHODS_PAGE: f"{before}{_BEGIN}\n{methods_tables()}\n{_END}{rest.partition(_END)[2]}",
         "configs/schema.json": json.dumps(json_schema(), indent=1, ensure_ascii=False) + "\n",
         "docs/reference/config.md": reference_page(),
+        **method_pages(root),
     }
 
 

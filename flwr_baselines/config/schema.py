@@ -340,14 +340,20 @@ class _Strategy(Section):
         return self
 
 
+_PART_MEANINGS = {
+    "sampler": "How each round's clients are drawn",
+    "filter": "Which updates are kept for the average",
+    "weighting": "How the updates are averaged",
+    "optimizer": "The server's optimiser",
+}
+
+
 def _setting(key: str) -> Any:
     if key in registry.PART_KINDS:
-        about = f"{', '.join(catalogue.PARTS[key])}, or module:Name."
+        about = f"{_PART_MEANINGS[key]}: {', '.join(catalogue.PARTS[key])}, or module:Name."
         return Annotated[Named | None, part_of(key)], Field(None, description=about)
     if key == "terms":  # A user's own key of this name stays as it is, so `_read` checks them.
-        about = (
-            f"A list of further terms for the clients: {', '.join(registry.TERMS)}, or module:Name."
-        )
+        about = f"Further terms of the clients' loss: {', '.join(registry.TERMS)}, or module:Name."
         return Any, Field(None, description=about)
     schemas = [m["keys"][key] for m in catalogue.METHODS.values() if key in m["keys"]]
     about = " ".join(dict.fromkeys(schema["description"] for schema in schemas))
@@ -395,7 +401,9 @@ class EvaluationConfig(Section):
     @model_validator(mode="after")
     def _patience_needs_evaluations(self) -> Self:
         if self.patience and not self.every:
-            raise KeyProblem("patience", "needs evaluations on the way, but evaluation.every is 0")
+            raise KeyProblem(
+                "patience", "needs evaluations during training, but evaluation.every is 0"
+            )
         return self
 
 

@@ -75,7 +75,7 @@ class PrivacyConfig(OptionalSection):
             raise KeyProblem("epsilon", "follows from privacy.noise_multiplier; set one to null")
         for key in _FOR_CLIENTS if self.level == "example" else ():
             if getattr(self, key) is not None:
-                raise KeyProblem(key, "is for the level client")
+                raise KeyProblem(key, "applies only when privacy.level is client")
         if self.clip_quantile is None and (self.count_noise or self.clip_rate != 0.2):
             raise KeyProblem("clip_quantile", "is missing, so there is no adaptive clipping to set")
         return self

@@ -73,5 +73,5 @@ class FrozenShelf:
 
 def _store(config: Mapping[str, Scalar], folder: Path) -> StateStore:
     if not re.fullmatch("[0-9a-f]{64}", sha256 := str(config[protocol.FROZEN])):
-        raise ValueError("the server names its frozen tensors by no hash")
+        raise ValueError("the server has sent an invalid hash for the frozen tensors")
     return StateStore(folder / f"frozen-{sha256[:16]}")

@@ -105,7 +105,8 @@ def listening(manager: ClientManager, endpoint: Endpoint, clients: int) -> Itera
             server.add_secure_port(endpoint.address, credentials)
     except RuntimeError:
         raise InputError(
-            f"cannot listen on {endpoint.address}: the port is in use, or the host is another"
+            f"cannot listen on {endpoint.address}: the port is in use, "
+            "or the host is not an address of this machine"
         ) from None
     server.start()
     offered = {

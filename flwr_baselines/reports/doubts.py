@@ -37,4 +37,4 @@ def nobody_answered(lines: Sequence[Mapping[str, Any]]) -> str | None:
     """
     if any(line.get("bytes_up") or "train_loss" in line for line in lines):
         return None
-    return "No client has ever answered, so the model is untrained. See the section system."
+    return "No client has ever answered, so the model is untrained. Check the keys of `system`."

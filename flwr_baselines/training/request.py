@@ -81,8 +81,8 @@ def require_continuable(
     if fixed := [key for key in changed if Rule.MAY_CHANGE not in rule_of(key)]:
         listed = "; ".join(f"{key} is {changed[key][0]}, not {changed[key][1]}" for key in fixed)
         raise InputError(
-            f"{folder.path} holds another run: its {listed}. Only rounds and the runtime, "
-            "checkpoint, deployment and tracking keys may change; else choose another --out"
+            f"{folder.path} holds another run: its {listed}. Only keys that the config reference "
+            'marks "may change" can differ, such as rounds and runtime; else choose another --out'
         )
     if "rounds" in changed and (laid_out := saved.laid_out_for_rounds):
         raise InputError(

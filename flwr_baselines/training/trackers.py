@@ -96,7 +96,9 @@ class Trackers:
             yield
         except Exception as error:
             self._active.pop(name, None)
-            hint = f' (pip install "flwr-baselines[{name}]")' * isinstance(error, ImportError)
+            hint = ""
+            if isinstance(error, ImportError):
+                hint = f' (pip install "flwr-baselines[{name}]")'
             _log.warning("The run goes on without %s: %s%s.", name, error, hint)
 
 

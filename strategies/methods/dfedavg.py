@@ -27,7 +27,7 @@ from strategies.base import RoundReport
 from strategies.composed import ComposedStrategy
 from strategies.method import Method
 from strategies.model_file import ModelFile
-from strategies.own_mean import RunningMean
+from strategies.own_mean import RunningMean, refuse_unused_parts
 from strategies.topology import Graph, Topology
 
 
@@ -38,7 +38,7 @@ class DFedAvg(ComposedStrategy):
         model: The network whose tensors are the first global weights.
         topology: The `Graph` of the clients. By default it is a ring.
         **options: Passed on to `ComposedStrategy`. A filter, a weighting and a server optimiser
-            have no effect.
+            are refused.
 
     Raises:
         ValueError: If `topology` is not a graph with one node for each client.
@@ -51,6 +51,7 @@ class DFedAvg(ComposedStrategy):
     def __init__(
         self, model: nn.Module, *, topology: Topology | None = None, **options: Any
     ) -> None:
+        refuse_unused_parts(type(self), options, "filter", "weighting", "optimizer")
         super().__init__(model, **options)
         topology = topology or Graph.ring(self.clients)
         if not isinstance(topology, Graph) or len(topology.neighbours) != self.clients:

@@ -62,7 +62,7 @@ class FedAvg(ComposedStrategy):
         **options: Any,
     ) -> None:
         if lr is not None and optimizer is not None:
-            raise ValueError("lr is the rate of the plain server step; give it to the optimizer")
+            raise ValueError("with an optimizer, set lr among the optimizer's own settings")
         super().__init__(model, optimizer=optimizer or Sgd(1.0 if lr is None else lr), **options)
 
 

@@ -53,7 +53,7 @@ class FedDf(OwnMeanStrategy):
         distil_steps: The number of distillation steps in each round. With 0, it only averages.
         lr: The learning rate of Adam at the start of each round's distillation.
         server_batch_size: The mini-batch size of the distillation.
-        **options: Passed on to `ComposedStrategy`. A filter and a server optimiser have no effect.
+        **options: Passed on to `ComposedStrategy`. A filter and a server optimiser are refused.
 
     Raises:
         ValueError: If the first client's network does not have the shapes of `model`, or if the

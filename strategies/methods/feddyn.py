@@ -63,7 +63,9 @@ class FedDyn(ComposedStrategy):
 
     def __init__(self, model: nn.Module, *, alpha: Alpha = 0.01, **options: Any) -> None:
         if options.keys() & {"sampler", "filter"}:
-            raise ValueError("FedDyn's h assumes that each client of a cohort counts exactly once")
+            raise ValueError(
+                "FedDyn takes no sampler or filter: each drawn client must count exactly once"
+            )
         super().__init__(
             model, weighting="equal", optimizer=_DynamicStep(alpha), mu=alpha, **options
         )

@@ -31,7 +31,7 @@ class FedExLora(BaseChangingStrategy):
     Args:
         model: A network with LoRA adapters, built with `model.global_lora: merged`.
         weighting: How much each client counts, either "equal" or "samples".
-        **options: Passed on to `ComposedStrategy`. A filter and a server optimiser have no effect.
+        **options: Passed on to `ComposedStrategy`. A filter and a server optimiser are refused.
 
     Raises:
         ValueError: If the model has no such adapters, if a factor is frozen or local, or if the

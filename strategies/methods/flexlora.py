@@ -38,7 +38,7 @@ class FlexLora(LoraStrategy):
     Args:
         model: A network with LoRA adapters, built with `model.global_lora: stacked`.
         **options: Passed on to `ComposedStrategy`. The weighting must be "equal" or "samples". A
-            filter and a server optimiser have no effect.
+            filter and a server optimiser are refused.
 
     Raises:
         ValueError: If the model has no adapters with room for the ranks of a whole cohort, or if a

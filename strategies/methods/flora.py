@@ -35,7 +35,7 @@ class FLora(BaseChangingStrategy):
     Args:
         model: A network with LoRA adapters, built with `model.global_lora: merged`.
         **options: Passed on to `ComposedStrategy`. The weighting must be "equal" or "samples". A
-            filter and a server optimiser have no effect.
+            filter and a server optimiser are refused.
 
     Raises:
         ValueError: If the model has no such adapters, or if a factor is frozen or local.

@@ -47,7 +47,7 @@ class HeteroFl(OwnMeanStrategy):
         model: The global network, of which each of the `client_networks` is a part.
         masked_loss: Whether a client ignores the classes that it lacks.
         weighting: How much each client counts, either "equal" or "samples".
-        **options: Passed on to `ComposedStrategy`. A filter and a server optimiser have no effect.
+        **options: Passed on to `ComposedStrategy`. A filter and a server optimiser are refused.
 
     Raises:
         ValueError: If a client's network is not a part of `model`, or if the weighting is another

@@ -40,7 +40,7 @@ class HierFAvg(OwnMeanStrategy):
         edge_rounds: The number of rounds between two of the cloud's means.
         topology: The `Tree` that gives the number of edge servers. It is required.
         **options: Passed on to `ComposedStrategy`. The weighting must be "equal" or "samples". A
-            filter and a server optimiser have no effect.
+            filter and a server optimiser are refused.
 
     Raises:
         ValueError: If `topology` is not a `Tree`, or if the weighting is another one.

@@ -64,7 +64,9 @@ class Ifca(ComposedStrategy):
     ) -> None:
         super().__init__(model, weighting=weighting, **options)
         if type(self.weighting) not in (Equal, Samples):
-            raise ValueError(conflict_of(Trait.NO_PLAIN_MEAN, Trait.OWN_MEAN).explain("it", "IFCA"))
+            raise ValueError(
+                conflict_of(Trait.NO_PLAIN_MEAN, Trait.OWN_MEAN).explain("this weighting", "IFCA")
+            )
         if clusters > self.clients or not changing(self.weights):
             raise ValueError("IFCA needs a shared model, and a client for each of its clusters")
         self.models: list[Tensors] = [{}] * clusters

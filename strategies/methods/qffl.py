@@ -97,7 +97,7 @@ class QFfl(FedAvg):
         if update.extras["loss"] > _LARGEST_LOSS:
             return NotFinite(f"its loss is over {_LARGEST_LOSS:g}")
         sound = update.extras["loss"] >= 0 and update.extras["rate"] > 0
-        return None if sound else "q-FFL needs a loss of at least 0, and a rate above it"
+        return None if sound else "q-FFL needs a loss of at least 0, and a rate above 0"
 
 
 METHOD = Method(

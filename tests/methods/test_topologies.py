@@ -124,6 +124,13 @@ def test_a_file_of_edges_reads_as_people_write_it():
         build_topology("error.csv", 4, 0)
 
 
+@pytest.mark.parametrize("method", [flwr_baselines.DFedAvg, flwr_baselines.HierFAvg])
+@pytest.mark.parametrize("part", [{"filter": "loss"}, {"optimizer": "adam"}])
+def test_a_part_that_would_have_no_effect_is_refused_in_python_too(method, part):
+    with pytest.raises(ValueError, match=f"takes no {next(iter(part))}"):
+        method(tiny.start_model(), clients=4, clients_per_round=2, **part)
+
+
 def test_a_changed_graph_is_noticed_on_a_resume():
     Path("e.txt").write_text("0 1")
     tiny.run("out", {"strategy": "dfedavg", "topology": "e.txt", "rounds": 1})

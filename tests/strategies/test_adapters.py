@@ -79,7 +79,7 @@ def test_a_wrapper_takes_its_inner_strategy_from_the_config(api):
 @APIS
 def test_a_wrapper_that_trusts_the_clients_to_clip_is_refused(api):
     name = f"{api}:DifferentialPrivacyClientSideFixedClipping"
-    with pytest.raises(InputError, match="take the ServerSide one"):
+    with pytest.raises(InputError, match="use its ServerSide variant"):
         tiny.run("out", {"strategy": {"name": name, "strategy": f"{api}:FedAvg"}})
 
 

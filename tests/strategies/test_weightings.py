@@ -131,7 +131,7 @@ def test_large_finite_values_are_not_mistaken_for_infinity():
         ({"sampler": "ucb"}, "no reward"),
         ({"sampler": "thompson", "filter": "none"}, "no reward"),
         *(({"sampler": "weighted", "weighting": w}, "twice") for w in ("samples", "stale", "pdp")),
-        ({"lr": 0.1, "optimizer": "adam"}, "give it to the optimizer"),
+        ({"lr": 0.1, "optimizer": "adam"}, "the optimizer's own settings"),
     ],
 )
 def test_a_combination_without_meaning_is_refused(options, reason):

@@ -212,7 +212,7 @@ def normalised(dataset: Dataset, config: DataSource) -> Dataset:
                 problem = f"has {len(stated)} numbers for images of {dataset.channels} channels"
                 raise KeyProblem(f"data.{key}", problem)
             if not dataset.has_images:
-                raise KeyProblem(f"data.{key}", "is for images, and these inputs are none")
+                raise KeyProblem(f"data.{key}", "is for images, and this data has no images")
             scaled: Any = [value / 255 for value in stated] if dataset.as_given else stated
             dataset = replace(dataset, **{key: scaled * (dataset.channels // len(stated))})
     return dataset

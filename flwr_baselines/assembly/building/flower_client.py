@@ -104,7 +104,9 @@ class Maker:
         used |= {"lr_schedule", "lr_decay", "lr_step", "lr_min"} if "lr" in used else set()
         stated = (f.name for f in fields(settings) if getattr(settings, f.name) != f.default)
         if unused := ", ".join(f"client.{key}" for key in stated if key not in used):
-            _log.warning("%s takes its own steps, so nothing comes of %s.", self.name, unused)
+            _log.warning(
+                "%s takes its own steps, so these keys have no effect: %s.", self.name, unused
+            )
 
     def __call__(self, client: Client, ctx: Context, state: RecordDict) -> Any:
         settings = client.settings

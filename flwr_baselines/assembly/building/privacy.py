@@ -44,7 +44,7 @@ def client_privacy_of(
     if pretended < cohort:
         raise KeyProblem("privacy.noise_cohort", f"is less than the {cohort} of clients_per_round")
     if pretended > population:
-        raise KeyProblem("privacy.population", f"must hold the cohort of {pretended:,}; raise it")
+        raise KeyProblem("privacy.population", f"must be at least the cohort size, {pretended:,}")
     with plugins.blamed_on("privacy.epsilon"):
         multiplier = budget.multiplier([Exposure(pretended / population, config.rounds)])
     adaptation = None

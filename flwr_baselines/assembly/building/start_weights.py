@@ -53,7 +53,7 @@ def _load(
 
     for name, tensor in base_of(model).items():
         if name in saved and not torch.equal(saved.pop(name), tensor.cpu()):
-            problem = f"{source} has another {name} than the base; name that base in model.name"
+            problem = f"{source} has a different base ({name} differs); name it in model.name"
             raise KeyProblem("model.weights", problem)
 
     def head_of(tensors: Tensors) -> dict[str, torch.Size]:

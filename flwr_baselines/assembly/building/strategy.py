@@ -84,7 +84,7 @@ def _fitted(strategy: TensorStrategy, model: nn.Module, facts: dict[str, Any]) -
         if value != facts[name]:
             raise KeyProblem("strategy", f"was made with {name}={value}, not {facts[name]}")
     if strategy.layout != facts["layout"]:
-        raise KeyProblem("strategy", "was made for other tensors than the model's; give its class")
+        raise KeyProblem("strategy", "this object was built for another model; give its class")
     TensorStrategy.__init__(strategy, model, **facts)
     return strategy
 
@@ -97,7 +97,10 @@ def _construct(name: Any, key: str, given: dict[str, Any], offered: dict[str, An
     if TensorStrategy in bases or bases.isdisjoint(FLOWER_KINDS):
         return plugins.construct(target, key, given, offered)
     if re.match(r"flwr\..*(ClientSide|DPFedAvg)", f"{kind.__module__}.{kind.__name__}"):
-        raise KeyProblem(f"{key}.name", "our clients do not clip for it; take the ServerSide one")
+        raise KeyProblem(
+            f"{key}.name",
+            "our clients do not clip their updates for it; use its ServerSide variant",
+        )
     if "strategy" in given:
         inner, keys = name_and_keys(given["strategy"])
         given = given | {"strategy": _construct(inner, f"{key}.strategy", keys, offered)}

@@ -113,7 +113,9 @@ def _as_examples(batches: list[Batch], like: Examples) -> Examples:
 def _attackers(config: AttackConfig, clients: int, seed: int) -> Collection[int]:
     """Draws the attackers' ids. Raising `attack.share` adds attackers and keeps the others."""
     if not (count := round(config.share * clients)):
-        raise KeyProblem("attack.share", f"{config.share:g} of {clients} clients is nobody")
+        raise KeyProblem(
+            "attack.share", f"{config.share:g} of {clients} clients rounds to no attacker"
+        )
     return frozenset(generator(seed, "attackers").permutation(clients)[:count].tolist())
 
 

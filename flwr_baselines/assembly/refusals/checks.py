@@ -55,7 +55,7 @@ def require_sufficient(
             raise KeyProblem(
                 "partition.holdout",
                 f"evaluation.{key} needs models scored on the hold-out, and there is none; "
-                "raise this key, or switch that one off",
+                f"raise this key, or turn off evaluation.{key}",
             )
 
 
@@ -114,7 +114,9 @@ def require_methods_client(
     """
     own = client_class(plugins.resolve(method.client, "strategy"))
     if not (issubclass(kind, own) or strategy.expected_extras()):
-        problem = f"{kind.__name__} must extend {own.__name__}, or this method is not computed"
+        problem = (
+            f"{kind.__name__} must extend {own.__name__}, or the method's local steps are lost"
+        )
         if strict:
             raise KeyProblem("client.name", problem)
         _log.warning("%s.", problem)

@@ -14,7 +14,8 @@ Methods, their parts, tasks, privacy, compression, attacks and the clock all com
 the pairs on this page. Such a pair is refused before any training, with the reason that is given
 here. A method may also need a certain model, as FedBN needs norm layers, and its message says so.
 
-Your own class joins these rules by [the traits that it declares](../how-to/extending.md#declare-traits).
+Your own class joins these rules by
+[the traits that it declares](../how-to/extending.md#declare-traits).
 `make reference` writes this page from `clients/compatibility/table.py`.
 """
 _SPEED = """\

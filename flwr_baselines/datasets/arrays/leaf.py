@@ -46,7 +46,9 @@ def leaf(
     window: int | None = None,
 ) -> Dataset:
     if isinstance(test, str):
-        raise KeyProblem("data.test", "is a share here; LEAF's test files lie in test/")
+        raise KeyProblem(
+            "data.test", "must be a fraction here, not a file; LEAF's test files lie in test/"
+        )
     files, wanted = _files(Path(root)), form or Format()
 
     def decode(entry: Path | None) -> Dataset:

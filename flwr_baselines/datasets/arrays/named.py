@@ -93,7 +93,7 @@ def from_arrays(
         dataset = _with_classes(x, named, splits if one_site else [leading], names, as_given)
     if unused := [entry.path for entry in account.files if entry.role == LEFT_OUT]:
         notes.append(
-            f"Not used, being no images, labels or owners of a split: {', '.join(unused)}."
+            f"Not used, because they are no split's images, labels or owners: {', '.join(unused)}."
         )
     sites = np.unique(_labels("owner_train", named.get("owner_train", np.empty(0))))
     notes = [*dataset.notes, *notes]

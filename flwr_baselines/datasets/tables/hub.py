@@ -34,7 +34,9 @@ def hub(
     from flwr_baselines.datasets.tables.typed import from_arrow
 
     if isinstance(test, str):
-        raise KeyProblem("data.test", "is a share here; a test split is found by its name")
+        raise KeyProblem(
+            "data.test", "must be a fraction here, not a file; a test split is found by its name"
+        )
     source, form = root or repository, form or Format()
     splits = _load(library, source, subset)
     if not (known := {name: split_of(name) for name in splits if split_of(name)}):

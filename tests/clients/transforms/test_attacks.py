@@ -95,7 +95,7 @@ def test_a_share_of_nought_or_none_changes_no_bit():
     ("overrides", "message"),
     [
         ({"attack.share": 0.5}, r"attack\.name: is missing"),
-        ({"attack": {"name": "noise", "share": 0.01}}, "0.01 of 6 clients is nobody"),
+        ({"attack": {"name": "noise", "share": 0.01}}, "0.01 of 6 clients rounds to no attacker"),
         ({"attack": {"name": "label_flip", "scale": 2}}, "LabelFlip takes no such key"),
         ({"attack": {"name": "backdoor", "target": 10}}, "not among the data's 10 classes"),
         ({"attack": "backdoor", "strategy": "fedper"}, "scored on a global model"),

@@ -117,7 +117,7 @@ VALUES, INDICES, MEAN = f"{CODE}values", f"{CODE}indices", f"{REST}body.1.runnin
         (changed(VALUES, lambda t: t.repeat(2)), r"values is torch.float32 \[20\]"),
         (changed(VALUES, lambda t: t / 0), "is not finite"),
         (changed(MEAN, lambda t: t[:1]), "buffers are not the model's"),
-        (lambda extras: extras | {f"{CODE}size": torch.tensor(10**12)}, "its parts are not"),
+        (lambda extras: extras | {f"{CODE}size": torch.tensor(10**12)}, "'s parts are not"),
         (lambda extras: {}, "buffers are not the model's"),
     ],
 )

@@ -174,11 +174,11 @@ def test_a_users_loss_is_taken_example_by_example():
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ({"model.name": "tiny:Net"}, r"batch norm body\.1, .* bear on each other"),
-        ({"model.name": "tiny:Net", "strategy": "fedbn"}, "lets examples bear on each other"),
+        ({"model.name": "tiny:Net"}, r"batch norm body\.1, .* gradient of another"),
+        ({"model.name": "tiny:Net", "strategy": "fedbn"}, "the gradient of another"),
         ({"client.wsm": True}, "WSM, by its class counts"),
         ({"client.name": Peeking}, "Peeking, with its own `after_training`, may read"),
-        ({"privacy.noise_cohort": 100}, "is for the level client"),
+        ({"privacy.noise_cohort": 100}, "when privacy.level is client"),
     ],
 )
 def test_what_epsilon_would_not_cover_is_refused(overrides, message):

@@ -21,7 +21,9 @@ def test_on_whole_batches_it_trains_as_our_client_does(caplog):
     torch.testing.assert_close(
         *(load_file(f"{out}/model.safetensors") for out in ("stock", "ours")), rtol=0, atol=1e-12
     )
-    assert caplog.messages == ["FlowerClient takes its own steps, so nothing comes of client.lr."]
+    assert caplog.messages == [
+        "FlowerClient takes its own steps, so these keys have no effect: client.lr."
+    ]
 
 
 def test_it_has_one_hash_in_every_runtime_with_local_and_frozen_tensors(deploy):

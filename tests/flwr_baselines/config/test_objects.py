@@ -144,7 +144,7 @@ def test_random_transforms_are_pointed_out_and_repeat(caplog):
         ({"data": {"train": vectors(9), "tset": vectors(9)}}, r"did you mean test\?"),
         (
             {"model": {"name": nn.Linear(5, 3), "bias": 1}},
-            "model.bias: this Linear is made already",
+            "model.bias: cannot change a Linear object",
         ),
         ({"strategy": FedAvg(nn.Linear(5, 3), clients=9)}, "was made with clients=9, not 2"),
     ],

@@ -187,7 +187,7 @@ def test_fedasync_outlives_a_failure_but_not_ten_in_a_row(monkeypatch):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (updates.PRIVATE, "assumes a coin for each client"),
+        (updates.PRIVATE, "joins a round independently"),
         ({"compression.down": "sign"}, "the clients of fedbuff get older ones"),
         ({"strategy.concurrency": 7}, "more than the 6 clients"),
         ({"deployment.arrival": "real"}, "real times, so no system section"),

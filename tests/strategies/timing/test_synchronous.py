@@ -146,7 +146,11 @@ def test_a_file_of_devices_may_be_a_spreadsheets_and_may_not_change():
         ("", {"system.speed": "lognormel"}, "expected a number, constant, lognormal or a file"),
         ("", {"system.speed": {"name": "lognormal", "sigmas": 1}}, r"speed\.sigmas: unknown key"),
         ("", {"system.bandwidth": {"up": -1}}, r"bandwidth\.up: must be at least"),
-        ("speed\n3\n", updates.PRIVATE | {"system.over_select": 1.2}, "a coin for each client"),
+        (
+            "speed\n3\n",
+            updates.PRIVATE | {"system.over_select": 1.2},
+            "joins a round independently",
+        ),
         ("speed\n3\n", {"strategy": "centralised"}, "one client only"),
         ("speed\n3\n", {"strategy": "fedbuff", "system.over_select": 2}, "first to arrive anyway"),
     ],

@@ -197,7 +197,7 @@ class Watching(FedAvg):
         ({"privacy.epsilon": 1}, "set one to null"),
         ({"privacy.noise_multiplier": None}, "is missing"),
         ({"privacy.noise_cohort": 2}, "less than the 4"),
-        ({"privacy.noise_cohort": 50}, "must hold the cohort of 50"),
+        ({"privacy.noise_cohort": 50}, "at least the cohort size, 50"),
         (
             {"privacy": {"noise_multiplier": 2, "clip_quantile": 0.5, "count_noise": 1}},
             "above half",
