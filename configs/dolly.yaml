@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=schema.json
 # Instruction tuning of a small chat model on Dolly, by LoRA. data/dolly has a file for each of ten
-# clients, and global_test.json. docs/how-to/language-models.md says where they come from.
+# clients, and global_test.json. docs/reference/results.md says where they come from.
 rounds: 8
 clients_per_round: 3
 task: {name: instruction, max_new_tokens: 96}

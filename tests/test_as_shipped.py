@@ -27,6 +27,7 @@ from flwr_baselines.assembly.refusals import page as compatibility
 from flwr_baselines.config import catalogue
 from flwr_baselines.config.recipes import recipes
 from flwr_baselines.config.reference import generated_files, json_schema
+from flwr_baselines.host import extras
 from flwr_baselines.storage.folder import FORMAT
 
 
@@ -111,6 +112,13 @@ def test_every_public_name_has_a_docstring_of_its_own():
     documentable = {k: v for k, v in named.items() if inspect.isclass(v) or inspect.isfunction(v)}
     # A dataclass without a docstring gets its signature as one.
     assert not [k for k, v in documentable.items() if (v.__doc__ or f"{k}(").startswith(f"{k}(")]
+
+
+def test_messages_name_the_libraries_that_the_extras_declare():
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    for extra, named in extras.REQUIREMENTS.items():
+        libraries = declared["optional-dependencies"][extra]
+        assert list(named) == [each for each in libraries if not each.startswith(declared["name"])]
 
 
 def test_the_version_is_the_same_everywhere():

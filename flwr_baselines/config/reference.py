@@ -22,9 +22,12 @@ _BEGIN, _END = "<!-- `make reference` writes these tables. -->\n", "<!-- End of 
 _INTRODUCTION = """\
 # Config reference
 
-Generated from `flwr_baselines/config/schema.py` and the methods' declarations by `make reference`.
-[Write a config](../how-to/configs.md) explains files, `extends`, `--set` and the
-[rules](../how-to/configs.md#rules).
+<!-- `make reference` writes this page. -->
+
+Each key is listed with its default and its [rules](../how-to/configs.md#rules), such as whether it
+may change on a resume. [Write a config](../how-to/configs.md) explains files, `extends` and
+`--set`. The keys of `strategy` that a method takes, and their defaults, are on
+[that method's page](methods.md).
 """
 
 
@@ -45,27 +48,14 @@ def reference_page() -> str:
     parts = [_INTRODUCTION]
     sections: dict[str, type[Section]] = {"Top level": Config, **SECTIONS}
     for name, section in sections.items():
-        rows = [f"## {name}\n", "| Key | Default | Meaning | Rules |", "|---|---|---|---|"]
+        parts.append(f"## {name}\n")
         for key, info in section.model_fields.items():
             if not isinstance(info.default, Section):
+                dotted = key if section is Config else f"{name}.{key}"
                 default = yaml.safe_dump([info.default], default_flow_style=True).strip()[1:-1]
-                rule = rule_of(key if section is Config else f"{name}.{key}")
-                rules = ", ".join(str(each.name).lower().replace("_", " ") for each in rule)
-                rows.append(f"| `{key}` | `{default}` | {_description(section, key)} | {rules} |")
-        parts.append("\n".join(rows) + "\n")
-    rows = [
-        "## Methods\n",
-        "| `strategy` | Keys and their defaults | Other defaults |",
-        "|---|---|---|",
-    ]
-    for name, method in catalogue.METHODS.items():
-        keys = (
-            f"`{key}` {describe(own.get('default', ''))}".strip()
-            for key, own in method["keys"].items()
-        )
-        others = (f"`{key}` {describe(value)}" for key, value in method["defaults"].items())
-        rows.append(f"| `{name}` | {', '.join(keys)} | {', '.join(others)} |")
-    parts.append("\n".join(rows) + "\n")
+                rules = [str(rule.name).lower().replace("_", " ") for rule in rule_of(dotted)]
+                facts = "; ".join([f"default `{default}`", *rules])
+                parts.append(f"**`{dotted}`** ({facts})\\\n{_description(section, key)}\n")
     return "\n".join(parts)
 
 

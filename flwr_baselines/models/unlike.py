@@ -16,14 +16,16 @@ from flwr_baselines.models.classifier import Classifier
 class _Scaler:
     relative_width: float
 
-    def __call__(self, layer: nn.Module, inputs: object, outputs: Tensor) -> Tensor | None:
-        return outputs / self.relative_width if layer.training else None
+    def __call__(self, layer: nn.Module, inputs: object, outputs: Tensor) -> Tensor:
+        return outputs / self.relative_width
 
 
 def add_scalers(model: nn.Module, relative_width: float) -> None:
-    """HeteroFL's scaler: in training, each layer but the head divides its output by the width.
+    """HeteroFL's scaler: each layer but the head divides its output by the width.
 
-    That makes up for the channels that a narrow network lacks, as inverted dropout does.
+    That makes up for the channels that a narrow network lacks, as inverted dropout does. The global
+    model has no scaler. A narrow network keeps its scaler when it is scored, because it would else
+    compute another function than the one that was trained.
     """
     head = set(head_of(model)[1].modules())
     for layer in model.modules():

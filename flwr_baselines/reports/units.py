@@ -2,7 +2,8 @@
 
 
 def scale_of(score: str) -> int:
-    return 100 if score.endswith(("accuracy", "attack_success")) else 1
+    # The name of a width or a network may follow, as in test_accuracy_lenet.
+    return 100 if score.endswith(("accuracy", "attack_success")) or "_accuracy_" in score else 1
 
 
 def labelled(score: str) -> str:

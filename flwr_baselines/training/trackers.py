@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from flwr_baselines.config.schema import TrackingConfig
+from flwr_baselines.host.extras import install_command
 from flwr_baselines.storage.files import write_whole
 from flwr_baselines.storage.folder import RunFolder
 
@@ -98,7 +99,7 @@ class Trackers:
             self._active.pop(name, None)
             hint = ""
             if isinstance(error, ImportError):
-                hint = f' (pip install "flwr-baselines[{name}]")'
+                hint = f" ({install_command(name)})"
             _log.warning("The run goes on without %s: %s%s.", name, error, hint)
 
 

@@ -10,7 +10,7 @@ model's tensors over the clients whose networks contain it.
 Under the masked loss, a client ignores the classes that it lacks, and does not count in the mean of
 the head's rows for those classes. Batch norm is static. That is, before a model is evaluated, all
 clients pass their examples through it to find its statistics. The scaler, which divides a layer's
-outputs by the relative width during training, is built into each narrow network.
+outputs by the relative width, is built into each narrow network.
 """
 
 import logging

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -113,8 +114,8 @@ def places(width, shift, tensors):
     return {n: np.ix_(rows[n.partition(".")[0]], *columns.get(n, ())) for n in tensors}
 
 
-def static_statistics(w, train):
-    maps = [F.conv2d(x, w["conv.weight"], w["conv.bias"], 4) for x, _ in train]
+def static_statistics(w, train, scale):
+    maps = [F.conv2d(x, w["conv.weight"], w["conv.bias"], 4) / scale for x, _ in train]
     return [
         torch.stack([f(each, (0, 2, 3)) for each in maps]).mean(0) for f in (torch.mean, torch.var)
     ]
@@ -152,7 +153,7 @@ def test_widths_agree_with_a_plain_loop(method, widths, batch_norm):
     for width in {1, *widths}:
         part = {n: w[n][held] for n, held in places(width, 2 * (method == "fedrolex"), w).items()}
         logits = narrow_logits(
-            part, run.test[0], norm=batch_norm and static_statistics(part, run.train)
+            part, run.test[0], width, batch_norm and static_statistics(part, run.train, width)
         )
         score = run.summary[f"test_loss_width_{width}" if width in widths else "test_loss"]
         assert score == pytest.approx(F.cross_entropy(logits, run.test[1]).item(), rel=1e-4)
@@ -456,3 +457,12 @@ def test_a_users_own_argument_named_widths_stays_theirs():
 def test_what_cannot_work_is_refused(overrides, message):
     with pytest.raises(InputError, match=message):
         tiny.run("out", overrides)
+
+
+def test_a_report_shows_each_widths_accuracy_in_percent():
+    keys = {"strategy": "heterofl", "model.widths": [1, 0.5], "rounds": 1}
+    accuracy = tiny.run("out", keys)["test_accuracy_width_0.5"]
+    flwr_baselines.report("out", "report", progress=False)
+    header, _, row, *_ = Path("report/results.md").read_text("utf-8").splitlines()
+    cells = dict(zip(header.split(" | "), row.split(" | "), strict=True))
+    assert cells["test accuracy width 0.5 (%), last"] == f"{100 * accuracy:.1f}"

@@ -259,18 +259,16 @@ def test_a_users_reader_still_gets_keys_of_those_names_as_they_are():
 
 
 @pytest.mark.parametrize(
-    ("module", "extra", "overrides"),
+    ("module", "overrides"),
     [
-        ("pyarrow", "tables", {}),
-        ("transformers", "hf", {"data.tokenizer": "any"}),
-        ("datasets", "datasets", {"data.name": "hf:any"}),
+        ("pyarrow", {}),
+        ("transformers", {"data.tokenizer": "any"}),
+        ("datasets", {"data.name": "hf:any"}),
     ],
 )
-def test_a_missing_library_is_named_with_its_install_command(module, extra, overrides, monkeypatch):
+def test_a_missing_library_is_named_with_its_install_command(module, overrides, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(
-        InputError, match=re.escape(f'needs {module}: pip install "flwr-baselines[{extra}]"')
-    ):
+    with pytest.raises(InputError, match=f'needs {module}: pip install .*"{module}>='):
         made_up.run("text", "out", overrides)
 
 
