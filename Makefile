@@ -37,7 +37,7 @@ reference: install
 	$(BIN)/python -m flwr_baselines.config.catalogue
 	$(BIN)/python -m flwr_baselines.config.reference .
 	$(BIN)/python -m flwr_baselines.assembly.refusals.page .
-	$(BIN)/python -m flwr_baselines.cli_page .
+	$(BIN)/python -m flwr_baselines.cli.page .
 
 docs: install
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs --doctree-dir build/docs . site

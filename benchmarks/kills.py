@@ -18,6 +18,7 @@ from typing import Any
 from benchmarks.kill_cases import CASES, write_inputs
 from benchmarks.watch import scratch
 from flwr_baselines import cli
+from flwr_baselines.config.loader import load_config
 from flwr_baselines.storage.folder import RunFolder
 
 # A checkpoint is nearly always being written.
@@ -72,7 +73,7 @@ def start(config: str, out: str, engine: str) -> list[Program]:
         probe.bind(("127.0.0.1", 0))
         address = ["--address", f"127.0.0.1:{probe.getsockname()[1]}"]
     site = ["client", config, *address, "--state", f"{out}-sites", "--id"]
-    clients = cli.load_config(config).partition.clients
+    clients = load_config(config).partition.clients
     commands = [["server", *common, *address], [*site, "0-2"], [*site, f"3-{clients - 1}"]]
     return [Program(command, log) for command in commands]
 

@@ -161,12 +161,13 @@ class Context:
         """Open a `with` block after which the parameters and buffers get their old values back.
 
         Use it to take a gradient at other weights. Gradients computed inside the block are kept.
-        The values are not restored if the block raises an error.
         """
         own = self.parameters | self.buffers
         before = {name: tensor.detach().clone() for name, tensor in own.items()}
-        yield
-        copy_into(own, before)
+        try:
+            yield
+        finally:
+            copy_into(own, before)
 
     def frozen_copy(self, name: str, tensors: Mapping[str, Tensor] | None = None) -> nn.Module:
         """Return a copy of the model that is in evaluation mode and needs no gradients.

@@ -22,8 +22,8 @@ from processes import ROOT
 from safetensors.torch import load_file
 
 import flwr_baselines
-from flwr_baselines import cli_page
 from flwr_baselines.assembly.refusals import page as compatibility
+from flwr_baselines.cli import page as cli_page
 from flwr_baselines.config import catalogue
 from flwr_baselines.config.recipes import recipes
 from flwr_baselines.config.reference import generated_files, json_schema

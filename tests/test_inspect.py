@@ -82,7 +82,7 @@ CONFIGS = {
 @pytest.mark.parametrize("name", CONFIGS)
 def test_the_command_shows_any_data_and_its_counts_add_up(name, capsys, monkeypatch):
     monkeypatch.setattr(cli, "show_own_log", lambda: None)
-    monkeypatch.setattr(cli, "LOGGERS", ())
+    monkeypatch.setattr(cli.runs, "LOGGERS", ())
     Path("c.yaml").write_text(yaml.safe_dump(CONFIGS[name]().model_dump()))
     assert not cli._exit_status(["inspect", "c.yaml", "--json"])
     summary = json.loads(capsys.readouterr().out)

@@ -210,3 +210,16 @@ def test_normalisation_follows_its_formula():
     mean, std = torch.tensor([0.1, 0.5, 0.7]), torch.tensor([0.2, 0.3, 0.4])
     expected = (images / 255 - mean.view(3, 1, 1)) / std.view(3, 1, 1)
     torch.testing.assert_close(Normalise(mean.tolist(), std.tolist())(images), expected)
+
+
+def test_a_detour_that_fails_leaves_the_weights_as_they_were():
+    class Stumbling(Client):
+        def loss(self, ctx, batch):
+            with pytest.raises(ZeroDivisionError), ctx.detour():
+                for parameter in ctx.model.parameters():
+                    parameter.data += 1
+                raise ZeroDivisionError
+            return super().loss(ctx, batch)
+
+    model, data = linear(), blobs(23)
+    assert_same(trained(model, data, Stumbling)[0].tensors, trained(model, data)[0].tensors)
