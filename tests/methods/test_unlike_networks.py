@@ -188,6 +188,7 @@ def test_a_rolled_part_computes_what_the_whole_does_without_the_other_channels(m
         )
         for parameter in layer.parameters():
             parameter.data[silent] = 0
+            parameter.data /= 0.4  # As the narrow network's scaler does.
     images = next(made.data.test.in_order(3)).inputs
     torch.testing.assert_close(narrow(images), whole(images))
 
