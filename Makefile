@@ -28,7 +28,7 @@ test: lint
 	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "not slow"
 
 slow: install
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m slow
 
 quick: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(QUICK:%=tests/%)

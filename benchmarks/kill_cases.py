@@ -106,5 +106,7 @@ def _write_chats_and_their_model(folder: Path) -> None:
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=splitter, eos_token="<end>")
     tokenizer.save_pretrained(folder / "language-model")
     torch.manual_seed(0)
-    shape = transformers.GPT2Config(vocab_size=len(words), n_embd=16, n_layer=1, n_head=2)
+    shape = transformers.GPT2Config(
+        vocab_size=len(words), n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
+    )
     transformers.GPT2LMHeadModel(shape).save_pretrained(folder / "language-model")

@@ -30,7 +30,7 @@ _PATIENCE_SECONDS = 300
 # Each process is forked from one that has imported these, which saves seconds after every kill.
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(
-    ["benchmarks.kills", "flwr_baselines.deployment.commands", "peft", "torch._dynamo"]
+    ["flwr_baselines.cli", "flwr_baselines.deployment.commands", "peft", "torch._dynamo"]
 )
 
 

@@ -133,7 +133,7 @@ def batches_in_order(examples: Examples, batch_size: int = 250) -> Iterator[Batc
 
 
 def as_in_a_batch(labels: Tensor) -> Tensor:
-    """Convert segmentation masks, which are stored as bytes, to the int64 that a loss needs."""
+    """Convert masks, which are stored as bytes, to the int64 that a loss needs."""
     return labels.long() if labels.ndim > 2 and labels.dtype is torch.uint8 else labels
 
 

@@ -3,6 +3,7 @@
 import doctest
 import inspect
 import json
+import logging
 import re
 import shutil
 import subprocess
@@ -99,7 +100,9 @@ def test_each_tutorial_runs_from_the_wheel(wheel, tutorial, promised):
     assert Path(promised).exists()
 
 
-def test_the_examples_in_the_docstrings_run():
+def test_the_examples_in_the_docstrings_run(monkeypatch):
+    # A command that an earlier test ran in this process has left its log printing.
+    monkeypatch.setattr(logging.getLogger("flwr_baselines"), "handlers", [])
     runner = doctest.DocTestRunner()
     for function in (flwr_baselines.run, flwr_baselines.load, flwr_baselines.load_config):
         (examples,) = doctest.DocTestFinder().find(function, globs={})

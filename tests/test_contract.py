@@ -6,6 +6,7 @@ import re
 from contextlib import suppress
 
 import pytest
+import sampled
 import tiny
 import torch
 from by_hand import Vector
@@ -59,7 +60,7 @@ def test_the_models_form_is_kept_and_arrival_order_is_irrelevant(name):
     assert [a.tobytes() for a in reversed_order] == [a.tobytes() for a in after]
 
 
-@every_method
+@pytest.mark.parametrize("name", sampled.METHODS)
 def test_a_failed_client_is_tolerated(name, monkeypatch):
     ordinary = Client.run_round
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import flower_quickstart
 import numpy as np
 import pytest
+import sampled
 import stand_in_gpu
 import tiny
 import torch
@@ -15,7 +16,7 @@ from safetensors.torch import load_file
 
 from clients import Client, Examples, LocalTraining
 from clients.transforms.noise import NoiseSource
-from flwr_baselines import ComposedStrategy, RunError, Weighting, registry
+from flwr_baselines import ComposedStrategy, RunError, Weighting
 
 ON_GPU = {"runtime.device": "cuda:0"}
 # Large models, with as few examples as make a round.
@@ -28,7 +29,7 @@ BRIEFLY = {
 }
 
 
-@pytest.mark.parametrize("name", registry.METHODS)
+@pytest.mark.parametrize("name", sampled.METHODS)
 def test_every_method_repeats_and_resumes(gpu, name):
     overrides = {**ON_GPU, **tiny.choosing(name), "partition.keep": 0.05, "clients_per_round": 3}
     overrides |= {"data.augment": False, "evaluation": {"every": 0, "personalise": False}}

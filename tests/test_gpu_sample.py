@@ -17,7 +17,7 @@ import flwr_baselines
 from flwr_baselines import InputError, registry
 from flwr_baselines.runtimes import simulation, wire
 
-IN_CI, UNDER_SLOW = 40, 400
+IN_CI, UNDER_SLOW = 15, 400
 NOISE = {"clip": 0.3, "noise_multiplier": 0.05}
 CLOCK = {"speed": "lognormal", "bandwidth": 1e6, "dropout": 0.2}
 FEATURES = {

@@ -12,6 +12,7 @@ import chats
 import numpy as np
 import pandas as pd
 import pytest
+import sampled
 import tiny
 import torch
 import yaml
@@ -360,7 +361,7 @@ def in_other_runtimes(method):
     return TEXT_SCORES | {"strategy": method, "model.lora": {"rank": ranks, "dropout": 0.1}}
 
 
-@pytest.mark.parametrize("method", tiny.LORA)
+@pytest.mark.parametrize("method", sampled.mostly_slow(tiny.LORA))
 def test_a_resume_on_ray_gives_the_local_result(language_models, method, warm_ray):
     overrides = in_other_runtimes(method)
     chats.run(language_models, "local", overrides)

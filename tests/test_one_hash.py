@@ -72,7 +72,10 @@ def test_a_stateful_run_survives_the_death_of_a_worker_and_then_of_the_server():
     assert all(len(list(own.iterdir())) <= 2 for own in Path("ray/checkpoint/clients").iterdir())
 
 
-@pytest.mark.parametrize(("engine", "number"), [("local", signal.SIGINT), ("ray", signal.SIGTERM)])
+@pytest.mark.parametrize(
+    ("engine", "number"),
+    [("local", signal.SIGINT), pytest.param("ray", signal.SIGTERM, marks=pytest.mark.slow)],
+)
 def test_a_signal_saves_every_finished_round_and_exits_130(engine, number):
     overrides = {**STATEFUL, "checkpoint.every": None}
     tiny.run("whole", overrides)

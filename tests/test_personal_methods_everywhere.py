@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import sampled
 import tiny
 import yaml
 from processes import ends, free_port, rounds_done, started, wait_until
@@ -26,7 +27,7 @@ def test_ray_gives_the_local_outcome():
         assert tiny.outcome(next(Path("ray").glob(f"*={method},*"))) == tiny.outcome(method)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", sampled.mostly_slow(METHODS))
 def test_grpc_gives_it_too_although_the_server_is_killed(deploy, method):
     overrides = {"strategy": method, "rounds": 8, "checkpoint.every": 3}
     tiny.run("local", overrides)

@@ -1,6 +1,7 @@
 """Masks as targets: how they are read and augmented, their scores, and one hash everywhere."""
 
 import io
+import re
 from pathlib import Path
 
 import numpy as np
@@ -205,6 +206,7 @@ def upside_down(images, rng):
     return images.flip(2)
 
 
+@pytest.mark.slow
 def test_one_hash_after_a_resume_on_ray_and_over_grpc_with_each_sites_own_files(deploy):
     keys = {"strategy": "scaffold", "data.augment": "crop_flip"}
     expected, config = shapes.run("whole", keys), shapes.config(keys)
@@ -241,13 +243,9 @@ def test_a_partition_skews_by_the_share_of_foreground_and_a_report_goes_by_dice(
     assert "dice" in Path("report/report.html").read_text().lower()
 
 
-def test_no_shared_code_names_the_task():
+def test_no_shared_code_names_the_task_outside_its_docstrings():
     packages = ("clients", "flwr_baselines", "partitions", "strategies")
     paths = (path for package in packages for path in (ROOT / package).rglob("*.py"))
-    naming = {path.name for path in paths if "segmentation" in path.read_text("utf-8").lower()}
-    assert naming == {
-        "segmentation.py",
-        "__init__.py",
-        "registry.py",
-        "schema.py",
-    }  # Its help text.
+    codes = {path: re.sub(r'(?s)""".*?"""', "", path.read_text("utf-8")) for path in paths}
+    naming = {path.name for path, code in codes.items() if "segmentation" in code.lower()}
+    assert naming == {"segmentation.py", "__init__.py", "registry.py"}

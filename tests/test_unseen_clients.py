@@ -67,6 +67,7 @@ def test_drawn_clients_of_a_table_have_no_part_in_its_encoding():
     assert encoding["numbers"]["age"] == pytest.approx([ages.mean(), ages.std()])
 
 
+@pytest.mark.slow
 def test_one_result_on_ray_after_a_resume_and_from_the_saved_files(warm_ray):
     keys = {"partition.unseen": 0.3, "strategy": "scaffold"}
     wanted = tiny.run("plain", keys)

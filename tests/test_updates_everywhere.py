@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
+import sampled
 import tiny
 import torch
 import updates
@@ -15,7 +16,7 @@ from processes import ROOT, ends, free_port
 from safetensors.torch import load_file
 
 import flwr_baselines
-from flwr_baselines import InputError, registry
+from flwr_baselines import InputError
 
 BOTH_WAYS = {"up": {"name": "topk", "share": 0.1}, "down": {"name": "quantise", "bits": 5}}
 SECTIONS = {"compression": BOTH_WAYS, "attack": {"name": "sign_flip", "share": 0.34}}
@@ -40,7 +41,7 @@ def at_level(level):
 
 
 @pytest.mark.parametrize("level", REFUSED)
-@pytest.mark.parametrize("method", registry.METHODS)
+@pytest.mark.parametrize("method", sampled.METHODS)
 def test_every_method_resumes_to_one_hash_or_is_refused(method, level):
     overrides = (
         SECTIONS | at_level(level) | tiny.choosing(method, "updates:GroupNet") | {"rounds": 2}
@@ -49,7 +50,8 @@ def test_every_method_resumes_to_one_hash_or_is_refused(method, level):
     overrides |= {"compression.down": "none"} if method in _NO_STEPS_DOWN else {}
     if method in REFUSED[level]:
         with pytest.raises(
-            InputError, match=r"would not cover|sends none|one client only|a coin|no neighbour"
+            InputError,
+            match=r"would not cover|sends none|one client only|fixed probability|no neighbour",
         ):
             tiny.run("out", overrides)
         assert not Path("out/metrics.jsonl").exists()

@@ -63,7 +63,13 @@ def test_one_client_with_one_batch_is_a_plain_loop(name):
             torch.testing.assert_close(found[key], tensor, rtol=share / 10, atol=share * moved)
 
 
-@pytest.mark.parametrize(("name", "on_ray"), [*zip(zoo.MODELS, itertools.cycle(METHODS))])
+@pytest.mark.parametrize(
+    ("name", "on_ray"),
+    [
+        pytest.param(*case, marks=pytest.mark.slow if place % 3 else ())
+        for place, case in enumerate(zip(zoo.MODELS, itertools.cycle(METHODS)))
+    ],
+)
 def test_it_trains_by_four_methods_and_resumes_also_on_ray(name, on_ray, warm_ray):
     for method in METHODS:
         run(method, name, strategy=method)

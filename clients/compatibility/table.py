@@ -38,7 +38,8 @@ def _uncovered(first: T, privacy: T, problem: str) -> Conflict:
 _POOLED = "{b} has one client only, which holds everyone's data"
 _NO_COIN = (
     "{a} takes the first updates to arrive, but the privacy accountant assumes that each client "
-    "joins a round independently, with a fixed probability; privacy.level example does not"
+    "joins a round independently, with a fixed probability. Use privacy.level example, which does "
+    "not assume that"
 )
 
 _TASKS = [

@@ -1,6 +1,7 @@
 """Each method gives the local engine's outcome on Ray and over gRPC."""
 
 import pytest
+import sampled
 import tiny
 from golden import later
 from processes import ends
@@ -16,7 +17,7 @@ def assert_as_local(overrides):
         assert found == {k: pytest.approx(v, rel=1e-5) for k, v in expected.items()}
 
 
-@pytest.mark.parametrize("method", later.METHODS)
+@pytest.mark.parametrize("method", sampled.mostly_slow(later.METHODS))
 def test_over_grpc(deploy, method):
     deployment = deploy(overrides := SHORT | {"strategy": method})
     server, clients = deployment.server(), deployment.client("0-5")
@@ -32,7 +33,7 @@ def test_a_question_over_grpc_leaves_compression_as_it_was(deploy):
     assert_as_local(overrides)
 
 
-@pytest.mark.parametrize("method", [*later.METHODS, "a user's term"])
+@pytest.mark.parametrize("method", [*sampled.mostly_slow(later.METHODS), "a user's term"])
 def test_on_ray(warm_ray, method):
     own = {"terms": "own_code:SmallLogits"}
     overrides = SHORT | {"strategy": method if method in later.METHODS else own}

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import sampled
 import tiny
 import torch
 from processes import ROOT, ends
@@ -20,6 +21,7 @@ CASES = {
     "hierfavg": {"topology": {"name": "tree", "groups": 2}},
 }
 every_case = pytest.mark.parametrize("method", CASES)
+sampled_cases = pytest.mark.parametrize("method", sampled.mostly_slow(CASES))
 
 
 def keys(method):
@@ -27,7 +29,7 @@ def keys(method):
     return tiny.choosing(method) | CASES[method] | short | {"system.speed": "lognormal"}
 
 
-@every_case
+@sampled_cases
 def test_a_resume_on_ray_gives_the_local_result(method, warm_ray):
     tiny.run("local", keys(method))
     tiny.run("out", keys(method) | {"rounds": 1})
@@ -38,7 +40,7 @@ def test_a_resume_on_ray_gives_the_local_result(method, warm_ray):
     assert {name: tiny.summary("local").get(name, 3) for name in again} == again
 
 
-@every_case
+@sampled_cases
 def test_over_grpc_with_a_model_left_at_each_site(method, deploy):
     deployment = deploy(keys(method))
     server, clients = deployment.server(), deployment.client("0-5", "--state", "state")
@@ -54,7 +56,7 @@ def test_over_grpc_with_a_model_left_at_each_site(method, deploy):
         assert (at_site.predict_proba(images) == simulated.predict_proba(images)).all()
 
 
-@every_case
+@sampled_cases
 def test_the_gpu_resumes_to_the_cpus_losses(method, gpu, caplog):
     overrides = keys(method) | {"rounds": 2}
     tiny.run("cpu", overrides)

@@ -187,6 +187,7 @@ def test_only_the_gpu_kernels_reach_evaluation(device):
     torch.testing.assert_close(fused, plain, rtol=0, atol=0.05)
 
 
+@pytest.mark.slow
 def test_the_kernels_compile_for_ampere_and_hopper_without_spills(tmp_path):
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
     environment["TRITON_CACHE_DIR"] = str(tmp_path)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import sampled
 import tiny
 import torch
 from hypothesis import given
@@ -17,7 +18,7 @@ from benchmarks import operations
 from clients import Client, Crop, CropFlip, Examples, LocalTraining, Normalise, examples
 from clients.engine import graphs, lane_steps, lanes, streams
 from clients.engine.device_batcher import DeviceBatcher
-from flwr_baselines import ComposedStrategy, InputError, Method, registry
+from flwr_baselines import ComposedStrategy, InputError, Method
 
 LANES = {"runtime.lanes": 3}
 
@@ -40,7 +41,7 @@ def assert_plain(device, overrides, caplog, lanes=3):
     return tuning
 
 
-@pytest.mark.parametrize("name", registry.METHODS)
+@pytest.mark.parametrize("name", sampled.METHODS)
 def test_every_method_gives_the_plain_result_in_ten_lanes(gpu, name, caplog):
     overrides = {**tiny.choosing(name), "partition.clients": 12, "clients_per_round": 10}
     overrides |= {"evaluation.personalise": False}
@@ -357,6 +358,7 @@ def test_lanes_and_stacks_are_refused_together():
         tiny.run("out", {"runtime": {"lanes": 2, "batch_clients": 2}})
 
 
+@pytest.mark.slow
 def test_a_cpu_runs_the_scheduler_on_ray_over_grpc_and_across_a_resume(deploy, caplog):
     overrides = {"strategy": "scaffold", "model.local": "head", "client.momentum": 0.5}
     tiny.run("plain", overrides)

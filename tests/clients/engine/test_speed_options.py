@@ -1,6 +1,7 @@
 """Every method under every option for speed: it is used, or stays off with the true reason."""
 
 import pytest
+import sampled
 import tiny
 import torch
 from torch import nn
@@ -12,7 +13,7 @@ ON_A_GPU = {"batch_clients": 2, "gpu_kernels": True, "fast": True}
 METHODS = [*registry.METHODS, "test_speed_options:OWN"]
 # Tracing and the stand-in GPU are slow, so `make test` takes only the least alike methods.
 UNLIKE = {"fedavg", "moon", "ditto", "fedsam", "fedproto", "test_speed_options:OWN"}
-MOSTLY_SLOW = [pytest.param(m, marks=() if m in UNLIKE else pytest.mark.slow) for m in METHODS]
+MOSTLY_SLOW = sampled.mostly_slow(METHODS, UNLIKE)
 UNSTACKABLE = {
     *("ditto", "moon", "centralised", "fedntd", "feddecorr", "fedrep", "apfl", "pfedme"),
     *("per_fedavg", "fedrod", "fedproto", "test_speed_options:OWN"),
@@ -86,7 +87,7 @@ def assert_each_is_used(options, method, device, caplog):
         assert tiny.outcome(option)[2] == pytest.approx(tiny.outcome("plain")[2], rel=0.05), option
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", sampled.mostly_slow(METHODS, sampled.LEAST_ALIKE | UNLIKE))
 def test_a_method_runs_under_every_option_for_a_cpu(method, caplog):
     assert_each_is_used(ON_A_CPU, method, "cpu", caplog)
 

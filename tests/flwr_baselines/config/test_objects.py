@@ -180,6 +180,7 @@ def test_a_script_resumes_its_run_and_the_command_line_says_what_it_lacks():
     assert "Resuming out after round 1" in script("2", "1").stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jobs", [1, 2])
 def test_a_sweep_takes_a_dictionary_and_tells_its_objects_apart(jobs):
     def perceptron(widths):

@@ -5,6 +5,7 @@ import signal
 from pathlib import Path
 
 import psutil
+import pytest
 import tiny
 
 import flwr_baselines
@@ -16,6 +17,7 @@ class Telling(flwr_baselines.Client):
         ctx.log("worker", os.getpid())
 
 
+@pytest.mark.slow
 def test_runs_share_their_worker_until_it_dies_and_give_the_local_results(monkeypatch):
     base = tiny.CONFIG | {"rounds": 2, "client": {"name": "test_kept_workers:Telling"}}
     variants = {

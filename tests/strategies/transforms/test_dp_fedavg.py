@@ -44,7 +44,9 @@ def summed(made, replies, uplink=None):
     return change * strategy.clients_per_round
 
 
-COMPRESSIONS = ["none", *registry.COMPRESSORS]
+# A hundredth of a tiny adapter is one value, which may well be zero.
+_RANDK = {"up": {"name": "randk", "share": 0.1}}
+COMPRESSIONS = ["none", *(_RANDK if name == "randk" else name for name in registry.COMPRESSORS)]
 ATTACKS = ["none", "label_flip", *({"name": n, "scale": 1e30} for n in ("sign_flip", "noise"))]
 ATTACKS += [{"name": "backdoor", "scale": 50}]
 REFUSED = updates.NOT_PRIVATE_BY_CLIENT
@@ -53,9 +55,10 @@ REFUSED = updates.NOT_PRIVATE_BY_CLIENT
 @pytest.mark.parametrize("method", [name for name in registry.METHODS if name not in REFUSED])
 def test_one_client_moves_the_unnoised_sum_by_at_most_clip(method):
     """Every compression with every attack, on the method's own honest updates."""
-    model = {"model.name": "tiny:Net"} if method == "fedbn" else {}
+    # FedSA-LoRA sends only A, which moves little while B is still near zero.
+    own = {"fedbn": {"model.name": "tiny:Net"}, "fedsa_lora": {"client.lr": 2}}.get(method, {})
     made = updates.experiment(
-        private(tiny.choosing(method, "updates:GroupNet") | {"client.lr": 0.5} | model)
+        private(tiny.choosing(method, "updates:GroupNet") | {"client.lr": 0.5} | own)
     )
     instruction = next(
         a.instruction for number in range(1, 9) for a in updates.planned(made.server, number).due

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import sampled
 import tiny
 import torch
 import updates
@@ -10,7 +11,7 @@ from torch import nn
 
 from clients import Client, Instruction, Layout, Update
 from clients.transforms.fixed_point import WEIGHT_RANGE, FixedPoint, OutOfRange
-from flwr_baselines import Diverged, InputError, RunError, registry
+from flwr_baselines import Diverged, InputError, RunError
 
 SECURE = {"secure_aggregation": True}
 REFUSED = {
@@ -38,7 +39,7 @@ def floats(out):
     )
 
 
-@pytest.mark.parametrize("method", registry.METHODS)
+@pytest.mark.parametrize("method", sampled.METHODS)
 def test_every_method_is_the_plain_one_but_for_rounding_and_resumes_or_is_refused(method):
     overrides = BRIEF | tiny.choosing(method) | {"clients_per_round": 6}
     if method == "fedadam":  # Its own eps would blow up the rounding of a change that is nearly 0.
