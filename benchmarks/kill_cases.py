@@ -75,6 +75,7 @@ CASES: dict[str, dict[str, Any]] = {
     "flora": _UNEQUAL_RANKS | {"strategy": "flora"},
     "flexlora": _UNEQUAL_RANKS | {"strategy": "flexlora"},
 }
+SIMULATION_ONLY = {"unseen-clients", "matrix-of-clients"}
 
 
 def write_inputs(folder: Path) -> None:

@@ -15,7 +15,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.kill_cases import CASES, write_inputs
+from benchmarks.kill_cases import CASES, SIMULATION_ONLY, write_inputs
 from benchmarks.watch import scratch
 from flwr_baselines import cli
 from flwr_baselines.config.loader import load_config
@@ -123,11 +123,17 @@ def random_moments(
     return [(0, rng.uniform(0, 1)), *((k, rng.uniform(0, 2 * round_seconds)) for k in rounds)]
 
 
-def outcome(folder: RunFolder) -> tuple[Any, ...]:
-    lines = [{k: v for k, v in line.items() if k != "seconds"} for line in folder.metrics()]
+def outcome(folder: RunFolder) -> dict[str, Any]:
+    """Everything that a kill must leave as it is, by a name for the message."""
     summary = folder.summary()
-    hashes = summary["weights_sha256"], summary.get("states_sha256")
-    return hashes, summary["best"], lines, folder.clients_file.read_text()
+    found = {
+        f"{key} in line {number}": value
+        for number, line in enumerate(folder.metrics(), 1)
+        for key, value in line.items()
+        if key != "seconds"
+    }
+    found |= {key: summary.get(key) for key in ("weights_sha256", "states_sha256", "best")}
+    return found | {"clients.jsonl": folder.clients_file.read_text()}
 
 
 def check(case: str, engine: str, kills: int, rng: random.Random) -> None:
@@ -141,8 +147,11 @@ def check(case: str, engine: str, kills: int, rng: random.Random) -> None:
         run(config, undisturbed, twin_engine, [])
     killed = RunFolder(Path(f"{case}-{engine}-killed"))
     met = run(config, killed, engine, random_moments(undisturbed, kills, rng))
-    if outcome(killed) != outcome(undisturbed):
-        sys.exit(f"{case}, {engine}: the killed run differs from the undisturbed one")
+    found, expected = outcome(killed), outcome(undisturbed)
+    if differing := [key for key in expected | found if found.get(key) != expected.get(key)]:
+        details = (f"{key}: {found.get(key)}, not {expected.get(key)}" for key in differing[:10])
+        log = Path(f"{killed.path}.log").read_text()
+        sys.exit("\n".join([log, f"{case}, {engine}: the kills have changed the run", *details]))
     result = f"{met} kills, then the same hashes and the same {rounds} metrics lines"
     print(f"{case}, {engine}: {result}", flush=True)
 
@@ -161,7 +170,10 @@ def main() -> None:
     with scratch() as folder, chdir(folder):
         write_inputs(folder)
         for case, engine in product(CASES if "all" in cases else cases, options.engines):
-            check(case, engine, options.kills, rng)
+            if engine == "grpc" and case in SIMULATION_ONLY:
+                print(f"{case}, {engine}: left out, since it is for simulation only")
+            else:
+                check(case, engine, options.kills, rng)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,23 @@
 """Only what changes travels."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import tiny
 import torch
+from flwr.common import EvaluateIns
 from processes import ends, says
 from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import flwr_baselines
+from clients import Role
+from clients.protocol import FROZEN
+from clients.vector import Frozen
 from flwr_baselines import Client, ComposedStrategy, Method, StateStore
+from flwr_baselines.assembly.experiment import assemble
+from flwr_baselines.deployment.frozen import FrozenShelf, as_parameters
 
 BODY = {"model.freeze": "body.0"}
 
@@ -134,3 +142,21 @@ def test_a_site_gets_them_once_and_only_if_it_has_others(deploy, pretrained):
     assert [path.stat().st_mtime_ns for path in Path("site").glob("*/frozen-*/*/*")] == written
     held = [StateStore(folder).load(0, 1).keys() for folder in Path("site").glob("*/frozen-*")]
     assert held == [{"body.0.weight", "body.0.bias"}] * pretrained
+
+
+def test_processes_that_share_a_state_folder_can_take_them_at_the_same_moment():
+    """Each thread stands for one process, with a shelf of its own."""
+    network = assemble(flwr_baselines.load_config(tiny.CONFIG, BODY), torch.device("cpu")).network
+    start = network.model.state_dict()
+
+    def take_many(first):
+        shelf = FrozenShelf()
+        for step in range(first, first + 60):
+            sent = Frozen.copy_of({n: start[n] + step for n in network.layout.names(Role.FROZEN)})
+            config = {FROZEN: sent.sha256}
+            shelf.take(EvaluateIns(as_parameters(sent), config), network, Path("state"))
+            assert shelf.fetch(config, network, Path("state")).sha256 == sent.sha256
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(take_many, [1, 1, 2, 2]))
+    assert len(list(Path("state").glob("frozen-*"))) == 1

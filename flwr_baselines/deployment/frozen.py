@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 from flwr import common
 from flwr.common import Parameters, Scalar
 
@@ -57,9 +58,12 @@ class FrozenShelf:
     def take(self, ins: common.EvaluateIns, network: Network, folder: Path) -> None:
         own, arrays = network.model.state_dict(), common.parameters_to_ndarrays(ins.parameters)
         named = zip(network.layout.names(Role.FROZEN), arrays, strict=True)
-        _store(ins.config, folder).save(0, 1, {n: torch.as_tensor(a).to(own[n]) for n, a in named})
-        for older in set(folder.glob("frozen-*")) - {_store(ins.config, folder).folder}:
-            shutil.rmtree(older, ignore_errors=True)  # Some methods change them in every round.
+        tensors = {name: torch.as_tensor(array).to(own[name]) for name, array in named}
+        self._held, store = Frozen.copy_of(tensors), _store(ins.config, folder)
+        with FileLock(folder / ".frozen.lock"):  # Several processes may share the folder.
+            store.save(0, 1, tensors)
+            for older in set(folder.glob("frozen-*")) - {store.folder}:
+                shutil.rmtree(older, ignore_errors=True)  # Some methods change them in every round.
         self._arrived.set()
 
     def another_fetches(self) -> bool:

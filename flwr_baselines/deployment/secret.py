@@ -3,6 +3,8 @@
 import secrets
 from pathlib import Path
 
+from filelock import FileLock
+
 from flwr_baselines.storage.files import sync, write_whole
 
 _BYTES = 32
@@ -16,8 +18,10 @@ def secret_in(parent: Path, must_exist: bool = False) -> bytes:
     file = parent / "secret" / "key"
     if not (file.exists() or must_exist):
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        write_whole(file, secrets.token_bytes(_BYTES), durable=True)
-        sync(parent)
+        with FileLock(file.with_name(".lock")):  # Several processes may share the folder.
+            if not file.exists():
+                write_whole(file, secrets.token_bytes(_BYTES), durable=True)
+                sync(parent)
     if not file.exists() or len(secret := file.read_bytes()) != _BYTES:
         raise OSError(f"{file} is missing or damaged, and the run's noise comes from it")
     return secret
