@@ -11,13 +11,16 @@ predict what the cohort's models predict together on the server's examples.
 w_k is the model that client k returns, and n_k is its number of training examples. logits_k(x) is
 the output of w_k on an example x, and KL is the Kullback-Leibler divergence.
 
-Adam's learning rate falls along a cosine over a fixed number of steps. The labels of the server's
-examples are not used, so there is no early stopping. The global model is the model of the first
+Adam's learning rate falls along a cosine over `distil_steps` steps. With `early_stopping`, the
+server measures the cross-entropy of w^j on its examples before the first step and after every ten.
+It stops after three such checks without a gain, and keeps the best w^j, which may be the plain
+average. Only those checks use the examples' labels. The global model is the model of the first
 network.
 """
 
 import copy
 import math
+from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
@@ -41,16 +44,23 @@ from strategies.networks import ClientNetwork
 from strategies.own_mean import OwnMeanStrategy, RunningMean
 
 Steps = Annotated[int, Field(ge=0, le=10**6, description="FedDF's distillation steps in a round.")]
+Stopping = Annotated[
+    bool, Field(description="Whether FedDF stops distilling when its loss no longer falls.")
+]
+_STEPS_PER_CHECK, _CHECKS_WITHOUT_GAIN = 10, 3
 
 
 class FedDf(OwnMeanStrategy):
     """FedDF, whose server distils the cohort's models into one model for each architecture.
 
-    It needs a `server_set` with examples, whose labels it does not use.
+    It needs a `server_set` with examples.
 
     Args:
         model: The network whose tensors are the first global weights.
-        distil_steps: The number of distillation steps in each round. With 0, it only averages.
+        distil_steps: The most distillation steps in a round. With 0, it only averages.
+        early_stopping: Whether to keep the model with the lowest loss on the server's examples.
+            Without it no label is used, but distilling from clients that have hardly learned yet
+            can keep a network at chance.
         lr: The learning rate of Adam at the start of each round's distillation.
         server_batch_size: The mini-batch size of the distillation.
         **options: Passed on to `ComposedStrategy`. A filter and a server optimiser are refused.
@@ -72,12 +82,14 @@ class FedDf(OwnMeanStrategy):
         model: nn.Module,
         *,
         distil_steps: Steps = 100,
+        early_stopping: Stopping = True,
         lr: Rate = 0.001,
         server_batch_size: Size = 128,
         **options: Any,
     ) -> None:
         super().__init__(model, **options)
         self.distil_steps, self.lr, self.batch_size = distil_steps, lr, server_batch_size
+        self.early_stopping = early_stopping
         networks = self.distinct_networks or {0: ClientNetwork("", model, self.layout)}
         if [t.shape for t in self.update_form(0).values()] != [
             t.shape for t in self.weights.values()
@@ -129,6 +141,27 @@ class FedDf(OwnMeanStrategy):
         return Stepper().predict(student.model, self._examples, self.batch_size)
 
     def _distilled(self, server_round: int, place: int, start: Tensors, teacher: Tensor) -> Tensors:
+        stages = self._stages(server_round, place, start, teacher)
+        if not self.early_stopping:
+            return deque(stages, maxlen=1).pop()
+        best, lowest, stale = start, self._loss(place, start), 0
+        for stage in stages:
+            stale += 1
+            if (loss := self._loss(place, stage)) < lowest:
+                best, lowest, stale = stage, loss, 0
+            if stale == _CHECKS_WITHOUT_GAIN:
+                break
+        return best
+
+    def _loss(self, place: int, tensors: Tensors) -> float:
+        assert self.server_set is not None
+        logits = self._logits(place, tensors).float()
+        return float(functional.cross_entropy(logits, self.server_set.labels.to(logits.device)))
+
+    def _stages(
+        self, server_round: int, place: int, start: Tensors, teacher: Tensor
+    ) -> Iterator[Tensors]:
+        """Distil, and yield the student's tensors whenever a check is due."""
         student, rows = self._students[place], own_rows(self._examples)
         rng = generator(self.seed, "feddf", server_round, place)
         student.load(start, {})
@@ -148,7 +181,9 @@ class FedDf(OwnMeanStrategy):
                 logits.float().log_softmax(1), wanted, reduction="batchmean"
             ).backward()
             optimiser.step(student.parameters)
-        return student.read_shared()
+            if (step + 1) % _STEPS_PER_CHECK == 0 or step + 1 == self.distil_steps:
+                yield student.read_shared()
+                student.enter_training_mode()
 
 
 def _own_copy(network: ClientNetwork) -> WeightLoader:
@@ -159,6 +194,9 @@ def _own_copy(network: ClientNetwork) -> WeightLoader:
 METHOD = Method(
     FedDf,
     summary="The server distils the cohort into each network",
-    keys=("distil_steps", "lr", "server_batch_size", "sampler", "weighting", "mu", "terms"),
+    keys=(
+        *("distil_steps", "early_stopping", "lr", "server_batch_size"),
+        *("sampler", "weighting", "mu", "terms"),
+    ),
     paper="Lin et al. 2020, arXiv 2006.07242",
 )

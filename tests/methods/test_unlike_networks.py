@@ -333,9 +333,11 @@ def test_fedtgps_margin_is_the_largest_gap_to_a_nearest_centre():
     assert largest_gap(torch.tensor([[0.0], [1], [3]])) == 2
 
 
-def test_feddf_agrees_with_a_plain_loop():
-    run = Setting(OWN | {"strategy": {"name": "feddf", "distil_steps": 3, "lr": 0.01}})
-    models, x = run.starts, run.public[0]
+@pytest.mark.parametrize(("steps", "early_stopping"), [(3, False), (65, True)])
+def test_feddf_agrees_with_a_plain_loop(steps, early_stopping):
+    keys = {"distil_steps": steps, "early_stopping": early_stopping, "lr": 0.01}
+    run = Setting(OWN | {"strategy": {"name": "feddf", **keys}})
+    models, (x, y), kept = run.starts, run.public, set()
     for cohort in run.cohorts:
         trained = {k: trained_on(models[k % 2], *run.train[k]) for k in cohort}
         teacher = torch.stack([logits(w, x) for w in trained.values()]).mean(0).softmax(1)
@@ -347,13 +349,22 @@ def test_feddf_agrees_with_a_plain_loop():
             }
             student = {n: t.requires_grad_() for n, t in mean.items()}
             adam = torch.optim.Adam(student.values(), 0.01)
-            schedule = torch.optim.lr_scheduler.CosineAnnealingLR(adam, 3)
-            for _ in range(3):
+            schedule = torch.optim.lr_scheduler.CosineAnnealingLR(adam, steps)
+            path = [copy.deepcopy(student)]
+            for _ in range(steps):
                 adam.zero_grad()
                 F.cross_entropy(logits(student, x), teacher).backward()
                 adam.step()
                 schedule.step()
-            models[j] = {n: t.detach() for n, t in student.items()}
+                path.append(copy.deepcopy(student))
+            best = steps
+            if early_stopping:
+                losses, best = [F.cross_entropy(logits(w, x), y) for w in path], 0
+                for step in (*range(10, steps, 10), steps):
+                    best = step if step <= best + 30 and losses[step] < losses[best] else best
+            models[j] = {n: t.detach() for n, t in path[best].items()}
+            kept.add(best)
+    assert not early_stopping or (0 in kept and len(kept) > 1)
     assert_own_models(run, models * 2)
     for name, w in zip(("Conv", "Dense"), models, strict=True):
         expected = F.cross_entropy(logits(w, run.test[0]), run.test[1]).item()
