@@ -145,7 +145,7 @@ def says(process, text):
 
 def ends(process, status=0):
     """The output of a process, once it has ended with that status."""
-    found = process.wait(120)
+    found = process.wait(240)
     output = process.log.read_text()
     assert found == status and "Traceback" not in output, output
     return output

@@ -61,9 +61,10 @@ def test_a_killed_sweep_ends_with_the_table_of_an_uninterrupted_one():
     stamps = {path: path.stat().st_mtime_ns for path in Path("killed").glob("*/summary.json")}
     sweep("killed")
     assert stamps and all(path.stat().st_mtime_ns == stamp for path, stamp in stamps.items())
+    # Shard 1 has three of the first five runs, and one of those diverges.
     for shard in (1, 2):
         sweep("whole", shard=(shard, 2))
-        assert len(summaries("whole", "*")) == {1: 4, 2: 5}[shard]
+        assert len(summaries("whole", "*")) == {1: 2, 2: 5}[shard]
     assert results("killed") == results("whole")
 
     tuned, bandit = results("whole")
