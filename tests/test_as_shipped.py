@@ -148,11 +148,15 @@ def test_a_stored_run_of_each_format_resumes_and_is_reported_on(number, caplog):
     torch.testing.assert_close(resumed, fresh, rtol=0, atol=1e-4)
 
 
-def test_a_run_of_a_later_format_is_refused_by_name():
+@pytest.mark.parametrize(
+    ("number", "cause"),
+    [(99, "format 99, from a newer"), (0, "is damaged"), ("2", "is damaged"), (None, "is damaged")],
+)
+def test_a_run_of_an_unknown_format_is_refused_with_the_cause(number, cause):
     shutil.copytree(ROOT / "tests/stored/format-1", "later")
     facts = Path("later/provenance.json")
-    facts.write_text(json.dumps(json.loads(facts.read_text()) | {"format": 99}))
-    with pytest.raises(flwr_baselines.InputError, match="format 99, from a newer"):
+    facts.write_text(json.dumps(json.loads(facts.read_text()) | {"format": number}))
+    with pytest.raises(flwr_baselines.InputError, match=cause):
         flwr_baselines.resume("later")
 
 

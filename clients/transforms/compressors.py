@@ -1,5 +1,6 @@
 """Compressors of a change x with n values."""
 
+import copy
 import math
 from fractions import Fraction
 from typing import Annotated, Self
@@ -73,8 +74,9 @@ class RandK(_Sparse):
         return self._code(change[indices] * (size / count if self._unbiased else 1), indices, size)
 
     def with_feedback(self) -> Self:
-        self._unbiased = False
-        return self
+        unscaled = copy.copy(self)
+        unscaled._unbiased = False  # noqa: SLF001 (our own copy)
+        return unscaled
 
 
 class Quantise(Compressor):

@@ -61,12 +61,9 @@ class SiteClient(FlowerClient):
         if reply.status.code == Code.OK:
             spent = self._site.spending.epsilon(self.client_id, self._run)
             so_far = "" if spent is None else f" Its ε is now {spent:.3g}."
-            _log.info(
-                "Client %d has trained round %s.%s",
-                self.client_id,
-                ins.config[protocol.ROUND],
-                so_far,
-            )
+            done = "answered a question in" if protocol.QUESTION in ins.config else "trained"
+            server_round = ins.config[protocol.ROUND]
+            _log.info("Client %d has %s round %s.%s", self.client_id, done, server_round, so_far)
         return reply
 
     def evaluate(self, ins: common.EvaluateIns) -> EvaluateRes:

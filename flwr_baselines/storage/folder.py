@@ -173,7 +173,9 @@ def read_versioned(path: Path) -> dict[str, Any]:
 
 
 def require_known_format(found: object, path: Path) -> None:
-    if found not in range(1, FORMAT + 1):
+    if not isinstance(found, int) or found < 1:
+        raise InputError(f"{path} is damaged: {found!r} is not the number of a format")
+    if found > FORMAT:
         raise InputError(
             f"{path} has format {found}, from a newer flwr-baselines; upgrade to read it"
         )

@@ -40,9 +40,10 @@ class FedGh(FedProto):
         lr: The learning rate of the server's SGD.
         server_epochs: The server's passes over the class means in each round.
         server_batch_size: The number of class means in one of the server's mini-batches.
-        **options: Passed on to `FedProto`.
+        **options: Passed on to `ComposedStrategy`.
 
     Raises:
+        TypeError: If it is given FedProto's `lam`.
         ValueError: If the clients' heads differ in shape, or if only some of them have a bias.
     """
 
@@ -57,6 +58,8 @@ class FedGh(FedProto):
         server_batch_size: Size = 10,
         **options: Any,
     ) -> None:
+        if "lam" in options:
+            raise TypeError("FedGH takes no lam, since its clients are not pulled to prototypes")
         super().__init__(model, **options)
         self._training = LocalTraining(lr=lr, epochs=server_epochs, batch_size=server_batch_size)
         models = [each.model for each in self.client_networks]

@@ -29,8 +29,13 @@ def test_a_question_over_grpc_leaves_compression_as_it_was(deploy):
     overrides = SHORT | {"strategy": "ccvr", "compression": {"up": "topk", "down": "topk"}}
     deployment = deploy(overrides := overrides | {"model.freeze": "norm"})
     server, clients = deployment.server(), deployment.client("0-5")
-    ends(server), ends(clients)
+    ends(server)
+    log = ends(clients)
     assert_as_local(overrides)
+    # CCVR asks every client once, after the last round. That is not logged as training.
+    assert log.count("has answered a question in round 3") == 6
+    trained = sum(len(line["clients"]) for line in tiny.timeless("out"))
+    assert log.count("has trained round") == trained
 
 
 @pytest.mark.parametrize("method", [*sampled.mostly_slow(later.METHODS), "a user's term"])

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 import flwr_baselines
 from clients.protocol import generator
-from flwr_baselines import FedRolex, InputError, registry
+from flwr_baselines import FedGh, FedRolex, InputError, registry
 from flwr_baselines.assembly.experiment import assemble
 from strategies.methods.fedtgp import largest_gap
 
@@ -276,6 +276,11 @@ def test_fedgh_agrees_with_a_plain_loop():
             "head.bias": head["head.bias"] - 0.5 * error.sum(0),
         }
     assert_own_models(run, [model | head for model in models])
+
+
+def test_fedgh_refuses_the_setting_of_fedproto_that_it_would_ignore():
+    with pytest.raises(TypeError, match="FedGH takes no lam"):
+        FedGh(nn.Sequential(nn.Linear(2, 2)), clients=2, lam=1.0)
 
 
 @pytest.mark.parametrize("method", ["fedproto", "fedtgp"])

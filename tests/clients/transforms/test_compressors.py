@@ -69,6 +69,13 @@ def test_under_error_feedback_nothing_is_lost_and_the_debt_stays_bounded(compres
     assert owed.norm() < 4 * X.norm()
 
 
+@pytest.mark.parametrize("compressor", [TopK(0.05), Sign(), RandK(0.2), Quantise(2), Float16()])
+def test_a_compressor_is_unchanged_by_its_use_under_feedback(compressor):
+    before = through(compressor)[0]
+    Codec(compressor, Flattener({"w": X}), True)
+    assert torch.equal(through(compressor)[0], before)
+
+
 def test_feedback_is_on_for_the_biased_and_refused_where_it_would_diverge():
     kinds = TopK, Sign, RandK, Quantise, Float16
     assert [Codec(kind(), Flattener({"w": X})).feedback for kind in kinds] == [True] * 2 + [
